@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint test-gpu
+
+run: $(VENV)/.worker
+	$(BIN)/pdgate up $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Uses the Python that it finds: a GPU machine comes with its own torch.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+
+include $(wildcard */targets.mk */*/targets.mk)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra. torch goes first, by its exact version, so that nothing pulls another.
+$(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[worker,$*]'
+	touch $@

@@ -1,0 +1,1 @@
+"""The registry: which workers exist, and which of them may get traffic."""

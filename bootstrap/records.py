@@ -1,0 +1,152 @@
+"""What workers tell the registry, and what the registry tells routers."""
+
+import os
+import time
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
+
+from pdcore.addresses import Endpoint
+from pdcore.errors import Incident
+from pdcore.settings import Port, Url
+
+HEARTBEAT_INTERVAL_S = 0.5
+MAX_RANKS = 256
+
+Role = Literal["prefill", "decode", "both"]
+Dialect = Literal["native", "sglang", "vllm-nixl", "vllm-mooncake", "trtllm"]
+RankState = Literal["missing", "starting", "ready", "failed"]
+LinkState = Literal["connecting", "up", "broken"]
+NodeState = Literal["starting", "ready", "draining", "stopped", "failed"]
+WorkerState = Literal["starting", "ready", "suspect", "draining", "dead", "follower"]
+Name = Annotated[str, Field(max_length=500)]
+Reason = Annotated[str, Field(max_length=4000)]
+
+
+def new_boot_id() -> str:
+    """Boot ids sort by the time of the start."""
+    return f"{time.time_ns() // 1000:014x}-{os.urandom(3).hex()}"
+
+
+class Record(BaseModel):
+    """Unknown fields are ignored, so that releases can be mixed during an upgrade."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class RankStatus(Record):
+    rank: int
+    node_rank: int
+    tp_rank: int
+    pp_rank: int
+    pid: int | None = None
+    state: RankState
+    plan: int = 0
+    """The last plan that it finished."""
+
+
+class LinkStatus(Record):
+    """A decode's account of its link to one prefill. A link that is not listed is routable."""
+
+    peer: Name
+    """The prefill's bootstrap address, as `host:port`."""
+    peer_id: Name = ""
+    """The prefill's worker id, once it has answered."""
+    state: LinkState
+    epoch: int = 0
+    reason: Reason = ""
+
+
+class Load(Record):
+    running: int = 0
+    waiting: int = 0
+    waiting_tokens: int = 0
+    """Prompt tokens still to be computed."""
+    used_tokens: int = 0
+    """KV held by requests; what only the prefix cache holds is free."""
+    total_tokens: int = 0
+    max_running: int = 0
+
+
+class Identity(Record):
+    """What a native worker is. Every node of one start sends the same."""
+
+    url: Url
+    boot_id: Annotated[str, Field(min_length=1, max_length=64)]
+    version: Name
+    role: Role
+    model: Name
+    model_path: Name
+    bootstrap_port: Port | None = None
+    tp_size: int = Field(default=1, ge=1, le=MAX_RANKS)
+    pp_size: int = Field(default=1, ge=1, le=MAX_RANKS)
+    nnodes: int = Field(default=1, ge=1, le=MAX_RANKS)
+    page_size: int = 16
+    max_model_len: int = 0
+    kv_format: Name = ""
+    """Link protocol, backend, dtype and model fingerprint. Only equals can exchange KV."""
+
+    @property
+    def id(self) -> str:
+        return Endpoint.parse(self.url).worker_id
+
+
+class Heartbeat(Record):
+    """`PUT /ranks`: one node's account of itself; also `pdgate` in its `/server_info`.
+
+    A leader lists every rank of the worker and a follower its own. Only a leader's `links`,
+    `load` and `cache_epoch` mean anything.
+    """
+
+    worker: Identity
+    node_rank: int = Field(ge=0, lt=MAX_RANKS)
+    node_url: Url
+    sequence: int
+    """Rises with each heartbeat of this node, so that a late one cannot undo a newer."""
+    state: NodeState
+    reason: Reason = ""
+    ranks: tuple[RankStatus, ...] = Field(max_length=MAX_RANKS)
+    links: tuple[LinkStatus, ...] = Field(default=(), max_length=4096)
+    load: Load = Load()
+    cache_epoch: int = 0
+    """Rises when the prefix cache is flushed."""
+    incident: Incident | None = None
+
+
+class HeartbeatReply(Record):
+    drain: bool = False
+
+
+class Worker(Record):
+    """A worker as the registry sees it, and all that a router needs to use it."""
+
+    id: str
+    url: str
+    role: Role
+    state: WorkerState
+    reason: str = ""
+    model: str = ""
+    """Empty until it is known."""
+    dialect: Dialect | None = None
+    """None until it is detected; a ready worker has one."""
+    boot_id: str = ""
+    """Changes when the worker restarts, as far as its engine lets us tell."""
+    bootstrap_port: int | None = None
+    kv_format: str = ""
+    """A prefill and a decode of one model and dialect pair unless both have one and they differ."""
+    dp_size: int = 1
+    max_model_len: int = 0
+    ranks: tuple[RankStatus, ...] = ()
+    links: tuple[LinkStatus, ...] = ()
+    load: Load = Load()
+    cache_epoch: int = 0
+    incident: Incident | None = None
+    """Why it is dead, where that is known."""
+    metadata: dict[str, str] = {}
+    api_key: SecretStr | None = Field(default=None, exclude=True)
+    """What a third-party engine wants as a bearer token. Native workers get the cluster token."""
+
+    @property
+    def routable(self) -> bool:
+        """A suspect worker has only missed heartbeats, which may be the registry's own fault."""
+        return self.state in ("ready", "suspect")

@@ -1,0 +1,90 @@
+"""Addresses, parsed once into a canonical form from which every call is built."""
+
+import hashlib
+import ipaddress
+import re
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+_HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,251}[a-z0-9_])?")
+_PREFIX = re.compile(r"(/[A-Za-z0-9._~-]+)*")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def parse_host(text: str) -> str:
+    """A host name or IP address in lower case, without brackets. Raises ValueError."""
+    host = text.strip().lower().removeprefix("[").removesuffix("]")
+    try:
+        if "%" not in host:
+            return str(ipaddress.ip_address(host))
+    except ValueError:
+        if _HOST_NAME.fullmatch(host := host.removesuffix(".")):
+            return host
+    raise ValueError(f"{text[:80]!r} is not a host name or an IP address")
+
+
+def join_host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_wildcard(host: str) -> bool:
+    """Whether this means "every interface", which can be listened on but not dialled."""
+    return host in ("0.0.0.0", "::")
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """Where a service listens. Two spellings of one URL give equal endpoints."""
+
+    host: str
+    port: int
+    scheme: str = "http"
+    prefix: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Endpoint":
+        """Read a URL as people type it. Raises ValueError, which never repeats a password."""
+        text = text.strip()
+        if "@" in text:
+            raise ValueError("a URL must not hold '@' or credentials; give the key separately")
+        try:
+            parts = urlsplit(text if "://" in text else f"http://{text}")
+            if parts.scheme not in _DEFAULT_PORTS:
+                raise ValueError("the scheme must be http or https")
+            port = _DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port
+            if port == 0:
+                raise ValueError("the port must be from 1 to 65535")
+            prefix = parts.path.rstrip("/")
+            if parts.query or parts.fragment or not _PREFIX.fullmatch(prefix):
+                raise ValueError("only a plain path may follow the port")
+            return cls(parse_host(parts.hostname or ""), port, parts.scheme, prefix)
+        except ValueError as problem:
+            raise ValueError(f"{text[:80]!r} is not a usable URL: {problem}") from None
+
+    @property
+    def authority(self) -> str:
+        return join_host_port(self.host, self.port)
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.authority}{self.prefix}"
+
+    @property
+    def worker_id(self) -> str:
+        """The id of the worker led from here; every registry derives the same one."""
+        return hashlib.sha256(self.url.encode()).hexdigest()[:12]
+
+    def __str__(self) -> str:
+        return self.url
+
+
+def canonical_url(text: str) -> str:
+    return Endpoint.parse(text).url

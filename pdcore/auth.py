@@ -1,0 +1,73 @@
+"""Who may call what: bearer secrets, and the loopback rule for a cluster with no token."""
+
+import hmac
+
+from aiohttp import web
+from pydantic import SecretStr
+
+from pdcore.addresses import Endpoint, is_loopback
+from pdcore.errors import ApiError
+
+CLUSTER_CHALLENGE = 'Bearer realm="pdgate"'
+"""Marks a 401 as wanting the cluster token, which is never sent to a third-party engine."""
+
+
+def bearer(secret: SecretStr | None) -> dict[str, str]:
+    """The headers that present a secret."""
+    return {"Authorization": f"Bearer {secret.get_secret_value()}"} if secret else {}
+
+
+def presents(request: web.BaseRequest, secret: SecretStr) -> bool:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    offered = given.strip().encode(errors="replace")
+    return scheme.lower() == "bearer" and hmac.compare_digest(
+        offered, secret.get_secret_value().encode()
+    )
+
+
+def require_token(request: web.BaseRequest, token: SecretStr | None) -> None:
+    """Demand the cluster token, if there is one."""
+    if token and not presents(request, token):
+        raise ApiError(
+            401,
+            "invalid_cluster_token",
+            "this route needs the cluster token: send 'Authorization: Bearer TOKEN', "
+            "or start the caller with the same --cluster-token",
+            headers={"WWW-Authenticate": CLUSTER_CHALLENGE},
+        )
+
+
+def require_admin(request: web.BaseRequest, token: SecretStr | None) -> None:
+    """Guard a change to the cluster: by the token, or else to programs on this machine."""
+    if token:
+        require_token(request, token)
+    elif refusal := _why_not_local(request):
+        raise ApiError(
+            403,
+            "cluster_token_required",
+            f"without a cluster token, changes are refused from {refusal}: "
+            "set --cluster-token (or PDGATE_CLUSTER_TOKEN) on every service",
+        )
+
+
+def _why_not_local(request: web.BaseRequest) -> str:
+    forwarded = "X-Forwarded-For" in request.headers or "Forwarded" in request.headers
+    if forwarded or not is_loopback(request.remote or ""):
+        return "other machines"
+    if is_cross_site(request):
+        return "another site's page"
+    return ""
+
+
+def is_cross_site(request: web.BaseRequest) -> bool:
+    """Whether a browser sent this for a page that we did not serve on loopback."""
+    if request.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+        return True
+    if (origin := request.headers.get("Origin")) is None:
+        return False
+    try:
+        page, here = Endpoint.parse(origin), Endpoint.parse(request.host)
+    except ValueError:
+        return True
+    # A page whose name was rebound to 127.0.0.1 matches Host, but is not a loopback name.
+    return page.authority != here.authority or not is_loopback(page.host)

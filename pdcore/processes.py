@@ -1,0 +1,49 @@
+"""Child processes that cannot outlive their parent."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping
+
+_PARENT = "PDGATE_PARENT_PID"
+_PR_SET_PDEATHSIG = 1
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Run one of our modules. `-P` keeps a folder of the user's from shadowing our packages."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The environment for a child that calls `die_with_parent`."""
+    return {**os.environ, **(extra or {}), _PARENT: str(os.getpid())}
+
+
+def die_with_parent() -> None:
+    """If one of our processes started this one, end when it does, even by `kill -9`."""
+    if not (parent := int(os.environ.pop(_PARENT, 0))):
+        return
+    if sys.platform == "linux":  # the kernel's way works on a frozen child too
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    else:
+        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _watch(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        return f"was ended by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"was ended by signal {-status}"

@@ -1,0 +1,179 @@
+"""One pydantic model per service is the source of its flags, variables, checks and reference."""
+
+import argparse
+import os
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NoReturn, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+)
+from pydantic.fields import FieldInfo
+
+from pdcore.addresses import canonical_url, parse_host
+from pdcore.errors import FatalError, first_problem
+
+
+def _fold(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _check_secret(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value().strip()  # a secret read from a file ends in a newline
+    if not (text and text.isascii() and text.isprintable()):
+        raise ValueError("must be printable ASCII, and not empty")
+    return SecretStr(text)
+
+
+AnyCase = BeforeValidator(_fold)
+Host = Annotated[str, AfterValidator(parse_host)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Url = Annotated[str, AfterValidator(canonical_url)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Put in a field's `Annotated` when its flag needs more than its name and type say.
+
+    A list is a repeatable flag. `words` lets each use take several words: they extend a flat
+    list, or form one item of a `grouped` one. In a variable, commas part the uses.
+    """
+
+    aliases: tuple[str, ...] = ()
+    metavar: str | None = None
+    words: bool = False
+    grouped: bool = False
+    positional: bool = False
+    hidden: bool = False
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+
+class ServiceSettings(Settings):
+    """What every service takes."""
+
+    host: Host = Field(default="127.0.0.1", description="Address to listen on.")
+    cluster_token: Secret | None = Field(
+        default=None,
+        description="Shared secret for registration, admin routes, workers and links.",
+    )
+    log_level: Annotated[Literal["debug", "info", "warn", "warning", "error"], AnyCase] = Field(
+        default="info", description="Least severe level that is logged."
+    )
+    log_format: Annotated[Literal["text", "json"], AnyCase] = Field(
+        default="text", description="Lines of text, or one JSON object per line."
+    )
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def variable_name(field: str) -> str:
+    return "PDGATE_" + field.upper()
+
+
+def flag_of(field: FieldInfo) -> Flag:
+    return next((item for item in field.metadata if isinstance(item, Flag)), Flag())
+
+
+def choices_of(field: FieldInfo) -> tuple[str, ...]:
+    for kind in (field.annotation, *typing.get_args(field.annotation)):
+        kind = typing.get_args(kind)[0] if typing.get_origin(kind) is Annotated else kind
+        if typing.get_origin(kind) is Literal:
+            return tuple(map(str, typing.get_args(kind)))
+    return ()
+
+
+def default_of(field: FieldInfo) -> str:
+    """A field's default as a user would type it; empty if there is none to show."""
+    default = field.default
+    if (
+        field.is_required()
+        or isinstance(default, bool)
+        or not isinstance(default, str | int | float)
+    ):
+        return ""
+    return f"{default:g}" if isinstance(default, float) else str(default)
+
+
+def _is_list(field: FieldInfo) -> bool:
+    return typing.get_origin(field.annotation) in (list, tuple)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments"):  # their values may be secrets
+            flags = [word.partition("=")[0] for word in message.split() if word.startswith("--")]
+            message = f"unrecognized arguments: {' '.join(flags)}" if flags else message
+        raise FatalError(f"{message} (see {self.prog} --help)")
+
+
+def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> None:
+    flag, text = flag_of(field), field.description or ""
+    text += f" Default: {default}." if (default := default_of(field)) else ""
+    options: dict[str, Any] = {
+        "help": argparse.SUPPRESS if flag.hidden else text.replace("%", "%%")
+    }
+    if field.annotation is bool:
+        options["action"] = "store_true"
+    else:
+        options["metavar"] = (
+            flag.metavar or "|".join(choices_of(field)) or name.split("_")[-1].upper()
+        )
+    if _is_list(field):
+        options["action"] = "extend" if flag.words and not flag.grouped else "append"
+        options |= {"nargs": "+" if flag.grouped else "*"} if flag.words else {}
+    if flag.positional:
+        parser.add_argument(name, nargs="?", **options)
+    else:
+        parser.add_argument(flag_name(name), *flag.aliases, dest=name, **options)
+
+
+def _from_variable(field: FieldInfo, text: str) -> object:
+    if not _is_list(field):
+        return text
+    if flag_of(field).grouped:
+        return [use.split() for use in text.split(",") if use.strip()]
+    return text.replace(",", " ").split()
+
+
+def load(
+    model: type[S], prog: str, argv: Sequence[str], environ: Mapping[str, str] = os.environ
+) -> S:
+    """Settings from flags, else from `PDGATE_*` variables, else the defaults."""
+    parser = _Parser(
+        prog=prog,
+        description=model.__doc__,
+        epilog="Every flag can also be set as PDGATE_<FLAG>, such as PDGATE_LOG_LEVEL.",
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    values: dict[str, object] = {}
+    for name, field in model.model_fields.items():
+        _add_flag(parser, name, field)
+        if text := environ.get(variable_name(name)):
+            values[name] = _from_variable(field, text)
+    given = vars(parser.parse_args(argv))
+    try:
+        return model.model_validate(values | given)
+    except ValidationError as error:
+        location, problem = first_problem(error)
+        name = location.partition(".")[0]
+        source = variable_name(name) if name in values and name not in given else flag_name(name)
+        raise FatalError(f"{source}: {problem}" if name else problem) from None

@@ -1,0 +1,3 @@
+from pdgate.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,70 @@
+"""The `pdgate` command: finds the subcommand, loads its settings and runs it."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import uvloop
+
+from pdcore import VERSION, logs
+from pdcore.errors import FatalError
+from pdcore.processes import die_with_parent
+from pdcore.serving import raise_file_limit
+from pdcore.settings import ServiceSettings, Settings, load
+
+
+class Command(NamedTuple):
+    """A subcommand. Its module is imported on use, so that the router pays for no other."""
+
+    summary: str
+    module: str
+    """Has `async def run(settings)`, which may return an exit status."""
+    settings: str
+
+    def settings_model(self) -> type[Settings]:
+        model: type[Settings] = getattr(importlib.import_module(self.module), self.settings)
+        return model
+
+
+COMMANDS = {
+    "up": Command("start a whole cluster on this machine", "pdgate.up", "UpSettings"),
+    "router": Command("run the router", "router.main", "RouterSettings"),
+    "bootstrap": Command("run a standalone registry", "bootstrap.main", "RegistrySettings"),
+    "worker": Command("run one node of a worker", "workers.main", "WorkerSettings"),
+}
+
+
+def _usage() -> str:
+    lines = [f"  {name:<11}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: pdgate COMMAND [--help]", "", *lines])
+
+
+def _run(name: str, argv: Sequence[str]) -> int:
+    command = COMMANDS[name]
+    settings = load(command.settings_model(), f"pdgate {name}", argv)
+    if isinstance(settings, ServiceSettings):
+        logs.configure(name, settings.log_level, settings.log_format)
+    else:
+        logs.configure(name, logging.getLevelName(logging.WARNING))
+    raise_file_limit()
+    return int(uvloop.run(importlib.import_module(command.module).run(settings)) or 0)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    die_with_parent()
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help", "help", "--version"):
+        print(f"pdgate {VERSION}" if name == "--version" else _usage())
+        return 0
+    if name not in COMMANDS:
+        print(f"pdgate: no command {name!r}\n{_usage()}", file=sys.stderr)
+        return 2
+    try:
+        return _run(name, rest)
+    except FatalError as error:
+        print(f"pdgate {name}: {logs.printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""The router: admits, places, attempts and relays requests."""

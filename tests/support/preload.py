@@ -1,0 +1,7 @@
+"""What the fork server imports once, so that no test process has to."""
+
+import aiohttp.web  # noqa: F401
+import httpx  # noqa: F401
+import torch  # noqa: F401
+
+import pdgate.cli  # noqa: F401

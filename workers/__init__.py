@@ -1,0 +1,1 @@
+"""Workers: one model instance each, on one or more ranks."""

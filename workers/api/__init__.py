@@ -1,0 +1,1 @@
+"""A worker's OpenAI edge: requests in, text out."""

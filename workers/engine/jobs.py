@@ -1,0 +1,69 @@
+"""What the API asks of the engine, and what it gets back: token ids only, never text."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from workers.messages import Sampling, Token
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class RoomAddress:
+    """Where the two legs of an attempt meet: the prefill's bootstrap address and a room there."""
+
+    host: str
+    port: int
+    room: int
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One sample of one prompt."""
+
+    prompt: list[int]
+    max_tokens: int
+    """At least 1, and more than `len(output)`, which it counts."""
+    sampling: Sampling = field(default_factory=Sampling)
+    output: list[int] = field(default_factory=list)
+    """On a resume, the tokens that the client already has. They are not given out again."""
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    """Tokens that end the answer, the model's own among them. The one that does is given out."""
+    prompt_logprobs: int | None = None
+    """Score the prompt too, with this many alternatives."""
+    cache_salt: str = ""
+    room: RoomAddress | None = None
+    """None for a job that this worker does alone."""
+    request_id: str = ""
+    """For logs, as is `trace_id`."""
+    trace_id: str = ""
+    rid: str = ""
+    """The name by which `/abort_request` knows it."""
+
+
+@dataclass(slots=True)
+class Step:
+    """One new token. A prefill leg has a single step, once its hand-off is done."""
+
+    token: Token
+    finish: FinishReason | None = None
+    cached_tokens: int = 0
+    """On a job's first step: the prompt tokens that nobody computed for it."""
+    prompt_scores: list[Token] | None = None
+    """On a job's first step, if asked for: one for each prompt token but the first."""
+
+
+class Backend(Protocol):
+    """The engine, as the API sees it."""
+
+    def max_context(self) -> tuple[int, int]:
+        """The model's context length and the KV pool's size in tokens.
+
+        Raises ApiError (503) while the worker is not ready.
+        """
+
+    def generate(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+        """Run a job; leaving the block cancels it. Entering and iterating raise ApiError."""

@@ -1,0 +1,309 @@
+"""The messages between a worker's node process and its ranks.
+
+The leader decides and sends numbered plans; ranks execute them in order and report facts.
+Each message travels as a four-byte big-endian length followed by MessagePack.
+"""
+
+import struct
+from typing import Literal
+
+import msgspec
+
+from workers.config import ModelConfig
+
+BEAT_INTERVAL_S = 0.25
+WORKER_GROUPS = 0
+"""In place of a link's number: the worker's own tensor- and pipeline-parallel groups."""
+FRAME_LENGTH = struct.Struct(">I")
+
+Span = tuple[int, int]
+"""From the first up to, but not including, the second."""
+
+
+class Record(msgspec.Struct, frozen=True, array_like=True):
+    pass
+
+
+class Message(Record, frozen=True, tag=True):
+    pass
+
+
+def frame(message: Message) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return FRAME_LENGTH.pack(len(payload)) + payload
+
+
+# Who holds what
+
+
+class Shard(Record, frozen=True):
+    """One rank's share of the model. Ranks count `pp_rank * tp_size + tp_rank`."""
+
+    rank: int
+    tp_rank: int
+    pp_rank: int
+    layers: Span
+    heads: Span
+    kv_heads: Span
+    """Each has the same number of this shard's `heads`. Several shards may hold one."""
+
+
+class Route(Record, frozen=True):
+    """The KV that one prefill rank sends to one decode rank, by global layer and KV head."""
+
+    prefill_rank: int
+    decode_rank: int
+    layers: Span
+    kv_heads: Span
+
+
+# What a plan is made of
+
+
+class Sampling(Record, frozen=True):
+    """How to pick tokens. The noise follows from (seed, position, token) alone."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """Zero for no limit."""
+    min_p: float = 0.0
+    seed: int = 0
+    """From 0 to 2**64 - 1."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None
+    """How many alternatives to report with each token's logprob; None for no logprobs."""
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Draw(Record, frozen=True):
+    """Pick the token that follows a chunk."""
+
+    sampling: Sampling
+    banned: list[int] = []
+    prompt: list[int] = []
+    """Sent only if `sampling.penalised`, as is `output`."""
+    output: list[int] = []
+
+
+class Chunk(Record, frozen=True):
+    """One sequence's part of a forward pass: `tokens` at the positions from `start` on."""
+
+    start: int
+    tokens: list[int]
+    pages: list[int]
+    """The sequence's pages from position 0, at least as far as the chunk's end."""
+    draw: Draw | None = None
+    targets: list[int] = []
+    """Prompt tokens to score: `targets[i]` follows `tokens[i]`. May be shorter than `tokens`."""
+    alternatives: int = 0
+    """How many alternatives to report with each target."""
+
+
+class Forward(Message, frozen=True):
+    chunks: list[Chunk]
+
+
+class Connect(Message, frozen=True):
+    """Build this rank's pair groups in the order of `routes`, and their staging buffers.
+
+    Answered, also by a rank with no route, with `Connected` or `LinkFailed`.
+    """
+
+    link: int
+    """This worker's number for one epoch of a link; never used twice."""
+    side: Literal["prefill", "decode"]
+    routes: list[Route]
+    piece_tokens: int
+    timeout: float
+
+
+class Disconnect(Message, frozen=True):
+    """Abort whatever the link is doing and free it. Not answered; an unknown link is ignored."""
+
+    link: int
+
+
+class Gather(Message, frozen=True):
+    """Copy the KV of some positions from a sequence's pages to the link's staging buffers."""
+
+    link: int
+    tokens: Span
+    pages: list[int]
+
+
+class Scatter(Message, frozen=True):
+    """Copy what the link last received into a sequence's pages."""
+
+    link: int
+    tokens: Span
+    pages: list[int]
+
+
+class Transfer(Message, frozen=True):
+    """Post the link's sends or receives, and go on without waiting for them.
+
+    The fields from `epoch` to `tokens` travel before and after the KV, and the receiver checks
+    both. Answered, also by a rank with no route, with `Transferred` or `LinkFailed`.
+    """
+
+    link: int
+    epoch: int
+    sequence: int
+    room: int
+    tokens: Span
+    timeout: float
+
+
+Op = Forward | Connect | Disconnect | Gather | Scatter | Transfer
+
+
+# To a rank
+
+
+class Setup(Message, frozen=True):
+    """The first message. The rank loads its shard, joins its groups and reports `Loaded`."""
+
+    model_dir: str
+    config: ModelConfig
+    shard: Shard
+    tp_size: int
+    pp_size: int
+    device: Literal["auto", "cpu", "cuda"]
+    device_index: int
+    dtype: Literal["auto", "float32", "bfloat16", "float16"]
+    threads: int
+    host: str
+    """The address on which other ranks reach this one."""
+    page_size: int
+    max_model_len: int
+    max_batch_tokens: int
+    max_batch_size: int
+    memory_fraction: float
+    max_links: int
+    piece_tokens: int
+    timeout: float
+    """For joining the groups, and as a last resort for a collective."""
+
+
+class Allocate(Message, frozen=True):
+    """Make the KV pool, with pages numbered from 0; warm up; report `Ready`."""
+
+    pages: int
+
+
+class Plan(Message, frozen=True):
+    """Ops to execute in order. Every rank gets every plan, and answers it with `Done`."""
+
+    number: int
+    ops: list[Op]
+
+
+class StorePut(Message, frozen=True):
+    """A key of a group's store, in either direction. The leader passes it to the other members.
+
+    It is not ordered with plans, so it may arrive before the link's `Connect` is executed.
+    """
+
+    link: int
+    key: str
+    value: bytes
+
+
+Order = Setup | Allocate | Plan | StorePut
+
+
+# From a rank
+
+
+class Loaded(Message, frozen=True):
+    device: str
+    dtype: str
+    backend: str
+    """What links use, with whatever both ends must agree on, such as `gloo` or `nccl-2.28.9`."""
+    token_bytes: int
+    """The KV of one token on this rank."""
+    spare_bytes: int
+    """What the pool may take on this rank's device. Ranks on one CPU each report the whole."""
+
+
+class Ready(Message, frozen=True):
+    pass
+
+
+class Beat(Message, frozen=True):
+    """Sent from a thread, so that it goes on while the rank computes or is stuck."""
+
+    phase: str
+    """For people: such as `idle`, `load`, `forward`, `sample` or `connect`."""
+    plan: int
+    layer: int
+    collectives: int
+    """How many it has entered."""
+    waiting: bool
+    """It is inside a collective, so a stall is another rank's doing."""
+
+
+class Token(Record, frozen=True):
+    id: int
+    logprob: float | None = None
+    """Of the model's own distribution, before penalties and temperature."""
+    top: list[tuple[int, float]] = []
+
+
+class Outcome(Record, frozen=True):
+    """What came of one chunk."""
+
+    token: Token | None = None
+    scores: list[Token] = []
+    """One for each of the chunk's `targets`."""
+
+
+class Done(Message, frozen=True):
+    plan: int
+    outcomes: list[Outcome] = []
+    """One for each chunk of the plan's only `Forward`, from tp rank 0 of the last stage alone."""
+
+
+class Connected(Message, frozen=True):
+    link: int
+
+
+class Transferred(Message, frozen=True):
+    link: int
+    sequence: int
+
+
+class LinkFailed(Message, frozen=True):
+    """The rank goes on, and ignores the link's later ops until its `Disconnect`."""
+
+    link: int
+    error: str
+
+
+class Failed(Message, frozen=True):
+    """The rank cannot go on. It keeps beating until its node ends it."""
+
+    phase: str
+    error: str
+    """One line."""
+    traceback: str
+    consequence: bool
+    """The error came out of a collective, so another rank is probably the cause."""
+
+
+class Notice(Message, frozen=True):
+    """Something for the operator, which the node logs as a warning."""
+
+    text: str
+
+
+Report = (
+    Loaded | Ready | Beat | Done | Connected | Transferred | LinkFailed | StorePut | Failed | Notice
+)
