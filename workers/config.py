@@ -1,12 +1,22 @@
 """The shape of a Llama-family model, read from its `config.json`."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from pdcore.errors import FatalError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_ROPE_NEEDS = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "yarn": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+}
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class ModelConfig(msgspec.Struct, frozen=True):
@@ -28,28 +38,181 @@ class ModelConfig(msgspec.Struct, frozen=True):
     tied_embeddings: bool
     dtype: str
     """What the checkpoint was saved in."""
+    biased: tuple[str, ...] = ()
+    """The projections that have a bias, such as `self_attn.q_proj`."""
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor that the checkpoint must hold."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        parts: dict[str, tuple[int, ...]] = {
+            "input_layernorm": (hidden,),
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "post_attention_layernorm": (hidden,),
+            "mlp.gate_proj": (inner, hidden),
+            "mlp.up_proj": (inner, hidden),
+            "mlp.down_proj": (hidden, inner),
+        }
+        if self.family == "qwen3":
+            parts["self_attn.q_norm"] = parts["self_attn.k_norm"] = (self.head_dim,)
+        shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (hidden,)}
+        shapes["model.embed_tokens.weight"] = (self.vocab_size, hidden)
+        if not self.tied_embeddings:
+            shapes["lm_head.weight"] = (self.vocab_size, hidden)
+        for layer in range(self.layers):
+            for part, shape in parts.items():
+                shapes[f"model.layers.{layer}.{part}.weight"] = shape
+                if part in self.biased:
+                    shapes[f"model.layers.{layer}.{part}.bias"] = shape[:1]
+        return shapes
 
 
-def parse_config(raw: dict[str, Any]) -> ModelConfig:
-    """Raises FatalError, naming what is not supported."""
-    family = raw.get("model_type")
-    if family not in FAMILIES:
-        raise FatalError(f"unsupported architecture {family!r}")
-    heads, layers = raw["num_attention_heads"], raw["num_hidden_layers"]
+class _Rope(msgspec.Struct, omit_defaults=True):
+    rope_type: str
+    rope_theta: Positive
+    original_max_position_embeddings: Count
+    partial_rotary_factor: float | None = None
+    factor: Positive | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+
+class _File(msgspec.Struct):
+    """What we read of `config.json`, in its old form and its new, with transformers' defaults."""
+
+    model_type: str
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=10_000)]
+    num_attention_heads: Count
+    max_position_embeddings: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    rms_norm_eps: Positive = 1e-6
+    hidden_act: str = "silu"
+    rope_theta: Positive = 10_000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: float | None = None
+    sliding_window: Count | None = 4096
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+    layer_types: list[str] | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    dtype: str | None = None
+    torch_dtype: str | None = None
+
+
+def parse_config(raw: Any) -> ModelConfig:
+    """Raises FatalError, naming what is malformed or not supported."""
+    _check_architecture(raw)
+    try:
+        file = msgspec.convert(raw, _File)
+        rope = _rope(file)
+    except msgspec.ValidationError as error:
+        raise FatalError(f"malformed config.json: {error}") from None
+    if file.hidden_act not in ("silu", "swish"):
+        raise FatalError(f"unsupported hidden_act {file.hidden_act!r}: only silu is supported")
+    heads = file.num_attention_heads
+    kv_heads = file.num_key_value_heads or heads
+    head_dim = file.head_dim or (128 if file.model_type == "qwen3" else file.hidden_size // heads)
+    if heads % kv_heads:
+        raise FatalError(f"malformed config.json: num_key_value_heads must divide {heads} heads")
+    if head_dim % 2 or not head_dim:
+        raise FatalError(f"malformed config.json: head_dim {head_dim} must be even and positive")
     return ModelConfig(
-        family=family,
-        vocab_size=raw["vocab_size"],
-        hidden_size=raw["hidden_size"],
-        intermediate_size=raw["intermediate_size"],
-        layers=layers,
+        family=file.model_type,
+        vocab_size=file.vocab_size,
+        hidden_size=file.hidden_size,
+        intermediate_size=file.intermediate_size,
+        layers=file.num_hidden_layers,
         heads=heads,
-        kv_heads=raw.get("num_key_value_heads") or heads,
-        head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
-        max_positions=raw["max_position_embeddings"],
-        norm_eps=raw["rms_norm_eps"],
-        rope=raw.get("rope_parameters")
-        or {"rope_type": "default", "rope_theta": raw.get("rope_theta", 10000.0)},
-        windows=(None,) * layers,
-        tied_embeddings=raw.get("tie_word_embeddings", False),
-        dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        max_positions=_max_positions(file, rope),
+        norm_eps=file.rms_norm_eps,
+        rope=msgspec.to_builtins(rope),
+        windows=_windows(file),
+        tied_embeddings=file.tie_word_embeddings,
+        dtype=file.dtype or file.torch_dtype or "float32",
+        biased=_biased(file),
     )
+
+
+def _check_architecture(raw: Any) -> None:
+    if not isinstance(raw, dict):
+        raise FatalError("malformed config.json: not a JSON object")
+    if (family := raw.get("model_type")) not in FAMILIES:
+        raise FatalError(f"unsupported architecture {family!r}: use one of {', '.join(FAMILIES)}")
+    names = raw.get("architectures")
+    if isinstance(names, list) and names and "ForCausalLM" not in str(names):
+        raise FatalError(f"unsupported architecture {names[0]!r}: it does not generate text")
+    if quantization := raw.get("quantization_config") or raw.get("quantization"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise FatalError(f"quantized models ({method or 'this one'!r}) are not supported")
+
+
+def _rope(file: _File) -> _Rope:
+    given = file.rope_scaling or file.rope_parameters or {}
+    defaults = {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": file.rope_theta,
+        "original_max_position_embeddings": file.max_position_embeddings,
+        "partial_rotary_factor": file.partial_rotary_factor,
+    }
+    rope = msgspec.convert(defaults | {k: v for k, v in given.items() if v is not None}, _Rope)
+    if rope.rope_type not in _ROPE_NEEDS:
+        known = ", ".join(_ROPE_NEEDS)
+        raise FatalError(f"unsupported RoPE scaling {rope.rope_type!r}: use one of {known}")
+    if rope.partial_rotary_factor not in (None, 1):
+        raise FatalError(f"unsupported partial_rotary_factor {rope.partial_rotary_factor}")
+    for name in _ROPE_NEEDS[rope.rope_type]:
+        if getattr(rope, name) is None:
+            raise FatalError(f"malformed config.json: {rope.rope_type} RoPE scaling needs {name}")
+    return rope
+
+
+def _max_positions(file: _File, rope: _Rope) -> int:
+    # Past its trained length, dynamic scaling turns all earlier keys anew with every token, which
+    # no KV cache can follow. Up to that length it changes nothing, so that is where we stop.
+    if rope.factor and rope.rope_type in ("linear", "yarn"):
+        scaled = int(rope.original_max_position_embeddings * rope.factor)
+        return max(file.max_position_embeddings, scaled)
+    return file.max_position_embeddings
+
+
+def _windows(file: _File) -> tuple[int | None, ...]:
+    layers = range(file.num_hidden_layers)
+    if file.model_type == "mistral":
+        sliding = [True for _ in layers]
+    elif file.model_type == "llama" or not file.use_sliding_window:
+        sliding = [False for _ in layers]
+    elif file.layer_types is None:
+        sliding = [layer >= file.max_window_layers for layer in layers]
+    elif len(file.layer_types) == len(layers):
+        sliding = [kind == "sliding_attention" for kind in file.layer_types]
+    else:
+        raise FatalError("malformed config.json: layer_types must name every layer")
+    return tuple(file.sliding_window if slides else None for slides in sliding)
+
+
+def _biased(file: _File) -> tuple[str, ...]:
+    attention = ""
+    if file.model_type == "qwen2":
+        attention = "qkv"
+    elif file.attention_bias and file.model_type != "mistral":
+        attention = "qkvo"
+    mlp = ("gate", "up", "down") if file.mlp_bias and file.model_type == "llama" else ()
+    return (*(f"self_attn.{x}_proj" for x in attention), *(f"mlp.{x}_proj" for x in mlp))
