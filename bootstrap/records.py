@@ -18,7 +18,9 @@ Dialect = Literal["native", "sglang", "vllm-nixl", "vllm-mooncake", "trtllm"]
 RankState = Literal["missing", "starting", "ready", "failed"]
 LinkState = Literal["connecting", "up", "broken"]
 NodeState = Literal["starting", "ready", "draining", "stopped", "failed"]
-WorkerState = Literal["starting", "ready", "suspect", "draining", "dead", "follower"]
+WorkerState = Literal[
+    "starting", "ready", "suspect", "draining", "dead", "follower", "misconfigured"
+]
 Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=4000)]
 
@@ -117,6 +119,11 @@ class HeartbeatReply(Record):
     drain: bool = False
 
 
+class Node(Record):
+    node_rank: int
+    url: str
+
+
 class Worker(Record):
     """A worker as the registry sees it, and all that a router needs to use it."""
 
@@ -135,13 +142,23 @@ class Worker(Record):
     kv_format: str = ""
     """A prefill and a decode of one model and dialect pair unless both have one and they differ."""
     dp_size: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
+    nnodes: int = 1
+    page_size: int = 0
     max_model_len: int = 0
+    nodes: tuple[Node, ...] = ()
+    """The nodes whose address is known."""
+    leader: str = ""
+    """A follower's leader, by id, where that is known."""
     ranks: tuple[RankStatus, ...] = ()
     links: tuple[LinkStatus, ...] = ()
     load: Load = Load()
     cache_epoch: int = 0
     incident: Incident | None = None
     """Why it is dead, where that is known."""
+    unheard: bool = False
+    """Its state rests only on the registry's not hearing from it, so a router looks for itself."""
     metadata: dict[str, str] = {}
     api_key: SecretStr | None = Field(default=None, exclude=True)
     """What a third-party engine wants as a bearer token. Native workers get the cluster token."""
@@ -150,3 +167,15 @@ class Worker(Record):
     def routable(self) -> bool:
         """A suspect worker has only missed heartbeats, which may be the registry's own fault."""
         return self.state in ("ready", "suspect")
+
+
+class Changes(Record):
+    """`GET /watch`: what has changed since a cursor."""
+
+    cursor: str
+    settled: bool
+    """False while a registry that has just started may not know every worker yet."""
+    whole: bool
+    """`workers` is everything, and whatever it leaves out is gone."""
+    workers: tuple[Worker, ...]
+    removed: tuple[str, ...] = ()

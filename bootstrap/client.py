@@ -1,0 +1,97 @@
+"""How a worker's node sends its heartbeats."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from pydantic import SecretStr
+
+from bootstrap.calls import Caller, CallError
+from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat
+from pdcore.auth import bearer
+from pdcore.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+SEND_TIMEOUT_S = 2.0
+
+
+class Heartbeats:
+    """Sends to each registry on its own, so that one that is down or frozen delays no other.
+
+    `current` gives the node's heartbeat with a new `sequence`, or None while it has none.
+    The connection is kept open: its closing is how a registry learns of a kill at once.
+    """
+
+    def __init__(
+        self,
+        registries: Sequence[str],
+        token: SecretStr | None,
+        current: Callable[[], Heartbeat | None],
+        on_drain: Callable[[], object],
+    ) -> None:
+        self._headers = bearer(token) | {"Content-Type": "application/json"}
+        self._current, self._on_drain = current, on_drain
+        self._wakes = {url: asyncio.Event() for url in registries}
+        self._problems: dict[str, str] = {}
+        self._draining = False
+        self._caller, self._tasks = Caller(keep_alive=True), Tasks()
+
+    async def __aenter__(self) -> Self:
+        await self._caller.__aenter__()
+        for url in self._wakes:
+            self._tasks.start(self._keep_sending(url), f"heartbeats to {url}")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._tasks.close()
+        await self._caller.__aexit__()
+
+    def wake(self) -> None:
+        """Send now: the node's state has changed."""
+        for wake in self._wakes.values():
+            wake.set()
+
+    async def flush(self, timeout: float = 1.0) -> None:
+        """Send one more heartbeat and wait for the replies, as before an exit."""
+        await asyncio.gather(*(self._send(url, timeout) for url in self._wakes))
+
+    async def _keep_sending(self, url: str) -> None:
+        wake = self._wakes[url]
+        while True:
+            wake.clear()
+            try:
+                await self._send(url, SEND_TIMEOUT_S)
+            except Exception:  # to stop for good would make a working node look dead
+                log.exception("could not send a heartbeat")
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_INTERVAL_S):
+                    await wake.wait()
+
+    async def _send(self, url: str, timeout: float) -> None:
+        if (beat := self._current()) is None:
+            return
+        body = beat.model_dump_json().encode()
+        try:
+            reply = await self._caller.call("PUT", f"{url}/ranks", timeout, self._headers, body)
+        except CallError as error:
+            self._note(url, "cannot be reached", str(error))
+            return
+        if reply.status != 200:
+            self._note(url, "refuses our heartbeats", reply.problem())
+            return
+        self._note(url, "")
+        if reply.json().get("drain") and not self._draining:
+            self._draining = True
+            self._on_drain()
+
+    def _note(self, url: str, problem: str, detail: str = "") -> None:
+        if self._problems.get(url) == problem:
+            return
+        self._problems[url] = problem
+        if problem:
+            log.warning("registry %s %s (%s); trying on", url, problem, detail)
+        else:
+            log.info("registered with %s", url)

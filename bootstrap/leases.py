@@ -1,0 +1,203 @@
+"""One start of a native worker, judged by its heartbeats. No I/O; the time is an argument."""
+
+from bootstrap.findings import Finding
+from bootstrap.records import Heartbeat, Node, RankStatus, Worker, WorkerState
+from pdcore.errors import Cause, Incident
+
+LEASE_S = 2.0
+"""A leader that is silent for this long is suspect, and is probed."""
+PROBE_S = 2.5
+"""If it does not answer within this, it is dead."""
+POLL_S = 1.0
+"""How often a worker that sends no heartbeats is asked for one."""
+
+
+def all_ranks(tp_size: int, pp_size: int, nnodes: int) -> tuple[RankStatus, ...]:
+    """Every rank of a layout, as missing. Nodes hold equal runs of ranks."""
+    size = tp_size * pp_size
+    return tuple(
+        RankStatus(
+            rank=rank,
+            node_rank=rank * nnodes // size,
+            tp_rank=rank % tp_size,
+            pp_rank=rank // tp_size,
+            state="missing",
+        )
+        for rank in range(size)
+    )
+
+
+def waiting_for(ranks: tuple[RankStatus, ...]) -> str:
+    """Names the ranks that are not ready; empty if all are."""
+    late = [f"rank {r.rank} on node {r.node_rank} ({r.state})" for r in ranks if r.state != "ready"]
+    more = f" and {len(late) - 16} more" if len(late) > 16 else ""
+    return f"waiting for {', '.join(late[:16])}{more}" if late else ""
+
+
+def _ranks(beat: Heartbeat) -> tuple[RankStatus, ...]:
+    shape, told = beat.worker, {rank.rank: rank for rank in beat.ranks}
+    if list(told) == list(range(shape.tp_size * shape.pp_size)):
+        return tuple(told.values())
+    blank = all_ranks(shape.tp_size, shape.pp_size, shape.nnodes)
+    return tuple(told.get(rank.rank, rank) for rank in blank)
+
+
+def _state(beat: Heartbeat, ranks: tuple[RankStatus, ...]) -> tuple[WorkerState, str]:
+    if beat.state == "failed":
+        return "dead", str(beat.incident.cause) if beat.incident else beat.reason or "failed"
+    if beat.node_rank:
+        return "starting", "waiting for its leader, node 0"
+    if beat.state == "stopped":
+        return "dead", beat.reason or "stopped"
+    if beat.state == "draining":
+        return "draining", beat.reason
+    waiting = waiting_for(ranks)
+    if beat.state == "starting":
+        return "starting", beat.reason or waiting
+    return ("starting", waiting) if waiting else ("ready", "")
+
+
+def worker_of(beat: Heartbeat, worker_id: str, nodes: tuple[Node, ...] = ()) -> Worker:
+    """A worker as one heartbeat tells it."""
+    identity, ranks = beat.worker, _ranks(beat)
+    state, reason = _state(beat, ranks)
+    return Worker(
+        id=worker_id,
+        url=identity.url,
+        role=identity.role,
+        state=state,
+        reason=reason,
+        model=identity.model,
+        dialect="native",
+        boot_id=identity.boot_id,
+        bootstrap_port=identity.bootstrap_port,
+        kv_format=identity.kv_format,
+        tp_size=identity.tp_size,
+        pp_size=identity.pp_size,
+        nnodes=identity.nnodes,
+        page_size=identity.page_size,
+        max_model_len=identity.max_model_len,
+        nodes=nodes,
+        ranks=ranks,
+        links=beat.links,
+        load=beat.load,
+        cache_epoch=beat.cache_epoch,
+        incident=beat.incident,
+        metadata={
+            "engine": "pdgate",
+            "version": identity.version,
+            "model_path": identity.model_path,
+        },
+    )
+
+
+def ended_by(worker: Worker, incident: Incident, *, unheard: bool = False) -> Worker:
+    """The worker as dead, with the ranks at fault marked."""
+    cause = incident.cause
+
+    def at_fault(rank: RankStatus) -> bool:
+        if cause.rank is not None:
+            return rank.rank == cause.rank
+        return cause.node_rank in (None, rank.node_rank)
+
+    ranks = tuple(
+        rank.model_copy(update={"state": "failed"}) if at_fault(rank) else rank
+        for rank in worker.ranks
+    )
+    changes = {"state": "dead", "reason": str(cause), "incident": incident, "ranks": ranks}
+    return worker.model_copy(update=changes | {"unheard": unheard})
+
+
+def unheard_cause(finding: Finding, node_rank: int | None = 0) -> Cause:
+    """The cause of a death that only a probe saw."""
+    error = finding.reason[:2000]
+    if finding.verdict == "silent":
+        return Cause(kind="silent", node_rank=node_rank, error=error)
+    return Cause(kind="unreachable", node_rank=node_rank, error=error)
+
+
+class Lease:
+    """The leader speaks for every rank. A follower adds its address, and can report a failure."""
+
+    def __init__(self, told: Worker, now: float) -> None:
+        self.told = told
+        """The worker by its own account."""
+        self.heard = now
+        self.pushed = False
+        """Whether it has sent this registry a heartbeat, rather than been asked for one."""
+        self.ended = False
+        """It has said that it stopped or failed, and nothing undoes that."""
+        self.lost: Incident | None = None
+        """Why a probe found it dead. Hearing from it again undoes that."""
+        self._sequences: dict[int, int] = {}
+
+    def renew(self, beat: Heartbeat, now: float, *, pushed: bool) -> None:
+        newer = beat.sequence > self._sequences.get(beat.node_rank, -1)
+        if pushed and not newer:
+            return
+        self.pushed |= pushed
+        if self.ended:
+            self._add_to_incident(beat.incident)
+            return
+        if beat.node_rank == 0:
+            self.heard, self.lost = now, None
+        if newer or (not pushed and beat.sequence == self._sequences[beat.node_rank]):
+            self._sequences[beat.node_rank] = beat.sequence
+            self._take(beat)
+
+    def _take(self, beat: Heartbeat) -> None:
+        nodes = self.told.nodes
+        if not any(node.node_rank == beat.node_rank for node in nodes):
+            node = Node(node_rank=beat.node_rank, url=beat.node_url)
+            nodes = tuple(sorted([*nodes, node], key=lambda node: node.node_rank))
+        if beat.node_rank == 0:
+            self.told = worker_of(beat, self.told.id, nodes)
+            self.ended = beat.state == "stopped"
+        elif nodes is not self.told.nodes:
+            self.told = self.told.model_copy(update={"nodes": nodes})
+        if beat.state == "failed":
+            self.ended = True
+            state, reason = _state(beat, ())
+            self.told = self.told.model_copy(update={"state": state, "reason": reason})
+            if beat.incident:
+                self.told = ended_by(self.told, beat.incident)
+
+    def _add_to_incident(self, incident: Incident | None) -> None:
+        """The first cause stands; a later account can only add what followed from it."""
+        first = self.told.incident
+        if incident and (
+            first is None
+            or (
+                incident.cause == first.cause
+                and len(incident.consequences) > len(first.consequences)
+            )
+        ):
+            self.told = ended_by(self.told, incident)
+
+    def miss(self, finding: Finding, started: float, wall: float) -> None:
+        """A probe failed. It counts unless the leader has been heard since it began."""
+        if self.ended or self.lost or self.heard > started:
+            return
+        if self.told.state == "draining" and finding.verdict == "refused":
+            self.ended = True  # it left as planned, and its last heartbeat did not reach us
+            self.told = self.told.model_copy(update={"state": "dead", "reason": "stopped"})
+            return
+        cause = unheard_cause(finding)
+        self.lost = Incident(worker=self.told.url, boot_id=self.told.boot_id, at=wall, cause=cause)
+
+    def expired(self, now: float) -> bool:
+        return now - self.heard >= LEASE_S
+
+    def probe_timeout(self, now: float) -> float:
+        """However early a probe starts, only a whole lease and more of silence is a death."""
+        return PROBE_S + max(0.0, self.heard + LEASE_S - now)
+
+    def worker(self, now: float) -> Worker:
+        if self.ended:
+            return self.told
+        if self.lost:
+            return ended_by(self.told, self.lost, unheard=True)
+        if self.told.state == "ready" and self.expired(now):
+            doubt = {"state": "suspect", "reason": "its heartbeat is late", "unheard": True}
+            return self.told.model_copy(update=doubt)
+        return self.told

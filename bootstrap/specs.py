@@ -1,0 +1,92 @@
+"""A worker as someone lists it: in a flag, in `POST /workers` or as a pod."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
+
+from bootstrap.records import MAX_RANKS, Dialect, Name, Record, Role
+from pdcore.addresses import Endpoint
+from pdcore.settings import Port, Secret, Url
+
+Source = Literal["hand", "flag", "kubernetes", "router"]
+"""Who listed a worker. `router` is a router that checks what its registry told it."""
+
+_SYNONYMS = {
+    "regular": "both",
+    "null": "both",
+    "pdgate": "native",
+    "vllm": "vllm-nixl",
+    "tensorrt-llm": "trtllm",
+    "trt-llm": "trtllm",
+}
+
+
+def _word(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower().replace("_", "-")
+    return _SYNONYMS.get(word, word)
+
+
+def _port(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a port number")
+    return None if isinstance(value, str) and value.strip().lower() in ("none", "null") else value
+
+
+Word = BeforeValidator(_word)
+
+
+class WorkerSpec(Record):
+    """Only `url` is needed; the rest is asked of the worker."""
+
+    model_config = ConfigDict(str_strip_whitespace=True)
+
+    url: Url
+    worker_type: Annotated[Role | None, Word] = Field(
+        default=None, validation_alias=AliasChoices("worker_type", "role")
+    )
+    bootstrap_port: Annotated[Port | None, BeforeValidator(_port)] = None
+    dialect: Annotated[Dialect | None, Word] = None
+    model_id: Name = ""
+    """The name to serve it under, if it reports none."""
+    api_key: Secret | None = None
+    leader: Url | None = None
+    """Marks a follower, and names its leader."""
+    node_rank: int | None = Field(default=None, ge=1, lt=MAX_RANKS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_typed(cls, fields: Any) -> Any:
+        """Names in any case; a field that is null or blank counts as left out."""
+        if not isinstance(fields, dict):
+            return fields
+        return {
+            str(name).strip().lower().replace("-", "_"): value
+            for name, value in fields.items()
+            if value is not None and not (isinstance(value, str) and not value.strip())
+        }
+
+    @model_validator(mode="after")
+    def _follows_another(self) -> "WorkerSpec":
+        if self.leader == self.url:
+            raise ValueError("leader: a worker cannot follow itself")
+        return self
+
+    @classmethod
+    def from_words(cls, role: Role, words: Sequence[str]) -> "WorkerSpec":
+        """From `--prefill URL [PORT|none]` and its kin."""
+        if len(words) > 2:
+            raise ValueError("takes a URL and at most one bootstrap port; repeat it for more")
+        fields = dict(zip(("url", "bootstrap_port"), words, strict=False))
+        return cls.model_validate(fields | {"worker_type": role})
+
+    @property
+    def id(self) -> str:
+        return Endpoint.parse(self.url).worker_id
+
+    def revealed(self) -> dict[str, Any]:
+        """As JSON with its key, for the state file and for other registries."""
+        key = {"api_key": self.api_key.get_secret_value()} if self.api_key else {}
+        return self.model_dump(mode="json", exclude_defaults=True) | key
