@@ -68,7 +68,7 @@ class ApiError(Exception):
         self.headers = headers or {}
 
     def body(self) -> dict[str, Any]:
-        """The JSON reply. It repeats the status, which an error in mid-stream has no other way to."""
+        """The JSON reply. It holds the status too, for an error that comes in mid-stream."""
         error: dict[str, Any] = {
             "message": self.message,
             "type": "invalid_request_error" if self.status < 500 else "server_error",

@@ -130,34 +130,43 @@ class Disconnect(Message, frozen=True):
     link: int
 
 
-class Gather(Message, frozen=True):
-    """Copy the KV of some positions from a sequence's pages to the link's staging buffers."""
+class Part(Record, frozen=True):
+    """Some positions of one sequence. Parts lie end to end in a staging buffer."""
 
-    link: int
     tokens: Span
     pages: list[int]
+    """The sequence's pages from position 0. Empty in a `Scatter` for a part that is dropped."""
+
+
+class Gather(Message, frozen=True):
+    """Copy KV from pages to the link's staging buffers: at most `piece_tokens` in all."""
+
+    link: int
+    parts: list[Part]
 
 
 class Scatter(Message, frozen=True):
-    """Copy what the link last received into a sequence's pages."""
+    """Copy what the link last received into pages."""
 
     link: int
-    tokens: Span
-    pages: list[int]
+    parts: list[Part]
 
 
 class Transfer(Message, frozen=True):
     """Post the link's sends or receives, and go on without waiting for them.
 
     The fields from `epoch` to `tokens` travel before and after the KV, and the receiver checks
-    both. Answered, also by a rank with no route, with `Transferred` or `LinkFailed`.
+    both. Answered, also by a rank with no route, with `Transferred` or `LinkFailed`. It may
+    follow a `Gather` or a `Scatter` of the same buffers at once, even in the same plan.
     """
 
     link: int
     epoch: int
     sequence: int
-    room: int
-    tokens: Span
+    manifest: int
+    """A 63-bit digest of each piece's room and range."""
+    tokens: int
+    """How many, in all; at least one."""
     timeout: float
 
 

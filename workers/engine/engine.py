@@ -1,0 +1,192 @@
+"""The one decider: turns jobs, reports and link messages into numbered plans."""
+
+import math
+from collections import deque
+
+from bootstrap.records import LinkStatus, Load
+from pdcore.errors import ApiError, Incident, Owner, bad_request
+from workers.engine.jobs import Job
+from workers.engine.scheduler import Entry, Scheduler
+from workers.engine.sequence import Sequence, Sink, Stage
+from workers.handoff.decode import DecodeEnd
+from workers.handoff.links import LinkEnd, Wires
+from workers.handoff.prefill import PrefillEnd
+from workers.handoff.protocol import Hello
+from workers.messages import (
+    Connected,
+    Done,
+    Forward,
+    LinkFailed,
+    Op,
+    Plan,
+    Report,
+    StorePut,
+    Transferred,
+)
+from workers.settings import WorkerSettings
+
+IDLE_PLAN_S = 1.0
+"""An idle worker still sends plans, empty ones, so that a hung rank shows before work comes."""
+
+
+class Engine:
+    """Call `step` after any other method, and `tick` several times a second."""
+
+    def __init__(
+        self, me: Hello, settings: WorkerSettings, scheduler: Scheduler, wires: Wires
+    ) -> None:
+        self.settings, self.scheduler, self._wires = settings, scheduler, wires
+        self._ops: list[Op] = []
+        self.end: LinkEnd | None = None
+        if settings.role != "both":
+            kind = PrefillEnd if settings.role == "prefill" else DecodeEnd
+            self.end = kind(me, settings, scheduler, wires, self._ops)
+        self.owner: Owner = "prefill" if settings.role == "prefill" else "decode"
+        self.plans_sent = 0
+        self.cache_epoch = 0
+        self.drain_deadline = math.inf
+        self.stopped: ApiError | None = None
+        """Why it takes no more jobs and makes no more plans."""
+        self._url = me.url
+        self._in_flight: deque[list[Entry]] = deque()
+        self._planned_at = 0.0
+
+    # Jobs
+
+    def submit(self, job: Job, sink: Sink, now: float) -> Sequence:
+        """Raises ApiError if the job is refused."""
+        self._check_capacity(job)
+        sequence = Sequence(job, sink, now + self.settings.request_timeout)
+        if job.room and self.end:
+            sequence.leg = self.end.side
+            self.end.enter(sequence, job.room.room, now)
+        else:
+            self.scheduler.add(sequence)
+            self.scheduler.enqueue(sequence)
+        return sequence
+
+    def _check_capacity(self, job: Job) -> None:
+        if self.stopped:
+            # Not the crash itself: this job was never aboard.
+            message = self.stopped.message
+            raise ApiError(503, "not_ready", message, incident=self.stopped.incident)
+        if self.draining:
+            raise ApiError(503, "draining", f"worker {self._url} is draining")
+        if (length := len(job.prompt) + len(job.output)) >= (longest := self.scheduler.longest):
+            message = f"{length} tokens leave no room for an answer within {longest}"
+            raise bad_request(message, "prompt", "context_length_exceeded")
+        settings = self.settings
+        if len(self.scheduler.live) >= settings.max_running_requests + settings.max_queued_requests:
+            message = f"worker {self._url} has its --max-queued-requests waiting"
+            raise ApiError(429, "overloaded", message, headers={"Retry-After": "1"})
+
+    def cancel(self, sequence: Sequence, error: ApiError | None = None) -> None:
+        """End a sequence in any stage; `error` is what both of its legs are told."""
+        if sequence.stage is Stage.CLOSED:
+            return
+        self.scheduler.close(sequence, error)
+        if sequence.leg and sequence.job.room and self.end:
+            room = self.end.rooms.open[sequence.job.room.room]
+            message = f"the {sequence.leg} leg of room {room.id} was cancelled"
+            self.end.leave(room, error or ApiError(503, "peer_left", message))
+
+    def flush_cache(self) -> None:
+        self.scheduler.pool.flush()
+        self.cache_epoch += 1
+
+    # Ranks
+
+    def reported(self, rank: int, report: Report, now: float) -> None:
+        if self.stopped:
+            return
+        if isinstance(report, Done) and report.outcomes:
+            self.scheduler.record(self._in_flight.popleft(), report.outcomes)
+        elif self.end and isinstance(report, Connected | Transferred | LinkFailed | StorePut):
+            self.end.reported(rank, report, now)
+
+    def step(self, now: float) -> float | None:
+        """Send the next plans. Returns the time to call again, if that is before the next tick."""
+        if self.stopped:
+            return None
+        if self.end:
+            self.end.step(now)
+        hold_until = self.end.hold_until if isinstance(self.end, PrefillEnd) else -math.inf
+        self._admit()
+        while now >= hold_until and len(self._in_flight) < self.settings.pp_size:
+            batch = self.scheduler.next_batch()
+            if batch:
+                self._in_flight.append(batch)
+                self._ops.append(Forward([entry.chunk for entry in batch]))
+                self._send_plan(now)
+            if not self._admit() and not batch:
+                break
+        if self._ops or now - self._planned_at >= IDLE_PLAN_S:
+            self._send_plan(now)
+        return hold_until if now < hold_until else None
+
+    def _admit(self) -> bool:
+        admitted = self.scheduler.admit()
+        for sequence in admitted:
+            if sequence.leg and isinstance(self.end, DecodeEnd):
+                self.end.claim(sequence)
+        return bool(admitted)
+
+    def _send_plan(self, now: float) -> None:
+        self.plans_sent += 1
+        self._planned_at = now
+        self._wires.to_ranks(Plan(self.plans_sent, self._ops[:]))
+        self._ops.clear()
+
+    def tick(self, now: float) -> None:
+        if self.stopped:
+            return
+        while self.scheduler.live and (oldest := next(iter(self.scheduler.live))).deadline <= now:
+            message = (
+                f"the request outlasted --request-timeout, {self.settings.request_timeout:g} s"
+            )
+            self.cancel(oldest, ApiError(504, "request_timeout", message, owner="client"))
+        if self.end:
+            self.end.tick(now)
+        if self.draining and (not self.scheduler.live or now >= self.drain_deadline):
+            self._stop(ApiError(503, "draining", f"worker {self._url} has shut down"), now)
+
+    # Ending
+
+    @property
+    def draining(self) -> bool:
+        return self.drain_deadline < math.inf
+
+    def drain(self, now: float) -> None:
+        self.drain_deadline = min(self.drain_deadline, now + self.settings.drain_timeout)
+
+    def fail(self, incident: Incident, now: float) -> None:
+        """End every request and link with the first cause."""
+        message = f"{self.owner} {incident}"
+        error = ApiError(503, "worker_crashed", message, owner=self.owner, incident=incident)
+        self._stop(error, now)
+
+    def _stop(self, error: ApiError, now: float) -> None:
+        if self.stopped:
+            return
+        self.stopped = error
+        if self.end:
+            self.end.shut(error, now)
+        for sequence in list(self.scheduler.live):
+            self.scheduler.close(sequence, error)
+
+    # Accounts
+
+    def load(self) -> Load:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        prompts = (s for s in scheduler.live if s.leg != "decode" and s.fresh and not s.first)
+        return Load(
+            running=len(scheduler.holding),
+            waiting=len(scheduler.live) - len(scheduler.holding),
+            waiting_tokens=sum(len(s.tokens) - s.computed for s in prompts),
+            used_tokens=pool.in_use * pool.page_size,
+            total_tokens=pool.size * pool.page_size,
+            max_running=self.settings.max_running_requests,
+        )
+
+    def links(self) -> tuple[LinkStatus, ...]:
+        return self.end.statuses() if isinstance(self.end, DecodeEnd) else ()

@@ -1,0 +1,96 @@
+"""One job's record in the engine. It owns the job's pages."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pdcore.errors import ApiError
+from workers.engine.jobs import Job, Step
+from workers.engine.pages import digest
+from workers.messages import Chunk, Draw, Token
+
+Leg = Literal["prefill", "decode"]
+Sink = Callable[[Step | ApiError], None]
+"""Gets each step, up to one with a `finish` or an error."""
+
+
+class Stage(enum.Enum):
+    WAITING = enum.auto()
+    """Holds no pages: it is queued, preempted, or waits for its other leg."""
+    COMPUTING = enum.auto()
+    SENDING = enum.auto()
+    """A prefill leg that has its first token."""
+    RECEIVING = enum.auto()
+    """A decode leg that holds pages for its prompt's KV."""
+    CLOSED = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    job: Job
+    sink: Sink
+    deadline: float
+    leg: Leg | None = None
+    """Its part in a hand-off; None once it needs no other worker."""
+    stage: Stage = Stage.WAITING
+    tokens: list[int] = field(init=False)
+    pages: list[int] = field(default_factory=list)
+    planned: int = 0
+    """Positions whose KV any later plan can read."""
+    computed: int = 0
+    """Positions whose KV the ranks have finished."""
+    generation: int = 0
+    """Rises when it loses its pages, so that results of earlier plans can be dropped."""
+    cached_tokens: int = 0
+    scores: list[Token] = field(default_factory=list)
+    first: Token | None = None
+    """What a prefill leg sampled, kept until its hand-off is done."""
+    _keys: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.tokens = self.job.prompt + self.job.output
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def fresh(self) -> bool:
+        """It has no token of its own yet."""
+        return self.generated == len(self.job.output)
+
+    @property
+    def scoring(self) -> bool:
+        return self.fresh and self.job.prompt_logprobs is not None
+
+    @property
+    def pending(self) -> int:
+        """Tokens that no plan has run yet. Zero while it waits for its next token."""
+        return len(self.tokens) - self.planned
+
+    def page_keys(self, pages: int, page_size: int) -> list[bytes]:
+        """The prefix cache's names for at least its first `pages` full pages."""
+        for index in range(len(self._keys), pages):
+            parent = self._keys[-1] if index else self._root()
+            self._keys.append(
+                digest(parent, self.tokens[index * page_size : (index + 1) * page_size])
+            )
+        return self._keys
+
+    def _root(self) -> bytes:
+        return digest(b"salt:" + self.job.cache_salt.encode(errors="surrogatepass"), ())
+
+    def next_chunk(self, length: int) -> Chunk:
+        start, end = self.planned, self.planned + length
+        targets = self.job.prompt[start + 1 : end + 1] if self.scoring else []
+        draw = self._draw() if end == len(self.tokens) else None
+        alternatives = self.job.prompt_logprobs or 0
+        return Chunk(start, self.tokens[start:end], self.pages[:], draw, targets, alternatives)
+
+    def _draw(self) -> Draw:
+        job = self.job
+        banned = sorted(job.stop_ids) if self.generated < job.min_tokens else []
+        if job.sampling.penalised:
+            return Draw(job.sampling, banned, job.prompt, self.tokens[len(job.prompt) :])
+        return Draw(job.sampling, banned)

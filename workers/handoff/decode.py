@@ -1,0 +1,210 @@
+"""The decode's end of the hand-off: it dials, claims rooms, accepts pieces and commits."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass, field
+
+from bootstrap.records import LinkState, LinkStatus
+from pdcore.addresses import join_host_port
+from pdcore.errors import ApiError
+from workers.engine.pages import digest
+from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Sequence
+from workers.handoff import protocol
+from workers.handoff.links import Link, LinkEnd, Phase, Wires, unexpected
+from workers.handoff.protocol import Hello, LinkError, LinkMessage, Offer, Piece
+from workers.handoff.rooms import Room, room_in_use
+from workers.messages import Op, Part, Scatter
+from workers.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+MAX_PEERS = 1024
+RETRY_S = 0.5
+FORGET_S = 60.0
+"""A prefill that has not answered for this long is no longer dialled."""
+
+
+@dataclass(slots=True)
+class _Peer:
+    """A prefill's bootstrap address, across the links that it has had."""
+
+    host: str
+    port: int
+    answered_at: float
+    link: Link | None = None
+    state: LinkState = "connecting"
+    reason: str = ""
+    worker_id: str = ""
+    epoch: int = 0
+    dialled_at: float = 0.0
+    retry_at: float = 0.0
+    offers: deque[Offer] = field(default_factory=deque)
+    """Made while the staging buffers were still in use."""
+
+
+class DecodeEnd(LinkEnd):
+    side, other = "decode", "prefill"
+
+    def __init__(
+        self, me: Hello, settings: WorkerSettings, scheduler: Scheduler, wires: Wires, ops: list[Op]
+    ) -> None:
+        super().__init__(me, settings, scheduler, wires, ops)
+        self._peers: dict[str, _Peer] = {}
+        self._peer_of: dict[int, _Peer] = {}
+
+    def enter(self, sequence: Sequence, room: int, now: float) -> None:
+        if room in self.rooms.open or room in self.rooms.ended:
+            raise room_in_use(room)
+        assert sequence.job.room is not None
+        host, port = sequence.job.room.host, sequence.job.room.port
+        if (address := join_host_port(host, port)) not in self._peers:
+            if len(self._peers) >= MAX_PEERS:
+                raise ApiError(429, "overloaded", f"this decode knows {MAX_PEERS} prefills already")
+            self._peers[address] = _Peer(host, port, now)
+        link = self._peers[address].link or self._dial(self._peers[address], now)
+        self.rooms.open[room] = Room(room, now + self.settings.room_timeout, sequence, link.number)
+        self.scheduler.add(sequence)
+        if link.phase is Phase.UP:
+            self._join(link, self.rooms.open[room])
+
+    def claim(self, sequence: Sequence) -> None:
+        """A leg has been given its pages."""
+        assert sequence.job.room is not None
+        room = self.rooms.open[sequence.job.room.room]
+        self.rooms.advance(room, "claim")
+        room.moved = sequence.planned
+        self.send(self.links[room.link or 0], protocol.Claim(room.id, room.moved))
+
+    def statuses(self) -> tuple[LinkStatus, ...]:
+        return tuple(
+            LinkStatus(peer=key, peer_id=p.worker_id, state=p.state, epoch=p.epoch, reason=p.reason)
+            for key, p in self._peers.items()
+        )
+
+    # Links
+
+    def _dial(self, peer: _Peer, now: float) -> Link:
+        peer.link = link = self.new_link(join_host_port(peer.host, peer.port), now)
+        peer.dialled_at, peer.epoch = now, link.epoch
+        self._peer_of[link.number] = peer
+        self.wires.dial(link.number, peer.host, peer.port)
+        self.send(link, self.me)
+        return link
+
+    def _link_up(self, link: Link) -> None:
+        super()._link_up(link)
+        peer = self._peer_of[link.number]
+        peer.state, peer.reason = "up", ""
+        for room in self.rooms.open.values():
+            if room.link == link.number:
+                self._join(link, room)
+
+    def _link_down(self, link: Link, error: ApiError, now: float) -> None:
+        peer = self._peer_of.pop(link.number)
+        if peer.state != "broken":  # later failures are of the retries, and hide the first cause
+            super()._link_down(link, error, now)
+        if peer.state != "broken" or link.peer:
+            peer.reason = error.message[:4000]
+        # A retry that is slow to fail keeps other links from being built, so it rests as long.
+        spent = (
+            0.0 if peer.state == "up" else min(now - peer.dialled_at, self.settings.link_timeout)
+        )
+        peer.link, peer.state, peer.retry_at = None, "broken", now + max(RETRY_S, spent)
+        peer.answered_at = now if link.peer else peer.answered_at
+        peer.offers.clear()
+
+    def tick(self, now: float) -> None:
+        super().tick(now)
+        for address, peer in list(self._peers.items()):
+            if peer.link is None and now - peer.answered_at >= FORGET_S:
+                del self._peers[address]
+            elif peer.link is None and now >= peer.retry_at:
+                self._dial(peer, now)
+
+    def _handle(self, link: Link, message: LinkMessage, now: float) -> None:
+        match message, link.phase:
+            case Hello(), Phase.GREETING:
+                self._peer_of[link.number].worker_id = message.worker_id
+                self.greeted(link, message, now)
+            case protocol.Grant(), Phase.ASKED:
+                self.build(link, now)
+            case protocol.Meet(), Phase.UP:
+                if room := self.rooms.on_link(message.room, link.number):
+                    self.rooms.advance(room, "meet")
+                    self.scheduler.enqueue(room.leg)
+            case Offer(), Phase.UP:
+                self._offered(link, message)
+            case _:
+                raise unexpected(link, message)
+
+    def step(self, now: float) -> None:
+        if not self.first_in(Phase.ASKED, Phase.BUILDING) and (
+            link := self.first_in(Phase.GREETED)
+        ):
+            link.phase = Phase.ASKED
+            self.send(link, protocol.Ask())
+        for link in list(self.links.values()):
+            try:
+                self._accept(link, now)
+            except LinkError as error:
+                self.drop(link, self.broken(link, str(error)), now)
+
+    # Rooms
+
+    def _join(self, link: Link, room: Room) -> None:
+        self.send(link, protocol.Join(room.id, digest(b"", room.leg.tokens)))
+
+    def _offered(self, link: Link, offer: Offer) -> None:
+        link.sequence += 1
+        offers = self._peer_of[link.number].offers
+        in_order = offer.sequence == link.sequence and all(p.start <= p.end for p in offer.pieces)
+        if not in_order or offer.tokens > link.piece_tokens:
+            raise LinkError(f"offer {offer.sequence} is out of order or too large")
+        if len(offers) > self.settings.max_running_requests:
+            raise LinkError("the prefill made more offers than there are rooms")
+        offers.append(offer)
+
+    def _accept(self, link: Link, now: float) -> None:
+        offers = self._peer_of[link.number].offers
+        while offers and link.offer is None and link.phase is Phase.UP:
+            link.offer = offer = offers.popleft()
+            if not offer.tokens:
+                self.finish_transfer(link)
+                continue
+            # Received even if its rooms have closed: a posted send cannot be taken back.
+            self.send(link, protocol.Accept(offer.sequence))
+            self.post(link, offer, now)
+
+    def _transferred(self, link: Link, offer: Offer) -> None:
+        rooms = [self._cover(link, piece) for piece in offer.pieces]
+        parts = [
+            Part((piece.start, piece.end), room.leg.pages[:] if room else [])
+            for piece, room in zip(offer.pieces, rooms, strict=True)
+            if piece.start < piece.end
+        ]
+        if any(part.pages for part in parts):
+            self.ops.append(Scatter(link.number, parts))
+        for piece, room in zip(offer.pieces, rooms, strict=True):
+            if room and piece.first:
+                self._commit(link, room, piece.first)
+
+    def _cover(self, link: Link, piece: Piece) -> Room | None:
+        """Count a piece towards its room, whose pieces must cover the prompt exactly once."""
+        if (room := self.rooms.on_link(piece.room, link.number)) is None:
+            return None
+        self.rooms.advance(room, "piece")
+        length = len(room.leg.tokens)
+        if piece.start != room.moved or piece.end > length or (piece.first and piece.end < length):
+            raise LinkError(f"a piece of room {room.id} leaves a gap, or overlaps another")
+        room.moved = piece.end
+        return room
+
+    def _commit(self, link: Link, room: Room, first: protocol.First) -> None:
+        if self.rooms.on_link(room.id, link.number) is None:
+            raise LinkError(f"room {room.id} had two last pieces")
+        self.rooms.advance(room, "commit")
+        self.counts["handoffs"] += 1
+        self.send(link, protocol.Commit(room.id))
+        room.leg.cached_tokens, room.leg.scores = first.cached_tokens, first.scores
+        self.scheduler.commit(room.leg, first.token)

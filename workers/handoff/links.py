@@ -1,0 +1,310 @@
+"""A link's life, the same at both ends: greet, build, carry transfers, break."""
+
+import enum
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pdcore.errors import ApiError
+from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Leg, Sequence
+from workers.handoff import protocol
+from workers.handoff.layout import routes
+from workers.handoff.protocol import Fault, Hello, LinkError, LinkMessage, Offer
+from workers.handoff.rooms import Room, Rooms, RoomState
+from workers.messages import (
+    Connect,
+    Connected,
+    Disconnect,
+    LinkFailed,
+    Op,
+    Order,
+    StorePut,
+    Transfer,
+    Transferred,
+)
+from workers.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+PING_INTERVAL_S = 0.5
+CAUSE_GRACE_S = 1.0
+"""How long a failed pair group waits to learn that a rank's death was behind it."""
+
+
+class Wires(Protocol):
+    """The engine's way out. No call blocks, and none calls back into the engine."""
+
+    def to_ranks(self, order: Order) -> None: ...
+
+    def dial(self, link: int, host: str, port: int) -> None: ...
+
+    def to_peer(self, link: int, data: bytes) -> None: ...
+
+    def hang_up(self, link: int) -> None:
+        """Close a link's connection, after what has been sent on it."""
+
+
+class Phase(enum.Enum):
+    GREETING = enum.auto()
+    GREETED = enum.auto()
+    ASKED = enum.auto()
+    BUILDING = enum.auto()
+    UP = enum.auto()
+    FAILING = enum.auto()
+    """Its groups are gone; it waits a moment for a better cause than its own."""
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    number: int
+    epoch: int
+    name: str
+    """The peer, for people."""
+    heard_at: float
+    deadline: float
+    """For the present phase, or for the transfer under way."""
+    phase: Phase = Phase.GREETING
+    peer: Hello | None = None
+    piece_tokens: int = 0
+    awaited: set[int] = field(default_factory=set)
+    """The ranks that have yet to report on the build or the transfer."""
+    peer_built: bool = False
+    sequence: int = 0
+    offer: Offer | None = None
+    """What occupies the staging buffers."""
+    trouble: str = ""
+
+
+class LinkEnd(ABC):
+    """One worker's links and rooms. Subclasses add what a prefill or a decode alone does."""
+
+    side: Leg
+    other: Leg
+
+    def __init__(
+        self, me: Hello, settings: WorkerSettings, scheduler: Scheduler, wires: Wires, ops: list[Op]
+    ) -> None:
+        self.me, self.settings, self.scheduler, self.wires = me, settings, scheduler, wires
+        self.ops = ops
+        """Goes out with the next plan."""
+        self.links: dict[int, Link] = {}
+        self.rooms = Rooms()
+        self.counts: Counter[str] = Counter()
+        self._numbered = 0
+        self._pinged_at = -math.inf
+
+    @abstractmethod
+    def enter(self, sequence: Sequence, room: int, now: float) -> None:
+        """A leg has arrived. Raises ApiError."""
+
+    @abstractmethod
+    def step(self, now: float) -> None:
+        """Start whatever has become possible."""
+
+    @abstractmethod
+    def _handle(self, link: Link, message: LinkMessage, now: float) -> None: ...
+
+    @abstractmethod
+    def _transferred(self, link: Link, offer: Offer) -> None: ...
+
+    def _link_up(self, link: Link) -> None:
+        log.info("link to %s %s is up, epoch %d", self.other, link.name, link.epoch)
+
+    def _link_down(self, link: Link, error: ApiError, now: float) -> None:
+        log.warning("%s", error.message)
+
+    # Events
+
+    def received(self, number: int, data: bytes, now: float) -> None:
+        if (link := self.links.get(number)) is None:
+            return
+        link.heard_at = now
+        try:
+            epoch, message = protocol.decode(data)
+            if self.side == "prefill" and link.phase is Phase.GREETING:
+                link.epoch = epoch
+            if isinstance(message, protocol.Bye):
+                self.drop(link, message.fault.error(), now)
+            elif link.phase is Phase.FAILING or isinstance(message, protocol.Ping):
+                pass
+            elif epoch != link.epoch:
+                raise LinkError(f"a message of epoch {epoch} came in epoch {link.epoch}")
+            else:
+                self._dispatch(link, message, now)
+        except LinkError as error:
+            self.drop(link, self.broken(link, str(error)), now)
+
+    def _dispatch(self, link: Link, message: LinkMessage, now: float) -> None:
+        match message, link.phase:
+            case protocol.Key(), Phase.BUILDING | Phase.UP:
+                self.wires.to_ranks(StorePut(link.number, message.key, message.value))
+            case protocol.Built(), Phase.BUILDING:
+                link.peer_built = True
+                self._check_built(link)
+            case protocol.Leave(), _:
+                if room := self.rooms.on_link(message.room, link.number):
+                    self.close_room(room, message.fault.error())
+            case _:
+                self._handle(link, message, now)
+
+    def reported(
+        self, rank: int, report: Connected | Transferred | LinkFailed | StorePut, now: float
+    ) -> None:
+        link = self.links.get(report.link)
+        if link is None or link.phase is Phase.FAILING:
+            return
+        if isinstance(report, StorePut):
+            self.send(link, protocol.Key(report.key, report.value))
+        elif isinstance(report, LinkFailed):
+            link.phase, link.deadline = Phase.FAILING, now + CAUSE_GRACE_S
+            link.trouble = f"{self.side} rank {rank}: {report.error}"
+            self.ops.append(Disconnect(link.number))
+        else:
+            link.awaited.remove(rank)
+            if not link.awaited:
+                self._all_reported(link, now)
+
+    def _all_reported(self, link: Link, now: float) -> None:
+        if link.phase is Phase.BUILDING:
+            self.send(link, protocol.Built())
+            self._check_built(link)
+            return
+        try:
+            self.finish_transfer(link)
+        except LinkError as error:
+            self.drop(link, self.broken(link, str(error)), now)
+
+    def closed(self, number: int, reason: str, now: float) -> None:
+        """A link's connection has ended, or could not be made."""
+        if link := self.links.get(number):
+            self.drop(link, self.broken(link, link.trouble or reason), now)
+
+    def tick(self, now: float) -> None:
+        ping = now - self._pinged_at >= PING_INTERVAL_S
+        self._pinged_at = now if ping else self._pinged_at
+        for link in list(self.links.values()):
+            if trouble := self._overdue(link, now):
+                self.drop(link, self.broken(link, trouble), now)
+            elif ping:
+                self.send(link, protocol.Ping())
+        for room in [r for r in self.rooms.open.values() if now >= r.expires]:
+            if room.state is RoomState.ALONE:
+                absent = self.other if room.sequence else self.side
+                waited = f"{self.settings.room_timeout:g} s"
+                message = f"the {absent} leg never joined room {room.id} within {waited}"
+                self.leave(room, ApiError(504, "room_expired", message, owner="router"))
+
+    def _overdue(self, link: Link, now: float) -> str:
+        # A peer that has lost a rank knows after `rank_timeout`, and must get to say so first.
+        if now - link.heard_at >= self.settings.rank_timeout + CAUSE_GRACE_S:
+            return link.trouble or f"the {self.other} was silent for {now - link.heard_at:.1f} s"
+        if now < link.deadline:
+            return ""
+        what = "a transfer" if link.phase is Phase.UP else "building it"
+        return link.trouble or f"{what} outlasted --link-timeout, {self.settings.link_timeout:g} s"
+
+    # Links
+
+    def new_link(self, name: str, now: float) -> Link:
+        self._numbered += 1
+        number = self._numbered
+        self.links[number] = Link(number, number, name, now, now + self.settings.link_timeout)
+        return self.links[number]
+
+    def send(self, link: Link, message: LinkMessage) -> None:
+        self.wires.to_peer(link.number, protocol.encode(link.epoch, message))
+
+    def greeted(self, link: Link, peer: Hello, now: float) -> None:
+        link.name = peer.url
+        mine, theirs = self.me.layout, peer.layout
+        same_shape = (mine.layers, mine.kv_heads) == (theirs.layers, theirs.kv_heads)
+        if peer.kv_format != self.me.kv_format or not same_shape:
+            raise LinkError(
+                f"the {self.side} has KV of {self.me.kv_format}, the {self.other} of {peer.kv_format}"
+            )
+        if sum(other.peer is not None for other in self.links.values()) >= self.settings.max_links:
+            raise LinkError(f"the {self.side} is at its --max-links, {self.settings.max_links}")
+        link.peer, link.phase = peer, Phase.GREETED
+        link.piece_tokens = min(self.me.piece_tokens, peer.piece_tokens)
+        # Every other link may have its turn first.
+        link.deadline = now + self.settings.link_timeout * self.settings.max_links
+
+    def first_in(self, *phases: Phase) -> Link | None:
+        return next((link for link in self.links.values() if link.phase in phases), None)
+
+    def build(self, link: Link, now: float) -> None:
+        assert link.peer is not None
+        layouts = {self.side: self.me.layout, self.other: link.peer.layout}
+        pairs = routes(layouts["prefill"], layouts["decode"])
+        link.phase = Phase.BUILDING
+        timeout = self._await_ranks(link, now)
+        self.ops.append(Connect(link.number, self.side, pairs, link.piece_tokens, timeout))
+
+    def _check_built(self, link: Link) -> None:
+        if link.peer_built and not link.awaited:
+            link.phase, link.deadline = Phase.UP, math.inf
+            self.counts["links_built"] += 1
+            self._link_up(link)
+
+    def post(self, link: Link, offer: Offer, now: float) -> None:
+        timeout = self._await_ranks(link, now)
+        self.ops.append(
+            Transfer(link.number, link.epoch, offer.sequence, offer.manifest, offer.tokens, timeout)
+        )
+
+    def _await_ranks(self, link: Link, now: float) -> float:
+        link.awaited = set(range(self.me.layout.size))
+        link.deadline = now + self.settings.link_timeout
+        return self.settings.link_timeout
+
+    def finish_transfer(self, link: Link) -> None:
+        offer, link.offer, link.deadline = link.offer, None, math.inf
+        assert offer is not None
+        self.counts["handoff_tokens"] += offer.tokens
+        self._transferred(link, offer)
+
+    def broken(self, link: Link, trouble: str) -> ApiError:
+        ends = {self.side: self.me.url, self.other: link.name}
+        between = f"from prefill {ends['prefill']} to decode {ends['decode']}"
+        return ApiError(503, "link_broken", f"the link {between} failed: {trouble}", owner="link")
+
+    def drop(self, link: Link, error: ApiError, now: float) -> None:
+        """End a link, and every room on it with the same cause."""
+        self.send(link, protocol.Bye(Fault.of(error)))
+        self.wires.hang_up(link.number)
+        del self.links[link.number]
+        if link.phase in (Phase.BUILDING, Phase.UP):
+            self.ops.append(Disconnect(link.number))
+        for room in [room for room in self.rooms.open.values() if room.link == link.number]:
+            self.close_room(room, error)
+        self.counts["links_broken"] += link.peer is not None
+        self._link_down(link, error, now)
+
+    def shut(self, error: ApiError, now: float) -> None:
+        """The worker is ending: tell every peer why."""
+        for link in list(self.links.values()):
+            self.drop(link, error, now)
+        for room in list(self.rooms.open.values()):
+            self.close_room(room, error)
+
+    # Rooms
+
+    def close_room(self, room: Room, error: ApiError) -> None:
+        self.rooms.advance(room, "leave", Fault.of(error))
+        if room.sequence:
+            self.scheduler.close(room.sequence, error)
+
+    def leave(self, room: Room, error: ApiError) -> None:
+        """Close a room from this end, and tell the other."""
+        link = self.links.get(room.link or 0)
+        if link and link.phase in (Phase.UP, Phase.FAILING):
+            self.send(link, protocol.Leave(room.id, Fault.of(error)))
+        self.close_room(room, error)
+
+
+def unexpected(link: Link, message: LinkMessage) -> LinkError:
+    return LinkError(f"{type(message).__name__} came while the link was {link.phase.name.lower()}")

@@ -1,0 +1,148 @@
+"""The prefill's end of the hand-off: it grants builds, admits claimed rooms and offers pieces."""
+
+import math
+
+from pdcore.errors import ApiError
+from workers.engine.pages import digest
+from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Sequence
+from workers.handoff import protocol
+from workers.handoff.links import Link, LinkEnd, Phase, Wires, unexpected
+from workers.handoff.protocol import Fault, First, Hello, LinkError, LinkMessage, Offer, Piece
+from workers.handoff.rooms import Room, RoomState, room_in_use
+from workers.messages import Gather, Op, Part
+from workers.settings import WorkerSettings
+
+MAX_ROOMS = 65536
+ACCEPT_WAIT_S = 0.005
+"""How long the next step waits for an `Accept`, lest the send queue behind a whole chunk."""
+
+
+class PrefillEnd(LinkEnd):
+    side, other = "prefill", "decode"
+
+    def __init__(
+        self, me: Hello, settings: WorkerSettings, scheduler: Scheduler, wires: Wires, ops: list[Op]
+    ) -> None:
+        super().__init__(me, settings, scheduler, wires, ops)
+        self.hold_until = -math.inf
+
+    def enter(self, sequence: Sequence, room: int, now: float) -> None:
+        if room in self.rooms.ended:
+            fault = self.rooms.ended[room]
+            raise fault.error() if fault else room_in_use(room)
+        found = self.rooms.open.setdefault(room, Room(room, now + self.settings.room_timeout))
+        if found.sequence:
+            raise room_in_use(room)
+        found.sequence = sequence
+        self.scheduler.add(sequence)
+        self._try_to_meet(found)
+
+    def _handle(self, link: Link, message: LinkMessage, now: float) -> None:
+        match message, link.phase:
+            case Hello(), Phase.GREETING:
+                self.greeted(link, message, now)
+                self.send(link, self.me)
+            case protocol.Ask(), Phase.GREETED:
+                link.phase = Phase.ASKED
+            case protocol.Join(), Phase.UP:
+                self._joined(link, message, now)
+            case protocol.Claim(), Phase.UP:
+                if room := self.rooms.on_link(message.room, link.number):
+                    self._claimed(room, message.start)
+            case protocol.Accept(sequence), Phase.UP if (
+                link.offer and link.offer.sequence == sequence and not link.awaited
+            ):
+                self.hold_until = -math.inf
+                self.post(link, link.offer, now)
+            case protocol.Commit(), Phase.UP:
+                if room := self.rooms.on_link(message.room, link.number):
+                    self._committed(room)
+            case _:
+                raise unexpected(link, message)
+
+    def _joined(self, link: Link, join: protocol.Join, now: float) -> None:
+        room = self.rooms.open.get(join.room)
+        if join.room in self.rooms.ended or (room and room.link):
+            fault = self.rooms.ended.get(join.room) or Fault.of(room_in_use(join.room))
+            self.send(link, protocol.Leave(join.room, fault))
+            return
+        if room is None:
+            if len(self.rooms.open) >= MAX_ROOMS:
+                raise LinkError(f"the prefill is at its limit of {MAX_ROOMS} rooms")
+            room = self.rooms.open[join.room] = Room(join.room, now + self.settings.room_timeout)
+        room.link, room.prompt_digest = link.number, join.prompt_digest
+        self._try_to_meet(room)
+
+    def _try_to_meet(self, room: Room) -> None:
+        if room.sequence is None or room.link is None:
+            return
+        if digest(b"", room.sequence.tokens) == room.prompt_digest:
+            self.rooms.advance(room, "meet")
+            self.send(self.links[room.link], protocol.Meet(room.id))
+        else:
+            message = f"the two legs of room {room.id} have different prompts"
+            self.leave(room, ApiError(400, "prompt_mismatch", message, owner="router"))
+
+    def _claimed(self, room: Room, start: int) -> None:
+        self.rooms.advance(room, "claim")
+        if start > len(room.leg.tokens):
+            raise LinkError(f"room {room.id} was claimed from beyond its prompt")
+        room.moved = start
+        self.scheduler.enqueue(room.leg)
+
+    def _committed(self, room: Room) -> None:
+        if room.sequence is None or room.leg.first is None or room.leg.pages:
+            raise LinkError(f"room {room.id} was committed before its last piece")
+        self.rooms.advance(room, "commit")
+        self.counts["handoffs"] += 1
+        self.scheduler.give(room.leg, room.leg.first)
+
+    def _transferred(self, link: Link, offer: Offer) -> None:
+        """The staging buffers are free again, which the next `step` sees."""
+
+    def step(self, now: float) -> None:
+        if not self.first_in(Phase.BUILDING) and (link := self.first_in(Phase.ASKED)):
+            self.send(link, protocol.Grant())
+            self.build(link, now)
+        # One transfer at a time, from its offer on. NCCL runs a device's sends and receives in
+        # turn, so with more, two prefills and two decodes could wait in a circle.
+        while not any(link.offer and link.phase is Phase.UP for link in self.links.values()):
+            if not (due := self._due()):
+                return
+            self._offer(self.links[due[0].link or 0], due, now)
+
+    def _due(self) -> list[Room]:
+        """The rooms with something to send, oldest first."""
+        due = []
+        for sequence in self.scheduler.holding:
+            if sequence.leg and sequence.job.room:
+                room = self.rooms.open[sequence.job.room.room]
+                has_news = sequence.first or sequence.computed > room.moved
+                if has_news and self.links[room.link or 0].phase is Phase.UP:
+                    due.append(room)
+        return due
+
+    def _offer(self, link: Link, due: list[Room], now: float) -> None:
+        pieces, parts, space = [], [], link.piece_tokens
+        for room in due:
+            if room.link != link.number or not space:
+                continue
+            assert room.state is RoomState.CLAIMED
+            leg, start = room.leg, room.moved
+            room.moved = min(leg.computed, start + space)
+            space -= room.moved - start
+            if room.moved > start:
+                parts.append(Part((start, room.moved), leg.pages))
+            first = None
+            if leg.first and room.moved == len(leg.tokens):
+                first = First(leg.first, leg.cached_tokens, leg.scores)
+                self.scheduler.release(leg)  # the gather is planned before any reuse
+            pieces.append(Piece(room.id, start, room.moved, first))
+        link.sequence += 1
+        offer = Offer(link.sequence, pieces)
+        self.send(link, offer)
+        if parts:
+            self.ops.append(Gather(link.number, parts))
+            link.offer, link.deadline = offer, now + self.settings.link_timeout
+            self.hold_until = now + ACCEPT_WAIT_S

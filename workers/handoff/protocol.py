@@ -1,0 +1,179 @@
+"""The link protocol: the control messages between a prefill's leader and a decode's.
+
+Each travels as MessagePack in a WebSocket frame, in an envelope with the link's epoch.
+"""
+
+from typing import Annotated, Any, Self
+
+import msgspec
+
+from pdcore.errors import ApiError, Incident, Owner
+from workers.engine.pages import digest
+from workers.handoff.layout import Layout
+from workers.messages import Token
+
+VERSION = 1
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class LinkError(Exception):
+    """The peer broke the protocol. It costs the link, and nothing else."""
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Fault(msgspec.Struct, frozen=True):
+    """An error on its way to the other leg, with its owner and first cause."""
+
+    status: int
+    code: str
+    message: str
+    owner: Owner | None = None
+    incident: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, error: ApiError) -> Self:
+        incident = error.incident.model_dump(mode="json") if error.incident else None
+        return cls(error.status, error.code, error.message, error.owner, incident)
+
+    def error(self) -> ApiError:
+        try:
+            incident = Incident.model_validate(self.incident) if self.incident else None
+        except ValueError:
+            raise LinkError("the peer sent a malformed incident") from None
+        return ApiError(self.status, self.code, self.message, owner=self.owner, incident=incident)
+
+
+# Building and ending a link
+
+
+class Hello(Message, frozen=True):
+    """The decode's first message, and the prefill's answer."""
+
+    url: Annotated[str, msgspec.Meta(max_length=500)]
+    worker_id: Annotated[str, msgspec.Meta(max_length=64)]
+    boot_id: Annotated[str, msgspec.Meta(max_length=64)]
+    kv_format: Annotated[str, msgspec.Meta(max_length=500)]
+    layout: Layout
+    piece_tokens: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Ask(Message, frozen=True):
+    """The decode is building no other link, and asks for the prefill's turn."""
+
+
+class Grant(Message, frozen=True):
+    """Both ends now build their pair groups."""
+
+
+class Key(Message, frozen=True):
+    """A key of the pair groups' store."""
+
+    key: str
+    value: bytes
+
+
+class Built(Message, frozen=True):
+    """All of the sender's ranks have their groups."""
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+class Bye(Message, frozen=True):
+    fault: Fault
+
+
+# Rooms
+
+
+class Join(Message, frozen=True):
+    """The decode has this room's leg, and holds nothing for it yet."""
+
+    room: int
+    prompt_digest: bytes
+
+
+class Meet(Message, frozen=True):
+    """The prefill has the other leg, with the same prompt."""
+
+    room: int
+
+
+class Claim(Message, frozen=True):
+    """The decode holds pages for the whole prompt, and has the KV before `start` already."""
+
+    room: int
+    start: Count
+
+
+class Commit(Message, frozen=True):
+    room: int
+
+
+class Leave(Message, frozen=True):
+    room: int
+    fault: Fault
+
+
+# Transfers
+
+
+class First(msgspec.Struct, frozen=True):
+    """All that the prefill learnt beside the KV."""
+
+    token: Token
+    cached_tokens: Count
+    scores: list[Token]
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """A range of one room's prompt, which may be empty. The room's last one has `first`."""
+
+    room: int
+    start: Count
+    end: Count
+    first: First | None = None
+
+
+class Offer(Message, frozen=True):
+    """As many pieces as fit the staging buffer, to be moved in one transfer."""
+
+    sequence: int
+    pieces: list[Piece]
+
+    @property
+    def tokens(self) -> int:
+        return sum(piece.end - piece.start for piece in self.pieces)
+
+    @property
+    def manifest(self) -> int:
+        ranges = msgspec.msgpack.encode([(p.room, p.start, p.end) for p in self.pieces])
+        return int.from_bytes(digest(ranges, ())[:8]) >> 1
+
+
+class Accept(Message, frozen=True):
+    sequence: int
+
+
+LinkMessage = (
+    Hello | Ask | Grant | Key | Built | Ping | Bye
+    | Join | Meet | Claim | Commit | Leave
+    | Offer | Accept
+)  # fmt: skip
+
+_decoder = msgspec.msgpack.Decoder(tuple[int, LinkMessage])
+
+
+def encode(epoch: int, message: LinkMessage) -> bytes:
+    return msgspec.msgpack.encode((epoch, message))
+
+
+def decode(data: bytes) -> tuple[int, LinkMessage]:
+    try:
+        return _decoder.decode(data)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise LinkError(f"the peer sent a malformed message: {error}") from None
