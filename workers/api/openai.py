@@ -1,0 +1,202 @@
+"""OpenAI's completions and chat completions."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import ClassVar
+
+from pdcore.bodies import validate
+from pdcore.errors import bad_request
+from workers.api.forms import Form, Json, finite
+from workers.api.samples import Ask, News, Sample
+from workers.api.schemas import ChatBody, CompletionBody, OpenAIBody
+from workers.api.text import Text
+from workers.api.transcript import Utf8Decoder
+from workers.messages import Token
+
+
+def _usage(samples: Sequence[Sample], n: int = 1) -> Json:
+    """A prompt counts once, however many samples it has."""
+    prompt = sum(len(sample.job.prompt) for sample in samples[::n])
+    completion = sum(len(sample.tokens) for sample in samples)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(s.cached_tokens for s in samples[::n])},
+    }
+
+
+class _OpenAIForm(Form):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    body: OpenAIBody
+
+    @abstractmethod
+    def _content(self, sample: Sample, news: News, opening: bool) -> Json:
+        """The part of a choice that holds its text and logprobs."""
+
+    def _envelope(self, choices: list[Json]) -> Json:
+        return {
+            "id": self.id,
+            "object": self.chunk_object if self.body.stream else self.whole_object,
+            "created": self.created,
+            "model": self.model_name,
+            "choices": choices,
+        }
+
+    def _choice(self, sample: Sample) -> Json:
+        opening, news = _is_opening(sample), sample.take()
+        choice = {"index": sample.index, **self._content(sample, news, opening)}
+        choice["finish_reason"] = sample.transcript.finish
+        choice["token_ids"] = [token.id for token in news.tokens]
+        if sample.transcript.matched is not None:
+            choice["matched_stop"] = sample.transcript.matched
+        if opening and self.body.return_token_ids:
+            choice["prompt_token_ids"] = sample.job.prompt
+        return choice
+
+    def events(self, sample: Sample) -> list[Json]:
+        opening, chunk = _is_opening(sample), self._envelope([self._choice(sample)])
+        if opening and sample.cached_tokens:  # for a router to hand back in a resume
+            chunk["cached_tokens"] = sample.cached_tokens
+        if self.body.stream_options.continuous_usage_stats:
+            chunk["usage"] = _usage([sample])
+        return [chunk]
+
+    def last_events(self, samples: Sequence[Sample]) -> list[Json]:
+        if not self.body.stream_options.include_usage:
+            return []
+        return [self._envelope([]) | {"usage": _usage(samples, self.body.n)}]
+
+    def whole(self, samples: Sequence[Sample]) -> Json:
+        choices = [self._choice(sample) for sample in samples]
+        return self._envelope(choices) | {"usage": _usage(samples, self.body.n)}
+
+
+def _is_opening(sample: Sample) -> bool:
+    return not sample.taken and not sample.resumed
+
+
+class CompletionForm(_OpenAIForm):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+    body: CompletionBody
+
+    def __init__(self, fields: Json, text: Text, model_name: str) -> None:
+        self.body = validate(CompletionBody, fields)
+        super().__init__(self.body, text, model_name)
+        self._echoes: dict[int, str] = {}
+
+    def ask(self) -> Ask:
+        body = self.body
+        return Ask(
+            body,
+            body,
+            body.prompt,
+            "prompt",
+            default_max_tokens=16,
+            add_special_tokens=body.add_special_tokens,
+            logprobs=body.logprobs,
+            score_prompt=body.echo,
+        )
+
+    def events(self, sample: Sample) -> list[Json]:
+        if not (self.body.echo and _is_opening(sample)):
+            return super().events(sample)
+        # A chunk of its own, so that a router can tell the echo from what was generated.
+        echo = {"index": sample.index, **self._written(self._prompt_news(sample))}
+        chunk = self._envelope([echo | {"finish_reason": None, "token_ids": []}])
+        return [chunk, *super().events(sample)]
+
+    def _content(self, sample: Sample, news: News, opening: bool) -> Json:
+        if self.body.echo:
+            start = len(self._echo(sample))
+            news = news._replace(offsets=[start + offset for offset in news.offsets])
+            if opening and not self.body.stream:
+                text, tokens, offsets = self._prompt_news(sample)
+                news = News(text + news.text, tokens + news.tokens, offsets + news.offsets)
+        return self._written(news)
+
+    def _echo(self, sample: Sample) -> str:
+        if isinstance(sample.prompt, str):
+            return sample.prompt
+        if sample.index not in self._echoes:
+            self._echoes[sample.index] = self.text.vocabulary.decode(sample.prompt)
+        return self._echoes[sample.index]
+
+    def _prompt_news(self, sample: Sample) -> News:
+        echo, ids = self._echo(sample), sample.job.prompt
+        if not sample.scores and (len(ids) > 1 or self.body.logprobs is None):
+            return News(echo, [], [])
+        decode, piece = Utf8Decoder("replace").decode, self.text.vocabulary.piece
+        *starts, length = accumulate((len(decode(piece(token))) for token in ids), initial=0)
+        added = max(0, length - len(echo))  # by the tokenizer, in front: BOS, or a space
+        return News(echo, [Token(ids[0]), *sample.scores], [max(0, at - added) for at in starts])
+
+    def _written(self, news: News) -> Json:
+        if self.body.logprobs is None:
+            return {"text": news.text, "logprobs": None}
+        logprobs = {
+            "tokens": [self.text.vocabulary.name(token.id) for token in news.tokens],
+            "token_logprobs": [finite(token.logprob) for token in news.tokens],
+            "top_logprobs": [self._alternatives(token) for token in news.tokens],
+            "text_offset": news.offsets,
+        }
+        return {"text": news.text, "logprobs": logprobs}
+
+    def _alternatives(self, token: Token) -> Json | None:
+        if token.logprob is None:
+            return None
+        top: Json = {}
+        for other, logprob in [*token.top, (token.id, token.logprob)]:
+            top.setdefault(self.text.vocabulary.name(other), finite(logprob))
+        return top
+
+
+class ChatForm(_OpenAIForm):
+    id_prefix = "chatcmpl-"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    body: ChatBody
+
+    def __init__(self, fields: Json, text: Text, model_name: str) -> None:
+        self.body = validate(ChatBody, fields)
+        super().__init__(self.body, text, model_name)
+
+    def ask(self) -> Ask:
+        body = self.body
+        return Ask(
+            body,
+            body,
+            [self._prompt()],
+            "messages",
+            default_max_tokens=self.text.defaults.max_tokens,
+            add_special_tokens=body.add_special_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+        )
+
+    def _prompt(self) -> str:
+        body, template = self.body, self.text.template
+        if template is None:
+            message = "messages: this model has no chat template; use /v1/completions"
+            raise bad_request(message, "messages")
+        messages = [message.for_template() for message in body.messages]
+        if not body.continue_final_message:
+            return template.render(messages, body.chat_template_kwargs, body.add_generation_prompt)
+        if body.add_generation_prompt and "add_generation_prompt" in body.model_fields_set:
+            message = "continue_final_message: cannot be used with add_generation_prompt"
+            raise bad_request(message, "continue_final_message")
+        return template.render_unfinished(messages, body.chat_template_kwargs)
+
+    def _content(self, sample: Sample, news: News, opening: bool) -> Json:
+        message = {"role": "assistant", "content": news.text} if opening else {"content": news.text}
+        logprobs = {"content": [*map(self._scored, news.tokens)]} if self.body.logprobs else None
+        return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
+
+    def _scored(self, token: Token) -> Json:
+        top = [self._entry(other, logprob) for other, logprob in token.top]
+        return self._entry(token.id, token.logprob) | {"top_logprobs": top}
+
+    def _entry(self, token: int, logprob: float | None) -> Json:
+        name, piece = self.text.vocabulary.name(token), self.text.vocabulary.piece(token)
+        return {"token": name, "logprob": finite(logprob), "bytes": list(piece)}

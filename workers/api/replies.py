@@ -1,0 +1,145 @@
+"""Running a request's samples on the engine, and sending what comes of them."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+
+import msgspec
+from aiohttp import web
+
+from pdcore.errors import ApiError
+from workers.api.forms import Form, Json
+from workers.api.samples import Sample
+from workers.engine.jobs import Backend, Job, Step
+
+log = logging.getLogger(__name__)
+
+WRITE_TIMEOUT_S = 60.0
+Progress = Callable[[Sample], Awaitable[None]]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Run:
+    """The samples of one request. They end together: the first failure cancels the rest."""
+
+    backend: Backend
+    form: Form
+    samples: Sequence[Sample]
+    prefill_leg: bool
+
+    async def finish(self, progress: Progress | None = None) -> None:
+        """`progress` is called after each token, and once at least for each sample."""
+        if len(self.samples) == 1:
+            await self._follow(self.samples[0], progress)
+            return
+        try:
+            async with asyncio.TaskGroup() as group:
+                for sample in self.samples:
+                    group.create_task(self._follow(sample, progress))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _follow(self, sample: Sample, progress: Progress | None) -> None:
+        if sample.needs_engine:
+            async with self.backend.generate(sample.job) as steps:
+                await self._recover_logprobs(sample)
+                async for step in steps:
+                    sample.record(_closing(step) if self.prefill_leg else step)
+                    if sample.transcript.finish:
+                        break
+                    if progress:
+                        await progress(sample)
+                else:
+                    raise RuntimeError("the engine ended a job without a finish reason")
+        else:
+            await self._recover_logprobs(sample)
+        if progress:
+            await progress(sample)
+
+    async def _recover_logprobs(self, sample: Sample) -> None:
+        """Score the prompt and the tokens from before a resume, if the reply repeats them."""
+        job, alternatives = sample.job, sample.job.sampling.logprobs
+        wanted = self.form.repeats_logprobs and alternatives is not None
+        if not (wanted and sample.resumed) or self.prefill_leg:
+            return
+        scoring = Job(
+            job.prompt + job.output,
+            max_tokens=1,
+            prompt_logprobs=alternatives,
+            cache_salt=job.cache_salt,
+            request_id=job.request_id,
+            trace_id=job.trace_id,
+            rid=job.rid,
+        )
+        async with self.backend.generate(scoring) as steps:
+            scores = (await anext(steps)).prompt_scores or []
+        sample.scores, sample.tokens = scores[: len(job.prompt) - 1], scores[len(job.prompt) - 1 :]
+
+
+def _closing(step: Step) -> Step:
+    """A prefill leg's only step. The decode leg reports the scores; a router may join the two."""
+    return Step(step.token, step.finish or "length", step.cached_tokens)
+
+
+class EventStream:
+    """Server-sent events, with no header before the first token and exactly one ending."""
+
+    def __init__(self, request: web.Request, run: Run, headers: dict[str, str]) -> None:
+        self._request, self._run = request, run
+        self._response = web.StreamResponse(
+            headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", **headers}
+        )
+        self._unfinished = len(run.samples)
+        self._turn = asyncio.Lock()
+
+    async def send(self) -> web.StreamResponse:
+        try:
+            await self._send_all()
+        except (ConnectionError, TimeoutError):
+            if not self._response.prepared:
+                raise
+            if self._request.transport:  # a plain close would wait for the reader
+                self._request.transport.abort()
+        return self._response
+
+    async def _send_all(self) -> None:
+        try:
+            await self._run.finish(self._progress)
+        except Exception as error:
+            if not self._response.prepared or isinstance(error, ConnectionError | TimeoutError):
+                raise
+            if not isinstance(error, ApiError):
+                log.exception("a stream failed")
+                error = ApiError(500, "internal_error", "internal error; see the log")
+            await self._write([error.body()], last=True)
+
+    async def _progress(self, sample: Sample) -> None:
+        async with self._turn:
+            events = self._run.form.events(sample)
+            self._unfinished -= sample.transcript.finish is not None
+            if not self._unfinished:
+                events += self._run.form.last_events(self._run.samples)
+            await self._write(events, last=not self._unfinished)
+
+    async def _write(self, events: list[Json], last: bool) -> None:
+        data = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events)
+        async with asyncio.timeout(WRITE_TIMEOUT_S):
+            if not self._response.prepared:
+                await self._response.prepare(self._request)
+            if last:
+                await self._response.write_eof(data + b"data: [DONE]\n\n")
+            else:
+                await self._response.write(data)
+
+
+async def send_whole(request: web.Request, response: web.Response) -> web.StreamResponse:
+    """Write a reply here, since the server would wait for a slow reader without a deadline."""
+    try:
+        async with asyncio.timeout(WRITE_TIMEOUT_S):
+            await response.prepare(request)
+            await response.write_eof()
+    except (ConnectionError, TimeoutError):
+        if request.transport:
+            request.transport.abort()
+    return response

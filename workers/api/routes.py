@@ -1,0 +1,122 @@
+"""The generation routes. All three take one path: read, make samples, run, write."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+from aiohttp import web
+
+from pdcore.bodies import parse_object, read_body
+from pdcore.errors import ApiError
+from pdcore.serving import json_response, request_id, trace_id
+from workers.api.forms import Form, Json
+from workers.api.openai import ChatForm, CompletionForm
+from workers.api.replies import EventStream, Run, send_whole
+from workers.api.samples import Context, make_samples
+from workers.api.sglang import GenerateForm
+from workers.api.text import Text
+from workers.engine.jobs import Backend
+
+FormType = Callable[[Json, Text, str], Form]
+_FORMS: dict[str, FormType] = {
+    "/v1/completions": CompletionForm,
+    "/v1/chat/completions": ChatForm,
+    "/generate": GenerateForm,
+}
+_NO_MODEL = ("", "unknown")
+"""What sglang-router sends for a client that named none."""
+
+
+@dataclass(frozen=True)
+class _Edge:
+    backend: Backend
+    text: Text
+    model_name: str
+    role: str
+    default_bootstrap_port: int
+    max_body_bytes: int
+    started: int = field(default_factory=lambda: int(time.time()))
+    threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(4, "text"))
+    """For work that grows with a request, so that the loop keeps planning and answering health."""
+
+    async def generate(self, form_type: FormType, request: web.Request) -> web.StreamResponse:
+        headers = {"x-request-id": request_id(request.headers)}
+        try:
+            return await self._answer(form_type, request, headers)
+        except ApiError as error:  # a copy, since the engine may fail many jobs with one error
+            return json_response(error.body(), error.status, error.headers | headers)
+
+    async def _answer(
+        self, form_type: FormType, request: web.Request, headers: dict[str, str]
+    ) -> web.StreamResponse:
+        raw = await read_body(request, self.max_body_bytes)
+        names = headers["x-request-id"], trace_id(request.headers)
+        context = Context(*self.backend.max_context(), self.default_bootstrap_port, *names)
+        off_loop = partial(asyncio.get_running_loop().run_in_executor, self.threads)
+        run, stream = await off_loop(self._prepare, form_type, raw, context)
+        del raw
+        if stream:
+            return await EventStream(request, run, headers).send()
+        await run.finish()
+        scored = run.samples[0].job.sampling.logprobs is not None
+        whole = (
+            await off_loop(run.form.whole, run.samples) if scored else run.form.whole(run.samples)
+        )
+        return await send_whole(request, json_response(whole, headers=headers))
+
+    def _prepare(self, form_type: FormType, raw: bytes, context: Context) -> tuple[Run, bool]:
+        fields = parse_object(raw)
+        if isinstance(model := fields.get("model"), str) and model not in _NO_MODEL:
+            self._check_model(model)
+        form = form_type(fields, self.text, self.model_name)
+        ask = form.ask()
+        samples = make_samples(ask, self.text, context, form.id)
+        prefill_leg = self.role == "prefill" and samples[0].job.room is not None
+        return Run(self.backend, form, samples, prefill_leg), ask.body.stream
+
+    def _check_model(self, model: str) -> None:
+        if model != self.model_name:
+            message = f"model: {model[:200]!r} is not served here; this is {self.model_name!r}"
+            raise ApiError(404, "model_not_found", message, param="model")
+
+    def _card(self) -> Json:
+        return {
+            "id": self.model_name,
+            "object": "model",
+            "created": self.started,
+            "owned_by": "pdgate",
+            "root": self.model_name,
+            "max_model_len": self.backend.max_context()[0],
+        }
+
+    async def models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._card()]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        self._check_model(request.match_info["name"])
+        return json_response(self._card())
+
+    async def close(self, app: web.Application) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
+
+
+def add_routes(
+    app: web.Application,
+    backend: Backend,
+    text: Text,
+    *,
+    model_name: str,
+    role: str,
+    default_bootstrap_port: int,
+    max_body_bytes: int,
+) -> None:
+    """Mount the generation routes and `/v1/models` on an app that has `json_errors`."""
+    edge = _Edge(backend, text, model_name, role, default_bootstrap_port, max_body_bytes)
+    for path, form_type in _FORMS.items():
+        app.router.add_post(path, partial(edge.generate, form_type))
+    app.router.add_get("/v1/models", edge.models)
+    app.router.add_get("/v1/models/{name:.+}", edge.model)
+    app.on_cleanup.append(edge.close)

@@ -1,0 +1,245 @@
+"""From a request to its samples: one job each for the engine, checked against every limit."""
+
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from pdcore.errors import ApiError, bad_request
+from workers.api.schemas import MAX_CHOICES, MAX_ROOM, Body, Options, Prompt, Resume
+from workers.api.text import Text
+from workers.api.transcript import Rules, Transcript
+from workers.engine.jobs import Job, RoomAddress, Step
+from workers.messages import Sampling, Token
+
+T = TypeVar("T")
+_GREEDY_BELOW = 1e-5
+"""Dividing by a smaller temperature can overflow."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """What a body asks for, in the same terms for every route."""
+
+    body: Body
+    options: Options
+    prompts: list[Prompt]
+    prompt_field: str
+    default_max_tokens: int | None
+    """None for as many as fit."""
+    add_special_tokens: bool = True
+    logprobs: int | None = None
+    score_prompt: bool = False
+
+
+class Context(NamedTuple):
+    """What a request's samples depend on besides its body."""
+
+    context_length: int
+    pool_tokens: int
+    default_bootstrap_port: int
+    request_id: str
+    trace_id: str
+
+
+class News(NamedTuple):
+    """What the client has not had yet of a sample."""
+
+    text: str
+    tokens: list[Token]
+    offsets: list[int]
+
+
+@dataclass(slots=True)
+class Sample:
+    """One choice of a reply, as it grows."""
+
+    index: int
+    prompt: Prompt
+    job: Job
+    transcript: Transcript
+    resumed: bool = False
+    cached_tokens: int = 0
+    scores: list[Token] = field(default_factory=list)
+    """Of the prompt, from its second token on."""
+    tokens: list[Token] = field(default_factory=list)
+    taken: int = 0
+    """How many of `tokens` the client has."""
+    _unsent: list[str] = field(default_factory=list)
+    _surplus: int = 0
+    """Characters that the client has and the transcript has not yet released."""
+
+    @property
+    def needs_engine(self) -> bool:
+        return not self.transcript.finish or self.job.prompt_logprobs is not None
+
+    def replay(self, resume: Resume) -> None:
+        self.resumed, self._surplus = True, resume.sent_chars
+        self.cached_tokens = min(resume.cached_tokens, len(self.job.prompt))
+        for token in resume.output_ids:
+            if self.transcript.finish:
+                message = "resume.output_ids: they go on after the answer's end"
+                raise bad_request(message, "resume.output_ids")
+            self.record(Step(Token(token)))
+        self.taken = len(self.tokens)
+
+    def record(self, step: Step) -> None:
+        if not self.tokens and not self.resumed:
+            self.cached_tokens, self.scores = step.cached_tokens, step.prompt_scores or []
+        if self.transcript.finish:  # `max_tokens` is 0: the job ran only to score the prompt
+            return
+        self.tokens.append(step.token)
+        text = self.transcript.add(step.token.id, step.finish)
+        self._unsent.append(text[self._surplus :])
+        self._surplus = max(0, self._surplus - len(text))
+
+    def take(self) -> News:
+        start, self.taken = self.taken, len(self.tokens)
+        text, self._unsent = "".join(self._unsent), []
+        return News(text, self.tokens[start:], self.transcript.offsets[start:])
+
+
+def make_samples(ask: Ask, text: Text, context: Context, reply_id: str) -> list[Sample]:
+    """Tokenizes, so call it off the loop. Raises ApiError."""
+    given = ask.options.model_dump(include=set(Options.model_fields), exclude_unset=True)
+    options = text.defaults.model_copy(update={"max_tokens": None} | given)
+    resume, n = ask.body.resume, options.n
+    _check(ask, text)
+    rooms = _rooms(ask, context.default_bootstrap_port)
+    rids = _spread(ask, "rid", ask.body.rid or [reply_id])
+    seed = random.getrandbits(64) if options.seed is None else options.seed
+    samples = []
+    for number, prompt in enumerate(ask.prompts):
+        ids = _tokenize(prompt, ask, text, context)
+        rules = _rules(options, text, _max_tokens(ask, len(ids), context.context_length))
+        for index in range(number * n, (number + 1) * n):
+            job = Job(
+                prompt=ids,
+                max_tokens=max(1, rules.max_tokens),
+                sampling=_sampling(options, seed + index % n, ask.logprobs, text.vocabulary.size),
+                output=resume.output_ids if resume else [],
+                min_tokens=rules.min_tokens,
+                stop_ids=rules.stop_ids,
+                prompt_logprobs=ask.logprobs if ask.score_prompt and not resume else None,
+                cache_salt=ask.body.cache_salt,
+                room=rooms[index] if rooms else None,
+                request_id=context.request_id,
+                trace_id=context.trace_id,
+                rid=rids[index],
+            )
+            samples.append(Sample(index, prompt, job, Transcript(text.vocabulary, rules)))
+    if resume:
+        samples[0].replay(resume)
+    return samples
+
+
+def _refusal(param: str, problem: str, code: str = "invalid_value") -> ApiError:
+    return bad_request(f"{param}: {problem}", param, code)
+
+
+def _check(ask: Ask, text: Text) -> None:
+    options, choices = ask.options, len(ask.prompts) * ask.options.n
+    if choices > MAX_CHOICES:
+        problem = f"prompts times n is {choices}, over the limit of {MAX_CHOICES} choices"
+        raise _refusal(ask.prompt_field, problem)
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise _refusal("min_tokens", f"must not be over max_tokens ({options.max_tokens})")
+    _check_ids("logit_bias", options.logit_bias, text)
+    _check_ids("stop_token_ids", options.stop_token_ids, text)
+    if ask.body.resume:
+        if choices > 1:
+            raise _refusal("resume", "takes one prompt and one sample")
+        _check_ids("resume.output_ids", ask.body.resume.output_ids, text)
+
+
+def _check_ids(param: str, ids: Iterable[int], text: Text) -> None:
+    size = text.vocabulary.size
+    if min(ids, default=0) < 0 or max(ids, default=0) >= size:
+        raise _refusal(param, f"this model's token ids are from 0 to {size - 1}")
+
+
+def _tokenize(prompt: Prompt, ask: Ask, text: Text, context: Context) -> list[int]:
+    param, limit, pool = ask.prompt_field, context.context_length, context.pool_tokens
+    encode = text.vocabulary.encode
+    ids = encode(prompt, ask.add_special_tokens, limit) if isinstance(prompt, str) else prompt
+    if ids is None or len(ids) >= limit:
+        count = f"more than {limit}" if ids is None else len(ids)
+        problem = f"{count} tokens leave no room in the maximum context length of {limit} tokens"
+        raise _refusal(param, problem, "context_length_exceeded")
+    if not (prompt and ids):
+        raise _refusal(param, "must not be empty")
+    if len(ids) >= pool:
+        problem = (
+            f"{len(ids)} tokens and an answer can never fit this worker's KV pool "
+            f"of {pool} tokens (--max-total-tokens)"
+        )
+        raise _refusal(param, problem, "context_length_exceeded")
+    _check_ids(param, ids, text)
+    return ids
+
+
+def _max_tokens(ask: Ask, prompt_tokens: int, context_length: int) -> int:
+    room, asked = context_length - prompt_tokens, ask.options.max_tokens
+    param, needed = ("max_tokens", asked) if asked else ("min_tokens", ask.options.min_tokens)
+    if needed > room:
+        problem = (
+            f"{needed} tokens after a prompt of {prompt_tokens} are over the maximum context "
+            f"length of {context_length} tokens; ask for at most {room}"
+        )
+        raise _refusal(param, problem, "context_length_exceeded")
+    return min(room, max(ask.default_max_tokens or room, needed)) if asked is None else asked
+
+
+def _rules(options: Options, text: Text, max_tokens: int) -> Rules:
+    end_ids = frozenset() if options.ignore_eos else text.end_ids
+    return Rules(
+        max_tokens=max_tokens,
+        min_tokens=options.min_tokens,
+        stop_ids=end_ids.union(options.stop_token_ids),
+        stops=tuple(stop for stop in options.stop if stop),
+        keep_stop=options.keep_stop,
+        skip_special=options.skip_special_tokens,
+    )
+
+
+def _sampling(options: Options, seed: int, logprobs: int | None, vocab_size: int) -> Sampling:
+    greedy = options.temperature < _GREEDY_BELOW or options.top_p == 0
+    return Sampling(
+        temperature=0.0 if greedy else options.temperature,
+        top_p=options.top_p or 1.0,
+        top_k=options.top_k if 0 < options.top_k < vocab_size else 0,
+        min_p=options.min_p,
+        seed=seed % 2**64,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        repetition_penalty=options.repetition_penalty,
+        logit_bias=options.logit_bias,
+        logprobs=logprobs,
+    )
+
+
+def _spread(ask: Ask, param: str, values: list[T]) -> list[T]:
+    """One value for each choice, from one in all, one for each prompt or one for each choice."""
+    prompts, choices = len(ask.prompts), len(ask.prompts) * ask.options.n
+    if len(values) not in (1, prompts, choices):
+        problem = f"has {len(values)} entries for {prompts} prompts and {choices} choices"
+        raise _refusal(param, problem)
+    return [value for value in values for _ in range(choices // len(values))]
+
+
+def _rooms(ask: Ask, default_port: int) -> list[RoomAddress]:
+    """Each choice's room. Choices that were given one room take the numbers that follow it."""
+    body = ask.body
+    if not (body.bootstrap_host or body.bootstrap_room):
+        return []
+    if not (body.bootstrap_host and body.bootstrap_room):
+        missing = "bootstrap_room" if body.bootstrap_host else "bootstrap_host"
+        raise _refusal(missing, "a hand-off needs both bootstrap_host and bootstrap_room")
+    hosts = _spread(ask, "bootstrap_host", body.bootstrap_host)
+    ports = _spread(ask, "bootstrap_port", [p or default_port for p in body.bootstrap_port or [0]])
+    firsts = _spread(ask, "bootstrap_room", body.bootstrap_room)
+    sharing = len(firsts) // len(body.bootstrap_room)
+    rooms = [(first - 1 + index % sharing) % MAX_ROOM + 1 for index, first in enumerate(firsts)]
+    if len(set(rooms)) < len(rooms):
+        raise _refusal("bootstrap_room", "two choices would share a room")
+    return [RoomAddress(*place) for place in zip(hosts, ports, rooms, strict=True)]

@@ -1,0 +1,256 @@
+"""The bodies of the generation routes, and their limits.
+
+Unknown keys are ignored, since routers add their own. A key that asks for something we do not do
+is refused by name.
+"""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from pdcore.errors import ApiError, bad_request
+from pdcore.settings import Host, Port
+
+MAX_SAMPLES = 128
+MAX_CHOICES = 256
+MAX_ALTERNATIVES = 20
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+MAX_LISTED_TOKENS = 1024
+MAX_MESSAGES = 16384
+MAX_ROOM = 2**63 - 1
+
+Prompt = str | list[int]
+
+_UNSUPPORTED = frozenset(
+    {
+        *("tools", "tool_choice", "tool_calls", "functions", "function_call", "web_search_options"),
+        *("response_format", "json_schema", "regex", "ebnf", "structural_tag", "stop_regex"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+        *("audio", "modalities", "image_data", "audio_data", "video_data", "documents"),
+        *("input_embeds", "prompt_embeds", "return_hidden_states", "token_ids_logprob"),
+        *("best_of", "use_beam_search", "length_penalty", "typical_p", "suffix", "prediction"),
+        *("bad_words", "allowed_token_ids", "custom_logit_processor", "logits_processors"),
+        *("lora_path", "session_params", "kv_transfer_params", "truncate_prompt_tokens"),
+        *("chat_template", "reasoning_effort", "prompt_logprobs"),
+    }
+)
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "best_of": (1,),
+    "length_penalty": (1,),
+    "typical_p": (1,),
+}
+"""Values that ask for nothing, as do null, false and empty ones."""
+
+
+def unsupported(param: str, what: str = "") -> ApiError:
+    message = f"{param}: {what or 'this parameter'} is not supported"
+    return bad_request(message, param, "unsupported_parameter")
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)
+
+
+def _as_prompts(value: Any) -> list[Prompt]:
+    prompts = [value] if isinstance(value, str) or _is_ids(value) else value
+    if not (isinstance(prompts, list) and all(isinstance(p, str) or _is_ids(p) for p in prompts)):
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+    return prompts
+
+
+def _any_of(*names: str) -> AliasChoices:
+    """OpenAI's, vLLM's and SGLang's names for one thing. The first that is given counts."""
+    return AliasChoices(*names)
+
+
+_OneOrMore = BeforeValidator(_listed)
+Prompts = Annotated[Any, AfterValidator(_as_prompts)]
+Count = Annotated[int, Field(ge=0, le=2**31)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Name = Annotated[str, Field(max_length=256)]
+Room = Annotated[int, Field(ge=1, le=MAX_ROOM)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, given: Any) -> Any:
+        """At any depth, refuse what we cannot do, and take null as left out."""
+        if not isinstance(given, dict):
+            return given
+        for name, value in given.items():
+            if name in _UNSUPPORTED and value and value not in _NEUTRAL.get(name, ()):
+                raise unsupported(name)
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class Options(Schema):
+    """How to sample and when to stop: the same on every route."""
+
+    n: int = Field(default=1, ge=1, le=MAX_SAMPLES)
+    max_tokens: Count | None = Field(
+        default=None,
+        validation_alias=_any_of("max_completion_tokens", "max_tokens", "max_new_tokens"),
+    )
+    min_tokens: Count = Field(default=0, validation_alias=_any_of("min_tokens", "min_new_tokens"))
+    temperature: float = Field(default=1.0, ge=0, le=100)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    top_k: int = Field(default=0, ge=-1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    seed: int | None = Field(default=None, validation_alias=_any_of("seed", "sampling_seed"))
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, max_length=MAX_LISTED_TOKENS
+    )
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), _OneOrMore] = []
+    stop_token_ids: list[int] = Field(default=[], max_length=MAX_LISTED_TOKENS)
+    ignore_eos: bool = False
+    keep_stop: bool = Field(
+        default=False, validation_alias=_any_of("include_stop_str_in_output", "no_stop_trim")
+    )
+    skip_special_tokens: bool = True
+
+
+class Resume(Schema):
+    """What a client already has of an answer whose worker was lost. Only a router sends it."""
+
+    output_ids: list[int]
+    sent_chars: Count = 0
+    cached_tokens: Count = 0
+    id: Name = ""
+    created: int = Field(default=0, ge=0, lt=2**63)
+
+
+class Body(Schema):
+    """What the three routes share."""
+
+    model: str = ""
+    stream: bool = False
+    rid: Annotated[list[Name], _OneOrMore] = []
+    cache_salt: Name = Field(default="", validation_alias=_any_of("cache_salt", "extra_key"))
+    bootstrap_host: Annotated[list[Host], _OneOrMore] = []
+    bootstrap_port: Annotated[list[Port | None], _OneOrMore] = []
+    bootstrap_room: Annotated[list[Room], _OneOrMore] = []
+    resume: Resume | None = None
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAIBody(Body, Options):
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+
+class CompletionBody(OpenAIBody):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    add_special_tokens: bool = True
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, value: object) -> object:
+        return None if value is False else value
+
+
+class Message(Schema):
+    role: Name
+    content: str = ""
+    name: Name = ""
+    reasoning_content: str = Field(
+        default="", validation_alias=_any_of("reasoning_content", "reasoning")
+    )
+
+    _ROLES: ClassVar[tuple[str, ...]] = ("system", "user", "assistant")
+
+    @field_validator("role")
+    @classmethod
+    def _known_role(cls, given: str) -> str:
+        role = given.strip().lower().replace("developer", "system")
+        if role in ("tool", "function"):
+            raise unsupported("messages", f"the role {role!r} of tool calls")
+        if role not in cls._ROLES:
+            raise ValueError("must be system, developer, user or assistant")
+        return role
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: object) -> object:
+        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+
+    def for_template(self) -> dict[str, str]:
+        return self.model_dump(exclude_defaults=True) | {"content": self.content}
+
+
+def _text_of(part: object) -> str:
+    match part:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": str(kind)} if "text" not in kind:
+            raise unsupported("messages", f"content of type {kind[:40]!r}")
+    raise ValueError('each part must be like {"type": "text", "text": "..."}')
+
+
+class ChatBody(OpenAIBody):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    echo: bool = False
+    input_ids: Any = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ChatBody":
+        for name in ("echo", "input_ids"):
+            if getattr(self, name):
+                raise unsupported(name, "on chat, this parameter")
+        for name in ("tools", "documents"):
+            if self.chat_template_kwargs.get(name):
+                raise unsupported(f"chat_template_kwargs.{name}")
+        if self.top_logprobs and not self.logprobs:
+            raise bad_request("top_logprobs: needs logprobs to be true", "top_logprobs")
+        return self
+
+
+class GenerateBody(Body):
+    """SGLang's native route."""
+
+    text: Prompts = None
+    input_ids: Prompts = None
+    sampling_params: Options = Options()
+    return_logprob: bool = False
+    logprob_start_len: int = Field(default=-1, ge=-1)
+    top_logprobs_num: Alternatives = 0
+    return_text_in_logprobs: bool = False
+    return_prompt_token_ids: bool = False

@@ -1,0 +1,90 @@
+"""SGLang's `/generate`, in which each event repeats the whole answer so far."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from pdcore.bodies import validate
+from pdcore.errors import bad_request
+from workers.api.forms import Form, Json, finite
+from workers.api.samples import Ask, Sample
+from workers.api.schemas import GenerateBody
+from workers.api.text import Text
+from workers.messages import Token
+
+
+class GenerateForm(Form):
+    repeats_logprobs = True
+
+    def __init__(self, fields: Json, text: Text, model_name: str) -> None:
+        self.body = body = validate(GenerateBody, fields)
+        if (body.text is None) == (body.input_ids is None):
+            raise bad_request("text: give either text or input_ids", "text")
+        if body.resume:
+            body.resume.sent_chars = 0
+        super().__init__(body, text, model_name)
+        self._field = "input_ids" if body.text is None else "text"
+        self._prompts = getattr(body, self._field)
+        self._is_batch = self._prompts == fields[self._field] or body.sampling_params.n > 1
+        self._texts: defaultdict[int, str] = defaultdict(str)
+
+    def ask(self) -> Ask:
+        body = self.body
+        return Ask(
+            body,
+            body.sampling_params,
+            self._prompts,
+            self._field,
+            default_max_tokens=128,
+            logprobs=body.top_logprobs_num if body.return_logprob else None,
+            score_prompt=body.logprob_start_len >= 0,
+        )
+
+    def events(self, sample: Sample) -> list[Json]:
+        return [self._answer(sample) | ({"index": sample.index} if self._is_batch else {})]
+
+    def whole(self, samples: Sequence[Sample]) -> Json | list[Json]:
+        answers = [self._answer(sample) for sample in samples]
+        return answers if self._is_batch else answers[0]
+
+    def _answer(self, sample: Sample) -> Json:
+        self._texts[sample.index] += sample.take().text
+        meta = {
+            "id": sample.job.rid,
+            "finish_reason": _finish_reason(sample),
+            "prompt_tokens": len(sample.job.prompt),
+            "completion_tokens": len(sample.tokens),
+            "cached_tokens": sample.cached_tokens,
+        }
+        if self.body.return_logprob:
+            meta |= self._logprobs("input", self._scored_prompt(sample))
+            meta |= self._logprobs("output", sample.tokens)
+        text, ids = self._texts[sample.index], sample.transcript.ids
+        answer: Json = {"text": text, "output_ids": ids, "meta_info": meta}
+        if self.body.return_prompt_token_ids:
+            answer["prompt_token_ids"] = sample.job.prompt
+        return answer
+
+    def _scored_prompt(self, sample: Sample) -> list[Token]:
+        if self.body.logprob_start_len < 0 or not sample.scores:
+            return []
+        return [Token(sample.job.prompt[0]), *sample.scores][self.body.logprob_start_len :]
+
+    def _logprobs(self, side: str, tokens: list[Token]) -> Json:
+        found: Json = {f"{side}_token_logprobs": [self._entry(t.id, t.logprob) for t in tokens]}
+        if self.body.top_logprobs_num:
+            tops = [[self._entry(*other) for other in token.top] or None for token in tokens]
+            found[f"{side}_top_logprobs"] = tops
+        return found
+
+    def _entry(self, token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
+        name = self.text.vocabulary.name(token) if self.body.return_text_in_logprobs else None
+        return finite(logprob), token, name
+
+
+def _finish_reason(sample: Sample) -> Json | None:
+    match sample.transcript.finish:
+        case "stop":
+            return {"type": "stop", "matched": sample.transcript.matched}
+        case "length":
+            return {"type": "length", "length": len(sample.tokens)}
+    return None

@@ -1,0 +1,109 @@
+"""Text to token ids, and each token id to the bytes that it stands for."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible byte as itself, and the others as U+0100 onwards."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(b): b for b in visible} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_ALPHABET = _byte_alphabet()
+
+
+class Vocabulary:
+    """A model's tokenizer. Output is decoded from bytes, so a token needs no context."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self.size = size
+        """The model's, which is often padded beyond the tokenizer's."""
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = frozenset(token for token, spec in added.items() if spec.special)
+        decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
+        self._steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        self._pieces: dict[int, bytes] = {}
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._tokenizer.token_to_id(token)
+        return found
+
+    def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
+        """The text's ids; None if its start alone has far more than `limit`, to spare the work."""
+        size = 16 * limit
+        while size < len(text):
+            if len(self._encode(text[:size], False)) > 2 * limit:
+                return None
+            size *= 4
+        return self._encode(text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch form lets go of the interpreter's lock.
+        batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = batch[0].ids
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        """A whole prompt, special tokens included."""
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+        return text
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds to the text before it. It may be part of a character."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._find_piece(token)
+        return piece
+
+    def _find_piece(self, token: int) -> bytes:
+        if (written := self._tokenizer.id_to_token(token)) is None:
+            return b""
+        if "ByteLevel" in self._steps and all(letter in _ALPHABET for letter in written):
+            return bytes(_ALPHABET[letter] for letter in written)
+        if "ByteFallback" in self._steps and (byte := _BYTE_TOKEN.fullmatch(written)):
+            return bytes.fromhex(byte[1])
+        # SentencePiece drops the space that starts a text, so see what a second copy adds.
+        return self.decode([token, token])[len(self.decode([token])) :].encode()
+
+    def name(self, token: int) -> str:
+        """How a token appears among logprobs. Part of a character is spelled as OpenAI does."""
+        piece = self.piece(token)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def load_tokenizer(
+    path: Path, config: dict[str, Any], family: str, special_tokens: list[str]
+) -> Tokenizer:
+    """Read `tokenizer.json`, and amend it from `tokenizer_config.json` as transformers does."""
+    # A request has one text to encode, and a pool of threads would take cores from the ranks.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    sentencepiece = getattr(tokenizer.model, "byte_fallback", False)
+    if family == "llama" and sentencepiece and "Llama" in config.get("tokenizer_class", ""):
+        # Older files put a space after every special token, which only `legacy` asks for.
+        scheme = "always" if config.get("legacy") else "first"
+        scheme = "never" if config.get("add_prefix_space") is False else scheme
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    added = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    for _, spec in added:
+        flags = {flag: spec[flag] for flag in _TOKEN_FLAGS if flag in spec}
+        tokenizer.add_tokens([AddedToken(spec["content"], **flags)])
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_special_tokens([token for token in special_tokens if token not in known])
+    return tokenizer
