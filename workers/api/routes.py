@@ -33,7 +33,7 @@ _NO_MODEL = ("", "unknown")
 @dataclass(frozen=True)
 class _Edge:
     backend: Backend
-    text: Text
+    text: Callable[[], Text]
     model_name: str
     role: str
     default_bootstrap_port: int
@@ -56,7 +56,7 @@ class _Edge:
         names = headers["x-request-id"], trace_id(request.headers)
         context = Context(*self.backend.max_context(), self.default_bootstrap_port, *names)
         off_loop = partial(asyncio.get_running_loop().run_in_executor, self.threads)
-        run, stream = await off_loop(self._prepare, form_type, raw, context)
+        run, stream = await off_loop(self._prepare, form_type, raw, self.text(), context)
         del raw
         if stream:
             return await EventStream(request, run, headers).send()
@@ -67,13 +67,15 @@ class _Edge:
         )
         return await send_whole(request, json_response(whole, headers=headers))
 
-    def _prepare(self, form_type: FormType, raw: bytes, context: Context) -> tuple[Run, bool]:
+    def _prepare(
+        self, form_type: FormType, raw: bytes, text: Text, context: Context
+    ) -> tuple[Run, bool]:
         fields = parse_object(raw)
         if isinstance(model := fields.get("model"), str) and model not in _NO_MODEL:
             self._check_model(model)
-        form = form_type(fields, self.text, self.model_name)
+        form = form_type(fields, text, self.model_name)
         ask = form.ask()
-        samples = make_samples(ask, self.text, context, form.id)
+        samples = make_samples(ask, text, context, form.id)
         prefill_leg = self.role == "prefill" and samples[0].job.room is not None
         return Run(self.backend, form, samples, prefill_leg), ask.body.stream
 
@@ -106,14 +108,17 @@ class _Edge:
 def add_routes(
     app: web.Application,
     backend: Backend,
-    text: Text,
+    text: Callable[[], Text],
     *,
     model_name: str,
     role: str,
     default_bootstrap_port: int,
     max_body_bytes: int,
 ) -> None:
-    """Mount the generation routes and `/v1/models` on an app that has `json_errors`."""
+    """Mount the generation routes and `/v1/models` on an app that has `json_errors`.
+
+    The port opens before the checkpoint is read: until then `text` raises ApiError (503).
+    """
     edge = _Edge(backend, text, model_name, role, default_bootstrap_port, max_body_bytes)
     for path, form_type in _FORMS.items():
         app.router.add_post(path, partial(edge.generate, form_type))
