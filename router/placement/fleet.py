@@ -1,0 +1,111 @@
+"""The workers as seats and pools, with the breakers of workers and links."""
+
+from bootstrap.records import Worker
+from router.placement.breaker import Breaker, BreakerRules
+from router.placement.prefixes import PrefixIndex
+from router.placement.seats import Link, Others, Pace, Pool, Seat
+
+UNKNOWN_CACHE_TOKENS = 1_500_000
+"""The cache assumed of a worker that does not report its size."""
+_MOST_DP_RANKS = 256
+
+
+def _standing(worker: Worker) -> tuple[object, ...]:
+    """All that decides which pool a worker is in, and with whom it pairs."""
+    return worker.routable, worker.model, worker.dialect, worker.kv_format
+
+
+class Fleet:
+    def __init__(self, rules: BreakerRules) -> None:
+        self.seats: dict[str, list[Seat]] = {}
+        """By worker id."""
+        self.links: dict[Link, Breaker] = {}
+        """Only links that have failed are listed."""
+        self._rules = rules
+        self._pools: dict[str, Pool] = {}
+        self._stale = False
+
+    @property
+    def pools(self) -> dict[str, Pool]:
+        """By model. A model whose workers are all down has an empty pool."""
+        if self._stale:
+            self._regroup()
+        return self._pools
+
+    def _regroup(self) -> None:
+        old, self._pools, self._stale = self._pools, {}, False
+        for pool in old.values():
+            pool.clear()
+        for _, seats in sorted(self.seats.items()):
+            worker = seats[0].worker
+            if worker.model and worker.model not in self._pools:
+                self._pools[worker.model] = old.get(worker.model) or Pool()
+            if worker.model and worker.routable:
+                for seat in seats:
+                    self._pools[worker.model].add(seat)
+
+    def update(self, worker: Worker, now: float) -> None:
+        """Take in a worker's latest record."""
+        ranks = min(max(1, worker.dp_size), _MOST_DP_RANKS) if worker.role == "prefill" else 1
+        seats = self.seats.get(worker.id, [])
+        old = seats[0].worker if seats else None
+        if old is None or len(seats) != ranks or old.role != worker.role:
+            breaker = Breaker(self._rules)
+            seats = [Seat(worker, rank, breaker, PrefixIndex(0)) for rank in range(ranks)]
+            self.seats[worker.id], self._stale, old = seats, True, None
+        else:
+            self._stale |= _standing(old) != _standing(worker)
+            if old.boot_id != worker.boot_id or (old.state == "dead" and worker.routable):
+                self._restarted(worker.id)
+            elif old.cache_epoch != worker.cache_epoch:
+                self.forget_cache(worker.id)
+        for seat in seats:
+            seat.worker = worker
+            seat.cache.capacity = worker.load.total_tokens // ranks or UNKNOWN_CACHE_TOKENS
+            if old is None or old.load != worker.load:
+                seat.others = _others(seat, ranks)
+        self._note_links(old, worker, now)
+
+    def remove(self, worker_id: str) -> None:
+        self._stale |= self.seats.pop(worker_id, None) is not None
+        self._forget_links(worker_id)
+
+    def forget_cache(self, worker_id: str) -> None:
+        for seat in self.seats.get(worker_id, ()):
+            seat.cache.clear()
+
+    def link_breaker(self, link: Link) -> Breaker:
+        """A link to a worker that has left gets a breaker that is not kept."""
+        breaker = self.links.get(link) or Breaker(self._rules)
+        if link[0] in self.seats and link[1] in self.seats:
+            self.links[link] = breaker
+        return breaker
+
+    def _restarted(self, worker_id: str) -> None:
+        self._forget_links(worker_id)
+        for seat in self.seats[worker_id]:
+            seat.cache.clear()
+            seat.breaker.reset()
+            seat.pace, seat.speed = Pace(), 1.0
+
+    def _forget_links(self, worker_id: str) -> None:
+        self.links = {link: b for link, b in self.links.items() if worker_id not in link}
+
+    def _note_links(self, old: Worker | None, decode: Worker, now: float) -> None:
+        """A link reported broken is left alone for a while, then tried: use rebuilds it."""
+        if old and old.links == decode.links:
+            return
+        for status in set(decode.links).difference(old.links if old else ()):
+            if status.state == "broken":
+                self.link_breaker((status.peer_id, decode.id)).trip(now)
+            elif status.state == "up":
+                self.links.pop((status.peer_id, decode.id), None)
+
+
+def _others(seat: Seat, ranks: int) -> Others:
+    load = seat.worker.load
+    return Others(
+        max(0, (load.running + load.waiting) // ranks - len(seat.bookings)),
+        max(0, load.waiting_tokens // ranks - sum(booking.tokens for booking in seat.bookings)),
+        max(0, load.used_tokens // ranks - seat.held),
+    )

@@ -1,0 +1,134 @@
+"""Whether, when and where to try again. Nothing here does I/O or reads a clock."""
+
+from dataclasses import dataclass, replace
+
+from pdcore.errors import ApiError
+from router.failures import Failure, Kind
+from router.placement.placer import Placer
+from router.placement.seats import Booking, Facts, Link
+
+MOST_CRASHES = 2
+"""A request that was aboard this many is ended, lest it be their cause."""
+MOST_FREE_MOVES = 32
+
+
+@dataclass(frozen=True, slots=True)
+class RetryRules:
+    attempts: int = 5
+    """In all, not counting free moves."""
+    first_backoff_s: float = 0.05
+    longest_backoff_s: float = 30.0
+    multiplier: float = 1.5
+    jitter: float = 0.2
+
+
+class RetryBudget:
+    """Keeps retries a fraction of the traffic, so that they cannot swamp a failing cluster."""
+
+    def __init__(self, share: float = 0.2, per_second: float = 10.0, most: float = 200.0) -> None:
+        self._share, self._per_second, self._most = share, per_second, most
+        self._balance, self._at = most, 0.0
+
+    def earn(self) -> None:
+        """Call once for each request."""
+        self._balance += self._share
+
+    def spend(self, now: float) -> bool:
+        self._balance = min(self._most, self._balance + (now - self._at) * self._per_second)
+        self._at = now
+        if self._balance < 1:
+            return False
+        self._balance -= 1
+        return True
+
+
+class Recovery:
+    """One request's failures, and what follows from them.
+
+    After a failed attempt: `failed`, which raises if the request must end; then `place`, at once
+    for workers not yet tried, and again after `backoff` for those that were.
+    """
+
+    def __init__(self, rules: RetryRules, budget: RetryBudget, placer: Placer) -> None:
+        self._rules, self._budget, self._placer = rules, budget, placer
+        self._failures: list[Failure] = []
+        self._charged = 0
+        self._crashed: set[str] = set()
+        self._gone: set[str] = set()
+        self._tried: set[str | Link] = set()
+
+    @property
+    def cause(self) -> ApiError:
+        """The first cause: a worker's own account of its crash, else the first real failure."""
+        first = min(
+            self._failures,
+            key=lambda f: (not f.error.incident, f.error.code == "peer_left", f.kind == Kind.STALE),
+        )
+        return first.error
+
+    def failed(self, booking: Booking, failure: Failure, now: float, can_repeat: bool) -> None:
+        """Raises the client's error, unless there is to be another attempt.
+
+        `can_repeat` is false once tokens were sent that no worker could resume from.
+        """
+        if failure.kind == Kind.FINAL:
+            raise failure.error
+        self._failures.append(failure)
+        self._note(booking, failure)
+        if len(self._crashed) >= MOST_CRASHES:
+            raise self._suspected()
+        if not can_repeat or self._rules.attempts <= 1:
+            raise self.cause
+        if len(self._failures) - self._charged <= MOST_FREE_MOVES and _is_free(
+            booking, failure, now
+        ):
+            return
+        self._charged += 1
+        if self._charged >= self._rules.attempts or not self._budget.spend(now):
+            raise self.cause
+
+    def place(self, facts: Facts, now: float, again: bool = False) -> Booking | None:
+        """Book the next attempt; with `again`, also on live workers that have failed it."""
+        avoid = self._gone if again else self._gone | self._tried
+        return self._placer.place(replace(facts, avoid=frozenset(avoid)), now)
+
+    def backoff(self, dice: float) -> float:
+        """How long to wait before trying the same workers again. `dice` is from 0 to 1."""
+        rules = self._rules
+        wait = rules.first_backoff_s * rules.multiplier ** min(len(self._failures) - 1, 64)
+        return min(wait, rules.longest_backoff_s) * (1 + rules.jitter * (2 * dice - 1))
+
+    def _note(self, booking: Booking, failure: Failure) -> None:
+        seat, link = booking.seat_of(failure.owner), booking.link
+        if failure.kind == Kind.STALE:
+            return
+        if link and (seat is None or failure.error.code == "peer_left"):
+            # When both legs are silent either worker may be stuck, not only the link.
+            self._tried.update(link if failure.kind == Kind.STALLED else [link])
+            return
+        worker_id = (seat or booking.decode).worker.id
+        self._tried.add(worker_id)
+        if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE):
+            self._gone.add(worker_id)
+        if failure.kind == Kind.CRASHED:
+            self._crashed.add(worker_id)
+
+    def _suspected(self) -> ApiError:
+        cause = self.cause
+        return ApiError(
+            500,
+            "request_aboard_crashes",
+            f"this request was aboard {len(self._crashed)} workers when they crashed, and was not "
+            f"sent to another in case it is the reason. The first crash: {cause.message}",
+            owner=cause.owner,
+            incident=cause.incident,
+            headers={"x-should-retry": "false"},  # OpenAI's clients obey this
+        )
+
+
+def _is_free(booking: Booking, failure: Failure, now: float) -> bool:
+    """Moving off a worker known to be dead or leaving adds no load to the living."""
+    if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE, Kind.STALE):
+        return True
+    seat = booking.seat_of(failure.owner)
+    return seat is not None and (not seat.worker.routable or seat.breaker.is_open(now))
