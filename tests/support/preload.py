@@ -5,3 +5,5 @@ import httpx  # noqa: F401
 import torch  # noqa: F401
 
 import pdgate.cli  # noqa: F401
+import workers.rank.executor
+import workers.rank.main  # noqa: F401

@@ -1,1 +1,1 @@
-"""A rank: the process that holds one share of the model and executes plans."""
+"""One rank of a worker: the only code that imports torch."""

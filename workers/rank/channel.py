@@ -1,0 +1,43 @@
+"""What a link needs of a backend. The rules are NCCL's, and Gloo keeps to them too."""
+
+import time
+from datetime import timedelta
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from workers.rank.store import RelayStore
+
+Group = Any
+"""A `ProcessGroupGloo` or `ProcessGroupNCCL`, whose type stubs lack most of their methods."""
+
+SENDER, RECEIVER = 0, 1
+TAG = 0
+"""NCCL ignores tags and matches by order, so we use no other on Gloo."""
+
+
+class Channel(Protocol):
+    """One rank's two-member groups on one link, each with its own staging buffer."""
+
+    on_compute_thread: bool
+    """Whether `connect` and `post` must be called there. Else the link's own thread does."""
+
+    def connect(self, store: RelayStore, staging: Tensor) -> None:
+        """Build one more pair, by the store's deadline."""
+
+    def post(self, sizes: list[int]) -> None:
+        """Start to move that many elements of each pair's buffer."""
+
+    def wait(self, deadline: float) -> None:
+        """Return only if all that was posted has really arrived or left."""
+
+    def interrupt(self) -> None:
+        """Make `wait` raise soon. From any thread, without blocking."""
+
+    def close(self) -> None:
+        """Abort and free every pair."""
+
+
+def time_left(deadline: float) -> timedelta:
+    """Never zero, which torch takes for no limit."""
+    return timedelta(seconds=max(deadline - time.monotonic(), 0.001))

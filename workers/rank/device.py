@@ -1,0 +1,72 @@
+"""Where a rank computes. This is the CPU; `cuda/device.py` changes what differs on a GPU."""
+
+import contextlib
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workers.messages import Setup
+from workers.rank.channel import Channel, Group
+from workers.rank.gloo import GlooChannel, gloo_group
+from workers.rank.store import RelayStore
+
+
+class Device:
+    where = torch.device("cpu")
+    backend = "gloo"
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.dtype_name = self._best_dtype() if setup.dtype == "auto" else setup.dtype
+        self.dtype: torch.dtype = getattr(torch, self.dtype_name)
+
+    def _best_dtype(self) -> str:
+        # Without instructions for it, bfloat16 is slower than float32 as well as coarser.
+        native = torch.cpu._is_avx512_bf16_supported()
+        return "bfloat16" if native and self.setup.config.dtype == "bfloat16" else "float32"
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """The array as a tensor, which may be read from the next `flush` to the plan's end."""
+        return torch.from_numpy(array)
+
+    def flush(self) -> None:
+        """Copy all that was uploaded at once."""
+
+    def finish(self) -> None:
+        """Wait until the plan's work has really been done."""
+
+    def aside(self) -> contextlib.AbstractContextManager[object]:
+        """For another thread, whose work must not queue behind the plan's."""
+        return contextlib.nullcontext()
+
+    def group(self, store: RelayStore, rank: int, size: int) -> Group:
+        """One of the worker's own groups."""
+        return gloo_group(store, rank, size, timedelta(seconds=self.setup.timeout), self.setup.host)
+
+    def channel(self, sending: bool) -> Channel:
+        return GlooChannel(self.setup.host, sending)
+
+    def spare_bytes(self) -> int:
+        """What is left for KV: the pool and the links' staging buffers."""
+        return int(_available_memory() * self.setup.memory_fraction)
+
+
+def _available_memory() -> int:
+    """The least of what the machine has free and what a container's limit leaves."""
+    amounts = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, KeyError):
+        amounts.append(_read_table(Path("/proc/meminfo"))["MemAvailable:"] * 1024)
+    for limit, used in (("memory.max", "anon"), ("memory/memory.limit_in_bytes", "total_rss")):
+        path = Path("/sys/fs/cgroup", limit)
+        with contextlib.suppress(OSError, KeyError, ValueError):  # no such cgroup, or no limit
+            amounts.append(int(path.read_text()) - _read_table(path.with_name("memory.stat"))[used])
+    return min(amounts)
+
+
+def _read_table(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

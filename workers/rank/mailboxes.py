@@ -1,0 +1,73 @@
+"""The keys that other ranks have put in a group's store, as the node passes them on."""
+
+import threading
+import time
+
+from workers.messages import StorePut
+
+_MAX_UNOPENED = 32
+_MAX_KEYS = 4096
+
+
+class Mailbox:
+    """The keys of one link, or of the worker's own groups."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes] = {}
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def put(self, key: str, value: bytes) -> None:
+        with self._changed:
+            if len(self._values) < _MAX_KEYS:
+                self._values[key] = value
+                self._changed.notify_all()
+
+    def get(self, key: str, deadline: float) -> bytes:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or key in self, deadline - time.monotonic())
+            if self._closed:
+                raise ConnectionAbortedError("the link was closed")
+            if key not in self:
+                raise TimeoutError(f"another rank did not join in time (no {key!r} came)")
+            return self._values[key]
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+
+class Mailboxes:
+    """A key may come before its link is opened, or after it is closed; the latter age out."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: dict[int, Mailbox] = {}
+        self._unopened: dict[int, Mailbox] = {}
+
+    def deliver(self, put: StorePut) -> None:
+        with self._lock:
+            self._find(put.link).put(put.key, put.value)
+
+    def open(self, link: int) -> Mailbox:
+        with self._lock:
+            self._open[link] = self._find(link)
+            self._unopened.pop(link, None)
+            return self._open[link]
+
+    def close(self, link: int) -> None:
+        """Wakes whoever waits for one of its keys, now or later."""
+        with self._lock:
+            self._find(link).close()
+            self._open.pop(link, None)
+
+    def _find(self, link: int) -> Mailbox:
+        if link in self._open:
+            return self._open[link]
+        if link not in self._unopened and len(self._unopened) == _MAX_UNOPENED:
+            del self._unopened[next(iter(self._unopened))]
+        return self._unopened.setdefault(link, Mailbox())

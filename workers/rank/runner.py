@@ -1,0 +1,83 @@
+"""Runs forward passes: from the previous stage, through this rank's layers, to the next."""
+
+from torch import Tensor
+
+from workers.messages import Chunk, Draw, Outcome, Sampling
+from workers.rank.batch import Batch, batch_order, make_batch
+from workers.rank.device import Device
+from workers.rank.groups import Groups
+from workers.rank.model import Model
+from workers.rank.node import Progress
+from workers.rank.pool import Pool
+from workers.rank.readout import Readout
+from workers.rank.rope import rotations
+from workers.rank.step import Step
+
+WARM_UP_DRAW = Draw(
+    Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1),
+    output=[0],
+)
+"""One that takes every path through the sampler."""
+
+
+class Runner:
+    def __init__(self, device: Device, groups: Groups, progress: Progress) -> None:
+        self.setup, self.device, self.groups, self.progress = device.setup, device, groups, progress
+        self.model = Model(device, groups, progress)
+        self.pool = Pool(device, pages=0)
+        self.step_type = Step
+        self.rotations = rotations(self.setup.config, self.setup.max_model_len).to(device.where)
+
+    def profile(self) -> None:
+        """Take the memory that the largest step needs, where that must be known beforehand."""
+
+    def allocate(self, pages: int) -> None:
+        self.pool = Pool(self.device, pages)
+        self.rehearse([self.dummy(0, 1), self.dummy(0, 2)])
+
+    def forward(self, chunks: list[Chunk]) -> list[Outcome]:
+        """Returns no outcomes but on the first rank of the last stage."""
+        order = batch_order(chunks)
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        received = None if self.model.first else self.groups.receive(rows)
+        hidden, outcomes = self._compute([chunks[i] for i in order], received)
+        if not self.model.last:
+            self.groups.send(hidden)
+        return [outcome for _, outcome in sorted(zip(order, outcomes, strict=False))]
+
+    def rehearse(self, chunks: list[Chunk]) -> Tensor:
+        """A pass through this stage alone, which all its ranks must make together."""
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        phase = self.progress.phase
+        hidden, _ = self._compute(chunks, None if self.model.first else self.groups.blank(rows) + 1)
+        self.device.finish()
+        self.progress.phase = phase
+        return hidden
+
+    def dummy(self, start: int, length: int) -> Chunk:
+        """A chunk that touches the spare page alone."""
+        length = min(length, self.setup.max_model_len - start)
+        pages = [self.pool.spare_page] * -(-(start + length) // self.setup.page_size)
+        return Chunk(start, [0] * length, pages, WARM_UP_DRAW)
+
+    def step(self, batch: Batch) -> Step:
+        return self.step_type(self.setup, self.pool, self.rotations, batch)
+
+    def run_layers(
+        self, chunks: list[Chunk], received: Tensor | None, rows: Tensor | None
+    ) -> Tensor:
+        batch = make_batch(chunks, self.device)
+        self.device.flush()
+        return self.model.forward(self.step(batch), received, rows)
+
+    def _compute(
+        self, chunks: list[Chunk], received: Tensor | None
+    ) -> tuple[Tensor, list[Outcome]]:
+        if not self.model.last:
+            return self.run_layers(chunks, received, None), []
+        readout = Readout(chunks, self.device)
+        hidden = self.run_layers(chunks, received, readout.rows)
+        self.progress.phase = "sample"
+        tables = readout.launch(hidden, self.model.logits)
+        with self.groups.catching_up():
+            return hidden, readout.collect(tables)
