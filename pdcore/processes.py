@@ -1,5 +1,6 @@
 """Child processes that cannot outlive their parent."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -7,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 _PARENT = "PDGATE_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
@@ -47,3 +49,12 @@ def describe_exit(status: int) -> str:
         return f"was ended by {signal.Signals(-status).name}"
     except ValueError:
         return f"was ended by signal {-status}"
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or a container's quota if that is less."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no such cgroup, or no limit
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(1, min(cores, quota // period))
+    return cores

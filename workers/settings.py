@@ -59,7 +59,7 @@ class EngineSettings(Settings):
     )
     max_total_tokens: Annotated[int, Field(ge=2)] | None = Field(
         default=None,
-        description="Tokens in the KV pool. Unset: what fits a GPU; on a CPU, 16,384 or one context.",
+        description="KV pool, in tokens. Unset: what fits a GPU; on a CPU 16,384 or a context.",
     )
     mem_fraction_static: float = Field(
         default=0.85, gt=0, le=1, description="Share of a device's memory for weights and KV."
@@ -110,7 +110,7 @@ class WorkerSettings(EngineSettings, ServiceSettings):
     port: Port = Field(default=30001, description="Port to listen on.")
     advertise_host: Host | None = Field(
         default=None,
-        description="The address that others dial. Unset: --host, or this machine's if that is 0.0.0.0.",
+        description="The address that others dial. Unset: --host; for 0.0.0.0, this machine's.",
     )
     registry: Annotated[list[Url], Flag(metavar="URL")] = Field(
         default=[], description="A router or registry to send heartbeats to. Repeatable."
@@ -157,6 +157,10 @@ class WorkerSettings(EngineSettings, ServiceSettings):
     @property
     def role(self) -> Role:
         return "both" if self.disaggregation_mode == "null" else self.disaggregation_mode
+
+    @property
+    def bootstrap_port(self) -> int | None:
+        return self.disaggregation_bootstrap_port if self.role == "prefill" else None
 
     @property
     def model_name(self) -> str:

@@ -1,5 +1,6 @@
 """The one decider: turns jobs, reports and link messages into numbered plans."""
 
+import logging
 import math
 from collections import deque
 
@@ -24,6 +25,8 @@ from workers.messages import (
     Transferred,
 )
 from workers.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
 
 IDLE_PLAN_S = 1.0
 """An idle worker still sends plans, empty ones, so that a hung rank shows before work comes."""
@@ -56,7 +59,7 @@ class Engine:
     def submit(self, job: Job, sink: Sink, now: float) -> Sequence:
         """Raises ApiError if the job is refused."""
         self._check_capacity(job)
-        sequence = Sequence(job, sink, now + self.settings.request_timeout)
+        sequence = Sequence(job, sink, now)
         if job.room and self.end:
             sequence.leg = self.end.side
             self.end.enter(sequence, job.room.room, now)
@@ -100,7 +103,7 @@ class Engine:
         if self.stopped:
             return
         if isinstance(report, Done) and report.outcomes:
-            self.scheduler.record(self._in_flight.popleft(), report.outcomes)
+            self.scheduler.record(self._in_flight.popleft(), report.outcomes, now)
         elif self.end and isinstance(report, Connected | Transferred | LinkFailed | StorePut):
             self.end.reported(rank, report, now)
 
@@ -111,21 +114,21 @@ class Engine:
         if self.end:
             self.end.step(now)
         hold_until = self.end.hold_until if isinstance(self.end, PrefillEnd) else -math.inf
-        self._admit()
+        self._admit(now)
         while now >= hold_until and len(self._in_flight) < self.settings.pp_size:
             batch = self.scheduler.next_batch()
             if batch:
                 self._in_flight.append(batch)
                 self._ops.append(Forward([entry.chunk for entry in batch]))
                 self._send_plan(now)
-            if not self._admit() and not batch:
+            if not self._admit(now) and not batch:
                 break
         if self._ops or now - self._planned_at >= IDLE_PLAN_S:
             self._send_plan(now)
         return hold_until if now < hold_until else None
 
-    def _admit(self) -> bool:
-        admitted = self.scheduler.admit()
+    def _admit(self, now: float) -> bool:
+        admitted = self.scheduler.admit(now)
         for sequence in admitted:
             if sequence.leg and isinstance(self.end, DecodeEnd):
                 self.end.claim(sequence)
@@ -140,10 +143,9 @@ class Engine:
     def tick(self, now: float) -> None:
         if self.stopped:
             return
-        while self.scheduler.live and (oldest := next(iter(self.scheduler.live))).deadline <= now:
-            message = (
-                f"the request outlasted --request-timeout, {self.settings.request_timeout:g} s"
-            )
+        live, timeout = self.scheduler.live, self.settings.request_timeout
+        while live and now - (oldest := next(iter(live))).arrived_at >= timeout:
+            message = f"the request outlasted the worker's --request-timeout, {timeout:g} s"
             self.cancel(oldest, ApiError(504, "request_timeout", message, owner="client"))
         if self.end:
             self.end.tick(now)
@@ -169,10 +171,15 @@ class Engine:
         if self.stopped:
             return
         self.stopped = error
-        if self.end:
-            self.end.shut(error, now)
-        for sequence in list(self.scheduler.live):
-            self.scheduler.close(sequence, error)
+        try:
+            if self.end:
+                self.end.shut(error, now)
+            for sequence in list(self.scheduler.live):
+                self.scheduler.close(sequence, error)
+        except Exception:  # the failure may be the engine's own; its clients must still be told
+            log.exception("could not shut down in order")
+            for sequence in self.scheduler.live:
+                sequence.sink(error)
 
     # Accounts
 

@@ -49,7 +49,7 @@ class Scheduler:
 
     # Pages
 
-    def admit(self) -> list[Sequence]:
+    def admit(self, now: float) -> list[Sequence]:
         """Give pages to the head of the queue, and return those who got them."""
         admitted: list[Sequence] = []
         if not self.queue or self._starved:
@@ -59,10 +59,11 @@ class Scheduler:
         while self.queue and len(self.holding) < self.limits.max_running:
             sequence = next(iter(self.queue))
             receives = sequence.leg == "decode"
-            if (backlog >= self.limits.chunk_tokens and not receives) or not self._reserve(
-                sequence
-            ):
+            step_is_full = backlog >= self.limits.chunk_tokens and not receives
+            if step_is_full or not self._reserve(sequence):
                 break
+            if sequence.admitted_at is None:
+                sequence.admitted_at = now
             del self.queue[sequence]
             self.holding[sequence] = None
             admitted.append(sequence)
@@ -154,7 +155,7 @@ class Scheduler:
         self._publish(sequence, chunk.start)
         return Entry(sequence, sequence.generation, chunk)
 
-    def record(self, batch: list[Entry], outcomes: list[Outcome]) -> None:
+    def record(self, batch: list[Entry], outcomes: list[Outcome], now: float) -> None:
         for entry, outcome in zip(batch, outcomes, strict=True):
             sequence = entry.sequence
             if entry.generation != sequence.generation:
@@ -166,6 +167,7 @@ class Scheduler:
             self.counts["generated_tokens"] += 1
             if sequence.leg == "prefill":
                 sequence.stage, sequence.first = Stage.SENDING, outcome.token
+                sequence.sampled_at = now
             else:
                 self.give(sequence, outcome.token)
 

@@ -30,7 +30,7 @@ class Stage(enum.Enum):
 class Sequence:
     job: Job
     sink: Sink
-    deadline: float
+    arrived_at: float
     leg: Leg | None = None
     """Its part in a hand-off; None once it needs no other worker."""
     stage: Stage = Stage.WAITING
@@ -46,6 +46,9 @@ class Sequence:
     scores: list[Token] = field(default_factory=list)
     first: Token | None = None
     """What a prefill leg sampled, kept until its hand-off is done."""
+    admitted_at: float | None = None
+    sampled_at: float | None = None
+    """When it got `first`."""
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:

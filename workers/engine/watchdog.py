@@ -75,6 +75,9 @@ class Watchdog:
             self._ranks[self._primary.rank].state = "failed"
         return self._primary
 
+    def oldest_report(self) -> float:
+        return min(rank.heard_at for rank in self._ranks)
+
     def consequences(self) -> tuple[Cause, ...]:
         first = self._primary.rank if self._primary else None
         return tuple(cause for rank, cause in sorted(self._secondary.items()) if rank != first)

@@ -82,6 +82,9 @@ class DecodeEnd(LinkEnd):
             for key, p in self._peers.items()
         )
 
+    def states(self) -> list[LinkState]:
+        return [peer.state for peer in self._peers.values()]
+
     # Links
 
     def _dial(self, peer: _Peer, now: float) -> Link:

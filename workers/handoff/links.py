@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from bootstrap.records import LinkState
 from pdcore.errors import ApiError
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Leg, Sequence
@@ -70,6 +71,8 @@ class Link:
     phase: Phase = Phase.GREETING
     peer: Hello | None = None
     piece_tokens: int = 0
+    heads: int = 0
+    """The (layer, KV head) pairs that a transfer moves for each token, replicas counted."""
     awaited: set[int] = field(default_factory=set)
     """The ranks that have yet to report on the build or the transfer."""
     peer_built: bool = False
@@ -209,6 +212,9 @@ class LinkEnd(ABC):
 
     # Links
 
+    def states(self) -> list[LinkState]:
+        return ["up" if link.phase is Phase.UP else "connecting" for link in self.links.values()]
+
     def new_link(self, name: str, now: float) -> Link:
         self._numbered += 1
         number = self._numbered
@@ -223,9 +229,8 @@ class LinkEnd(ABC):
         mine, theirs = self.me.layout, peer.layout
         same_shape = (mine.layers, mine.kv_heads) == (theirs.layers, theirs.kv_heads)
         if peer.kv_format != self.me.kv_format or not same_shape:
-            raise LinkError(
-                f"the {self.side} has KV of {self.me.kv_format}, the {self.other} of {peer.kv_format}"
-            )
+            ours = f"the {self.side} has KV of {self.me.kv_format}"
+            raise LinkError(f"{ours}, the {self.other} of {peer.kv_format}")
         if sum(other.peer is not None for other in self.links.values()) >= self.settings.max_links:
             raise LinkError(f"the {self.side} is at its --max-links, {self.settings.max_links}")
         link.peer, link.phase = peer, Phase.GREETED
@@ -240,6 +245,7 @@ class LinkEnd(ABC):
         assert link.peer is not None
         layouts = {self.side: self.me.layout, self.other: link.peer.layout}
         pairs = routes(layouts["prefill"], layouts["decode"])
+        link.heads = sum(len(range(*pair.layers)) * len(range(*pair.kv_heads)) for pair in pairs)
         link.phase = Phase.BUILDING
         timeout = self._await_ranks(link, now)
         self.ops.append(Connect(link.number, self.side, pairs, link.piece_tokens, timeout))
@@ -265,6 +271,7 @@ class LinkEnd(ABC):
         offer, link.offer, link.deadline = link.offer, None, math.inf
         assert offer is not None
         self.counts["handoff_tokens"] += offer.tokens
+        self.counts["handoff_heads"] += offer.tokens * link.heads
         self._transferred(link, offer)
 
     def broken(self, link: Link, trouble: str) -> ApiError:

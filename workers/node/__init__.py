@@ -1,1 +1,1 @@
-"""The node process: starts and watches ranks, and gives the engine its sockets."""
+"""The node process: starts and watches ranks, and gives the engine its clock and its sockets."""

@@ -1,0 +1,70 @@
+"""`pdgate worker`: one node of a worker."""
+
+import asyncio
+import contextlib
+import importlib.util
+import logging
+import socket
+import ssl
+
+from pdcore.addresses import Endpoint, is_wildcard
+from pdcore.errors import FatalError
+from pdcore.serving import listen, server_tls, serving, stop_signal
+from workers.settings import WorkerSettings
+
+__all__ = ["WorkerSettings", "require_extra", "run"]
+
+log = logging.getLogger(__name__)
+
+_EXTRA = ("torch", "safetensors", "tokenizers", "huggingface_hub", "jinja2", "numpy")
+
+
+def require_extra() -> None:
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise FatalError(
+            f"a worker needs {', '.join(missing)}: install the `worker` extra, "
+            "with pip install '.[worker]' in pdgate's folder"
+        )
+
+
+async def run(settings: WorkerSettings) -> int:
+    require_extra()
+    from workers.node.app import follower_app, leader_apps
+    from workers.node.follower import Follower
+    from workers.node.leader import Leader
+
+    tls = server_tls(settings.ssl_certfile, settings.ssl_keyfile)
+    listeners = _listen(settings)
+    node = Follower(settings) if settings.node_rank else Leader(settings)
+    apps = leader_apps(node) if isinstance(node, Leader) else (follower_app(node),)
+    secured: list[ssl.SSLContext | None] = [tls, None, None]
+
+    async def drain_on(signal: asyncio.Event) -> None:
+        await signal.wait()
+        node.drain()
+
+    async with contextlib.AsyncExitStack() as stack:
+        for app, listener, context in zip(apps, listeners, secured, strict=False):
+            if listener:
+                await stack.enter_async_context(serving(app, listener, context))
+        node.tasks.start(drain_on(stop_signal()), "drain on a signal")
+        await node.run()
+    if incident := node.incident:
+        for cause in incident.consequences:
+            log.warning("as a consequence, %s", cause)
+        log.error("%s", incident)
+        return 1
+    log.info("%s has stopped", node.url)
+    return 0
+
+
+def _listen(settings: WorkerSettings) -> list[socket.socket | None]:
+    """On `--port`, and on a leader's bootstrap port and `--dist-init-addr` if it has them."""
+    main, links, joins = listen(settings.host, settings.port), None, None
+    if settings.node_rank == 0 and settings.bootstrap_port:
+        links = listen(settings.host, settings.bootstrap_port, "--disaggregation-bootstrap-port")
+    if settings.node_rank == 0 and settings.nnodes > 1 and settings.dist_init_addr:
+        address = Endpoint.parse(settings.dist_init_addr)
+        host = settings.host if is_wildcard(settings.host) else address.host
+        joins = listen(host, address.port, "--dist-init-addr")
+    return [main, links, joins]

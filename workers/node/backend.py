@@ -1,0 +1,95 @@
+"""The engine as the API sees it: a job goes in, and its steps come out of an async iterator."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+from pdcore.errors import ApiError
+from workers.api.text import Text
+from workers.engine.jobs import Job, Step
+from workers.engine.sequence import Sequence
+from workers.node.leader import Leader
+from workers.node.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class _Steps:
+    """One job's results, which its `max_tokens` bounds. The engine ends each by its deadline."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[Step | ApiError] = asyncio.Queue()
+        self.outcome = ""
+        self.error: ApiError | None = None
+
+    def put(self, result: Step | ApiError) -> None:
+        if isinstance(result, ApiError):
+            self.outcome, self.error = result.code, result
+        elif result.finish:
+            self.outcome = "finished"
+        self._queue.put_nowait(result)
+
+    def __aiter__(self) -> "_Steps":
+        return self
+
+    async def __anext__(self) -> Step:
+        if self.outcome and self._queue.empty():
+            raise StopAsyncIteration
+        if isinstance(result := await self._queue.get(), ApiError):
+            raise result.with_traceback(None)
+        return result
+
+
+class EngineBackend:
+    def __init__(self, leader: Leader, metrics: Metrics) -> None:
+        self._leader, self._metrics = leader, metrics
+
+    def text(self) -> Text:
+        self._leader.running()
+        assert self._leader.model is not None
+        return self._leader.model.text
+
+    def max_context(self) -> tuple[int, int]:
+        scheduler = self._leader.running().engine.scheduler
+        return scheduler.limits.max_model_len, scheduler.pool.size * scheduler.pool.page_size
+
+    @contextlib.asynccontextmanager
+    async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+        decider, steps, sequence = self._leader.running(), _Steps(), None
+        try:
+            with decider.turn() as now:
+                sequence = decider.engine.submit(job, steps.put, now)
+            if sequence is None:  # the engine broke on this very job
+                raise decider.engine.stopped or ApiError(500, "internal_error", "see the log")
+        except ApiError as error:
+            self._metrics.refused(error.code)
+            raise
+        try:
+            yield steps
+        finally:
+            with decider.turn():
+                decider.engine.cancel(sequence)
+            self._account(sequence, steps)
+
+    def _account(self, sequence: Sequence, steps: _Steps) -> None:
+        job, outcome = sequence.job, steps.outcome or "cancelled"
+        self._metrics.ended(sequence, outcome, self._leader.clock())
+        # An incident is logged once, not for each request, and a leg that leaves is routine.
+        notable = steps.error and outcome not in ("worker_crashed", "peer_left")
+        if log.isEnabledFor(level := logging.WARNING if notable else logging.DEBUG):
+            room = job.room.room if job.room else None
+            fields = {"request_id": job.request_id, "room": room, "trace_id": job.trace_id}
+            how = steps.error.message if steps.error else outcome
+            log.log(
+                level, "request ended after %d tokens: %s", sequence.generated, how, extra=fields
+            )
+
+    def abort(self, rid: str | None) -> None:
+        """End the jobs of that name, or with None all of them."""
+        decider = self._leader.running()
+        error = ApiError(499, "aborted", "the request was ended by /abort_request")
+        with decider.turn():
+            for sequence in list(decider.engine.scheduler.live):
+                if rid is None or sequence.job.rid == rid:
+                    decider.engine.cancel(sequence, error)

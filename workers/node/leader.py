@@ -1,0 +1,232 @@
+"""Node 0: starts the worker, hears every rank, and says when and why it has ended."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from bootstrap.leases import waiting_for
+from bootstrap.records import Heartbeat, Identity, Load, RankStatus, new_boot_id
+from pdcore import VERSION
+from pdcore.errors import ApiError, Cause, FatalError
+from workers.engine.pages import PagePool
+from workers.engine.scheduler import Limits, Scheduler
+from workers.engine.watchdog import Watchdog
+from workers.handoff.protocol import Hello
+from workers.messages import (
+    WORKER_GROUPS,
+    Allocate,
+    Beat,
+    Failed,
+    Loaded,
+    Notice,
+    Order,
+    Report,
+    StorePut,
+)
+from workers.node import protocol
+from workers.node.decider import Decider
+from workers.node.followers import Followers
+from workers.node.model import Model
+from workers.node.node import TICK_S, Node
+from workers.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+CONSEQUENCES_S = 0.5
+"""How long a failed worker listens for the ranks that failed because of the first."""
+
+
+class Leader(Node):
+    def __init__(self, settings: WorkerSettings) -> None:
+        super().__init__(settings)
+        self.identity = Identity(
+            url=self.url,
+            boot_id=new_boot_id(),
+            version=VERSION,
+            role=settings.role,
+            model=settings.model_name,
+            model_path=settings.model_path,
+            bootstrap_port=settings.bootstrap_port,
+            tp_size=settings.tp_size,
+            pp_size=settings.pp_size,
+            nnodes=settings.nnodes,
+            page_size=settings.page_size,
+        )
+        self.watchdog = Watchdog(settings)
+        self.followers = Followers(self)
+        self.model: Model | None = None
+        self.loaded: dict[int, Loaded] = {}
+        self.decider: Decider | None = None
+        self.open_requests = 0
+        """Replies still being written. The engine may have finished with them already."""
+        self._told_at = 0.0
+
+    # Starting
+
+    async def start(self) -> None:
+        settings = self.settings
+        for rank, pid in zip(settings.ranks_of(0), self.ranks.pids, strict=True):
+            self.watchdog.started(rank, pid)
+        self.model = model = await Model.open(settings)
+        await self._until(lambda: len(self.followers) == settings.nnodes - 1)
+        self.followers.send(protocol.Start(model.setup()))
+        self.ranks.set_up(model.setup(), model, self.rank_host)
+        await self._until(lambda: len(self.loaded) == model.layout.size)
+        loaded = [self.loaded[rank] for rank in range(model.layout.size)]
+        facts = {"kv_format": model.kv_format(loaded), "max_model_len": model.max_model_len}
+        self.identity = self.identity.model_copy(update=facts)
+        self._to_ranks(Allocate(pages := model.pool_pages(loaded)))
+        await self._until(lambda: all(rank.state == "ready" for rank in self.rank_statuses()))
+        self.decider = self._decider(model, pages, loaded[0].device)
+        self.enter("ready")
+        self._tell_followers()
+        log.info(
+            "%s worker %s is ready: %s in %s on %s, with KV for %d tokens",
+            *("plain" if settings.role == "both" else settings.role, self.url, settings.model_name),
+            *(loaded[0].dtype, loaded[0].device, pages * settings.page_size),
+        )
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        deadline = self.clock() + self.settings.dist_timeout
+        while not condition():
+            if self.clock() >= deadline:
+                limit = f"--dist-timeout, {self.settings.dist_timeout:g} s"
+                raise FatalError(f"still {self.reason()} after {limit}")
+            await asyncio.sleep(TICK_S / 5)
+
+    def _decider(self, model: Model, pages: int, device: str) -> Decider:
+        settings, identity = self.settings, self.identity
+        pool = PagePool(pages, settings.page_size, caching=not settings.disable_radix_cache)
+        chunk_tokens, running = model.chunk_tokens(device), settings.max_running_requests
+        limits = Limits(model.max_model_len, running, chunk_tokens, settings.pp_size)
+        me = Hello(
+            url=self.url,
+            worker_id=identity.id,
+            boot_id=identity.boot_id,
+            kv_format=identity.kv_format,
+            layout=model.layout,
+            piece_tokens=settings.handoff_piece_tokens,
+        )
+        return Decider(self, me, Scheduler(pool, limits), self._to_ranks)
+
+    def terms(self) -> dict[str, str]:
+        self.require("starting")
+        if self.model is None:
+            raise ApiError(503, "not_ready", "the leader is still opening the model")
+        return self.model.terms()
+
+    # Running
+
+    def running(self) -> Decider:
+        """Raises ApiError until the worker has been ready."""
+        if self.decider is None:
+            self.require("ready")
+        assert self.decider is not None
+        return self.decider
+
+    def _to_ranks(self, order: Order) -> None:
+        self.ranks.send(order)
+        self.followers.send(protocol.Ordered(order))
+
+    def reported(self, rank: int, report: Report) -> None:
+        self.watchdog.heard(rank, report, self.clock())
+        match report:
+            case Beat():
+                pass
+            case StorePut() if report.link == WORKER_GROUPS:
+                self._to_ranks(report)
+            case Loaded():
+                self.loaded[rank] = report
+            case Notice(text):
+                log.warning("rank %d: %s", rank, text)
+            case Failed():
+                self.judge()
+            case _ if self.decider:
+                self.decider.reported(rank, report)
+
+    def lost(self, rank: int, error: str, last_words: str) -> None:
+        self.watchdog.lost(rank, "exit", error, last_words)
+        self.judge()
+
+    def tick(self, now: float) -> None:
+        if self.ended:
+            return
+        self.followers.tick(now)
+        self.judge()
+        if now - self._told_at >= protocol.PING_INTERVAL_S:
+            self._tell_followers()
+        if self.decider:
+            engine = self.decider.engine
+            with self.decider.turn():
+                engine.tick(now)
+            if engine.stopped and (not self.open_requests or now >= engine.drain_deadline):
+                self.enter("stopped")
+
+    def _tell_followers(self) -> None:
+        self._told_at = self.clock()
+        if self.followers:
+            self.followers.send(protocol.Status(self.heartbeat().model_dump_json()))
+
+    # Ending
+
+    def judge(self) -> None:
+        plans_sent = self.decider.engine.plans_sent if self.decider else 0
+        if not self.ended and (cause := self.watchdog.verdict(plans_sent, self.clock())):
+            self.fail(cause)
+
+    def fail(self, cause: Cause) -> None:
+        if self.ended:
+            return
+        self.incident = self.incident_of(cause)
+        self.enter("failed")
+        self._tell_followers()
+        if self.decider:
+            self.decider.engine.fail(self.incident, self.clock())
+
+    def drain(self) -> None:
+        if self.decider is None:
+            self.enter("stopped")
+        elif self.state == "ready":
+            log.info("draining, for at most %g s", self.settings.drain_timeout)
+            self.decider.engine.drain(self.clock())
+            self.enter("draining")
+            self._tell_followers()
+
+    async def wind_down(self) -> None:
+        if self.incident:
+            await asyncio.sleep(CONSEQUENCES_S)
+            consequences = self.watchdog.consequences()
+            self.incident = self.incident.model_copy(update={"consequences": consequences})
+        self._tell_followers()
+        self.followers.close()
+
+    # Accounts
+
+    def rank_statuses(self) -> tuple[RankStatus, ...]:
+        return self.watchdog.statuses()
+
+    def age(self) -> float:
+        return self.clock() - self.watchdog.oldest_report()
+
+    def reason(self) -> str:
+        if self.incident:
+            return str(self.incident.cause)
+        if self.state != "starting":
+            return ""
+        return waiting_for(self.rank_statuses()) if self.model else "opening the model"
+
+    def heartbeat(self) -> Heartbeat:
+        engine = self.decider.engine if self.decider else None
+        return Heartbeat(
+            worker=self.identity,
+            node_rank=0,
+            node_url=self.url,
+            sequence=next(self.sequence),
+            state=self.state,
+            reason=self.reason(),
+            ranks=self.rank_statuses(),
+            links=engine.links() if engine else (),
+            load=engine.load() if engine else Load(),
+            cache_epoch=engine.cache_epoch if engine else 0,
+            incident=self.incident,
+        )

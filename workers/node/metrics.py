@@ -1,0 +1,136 @@
+"""A node's Prometheus metrics. An error in here is logged, and costs no request."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from bootstrap.records import LinkState, NodeState
+from workers.engine.engine import Engine
+from workers.engine.sequence import Sequence
+from workers.node.leader import Leader
+from workers.node.node import Node
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_OUTCOMES = (
+    *("finished", "cancelled", "aborted", "overloaded", "draining", "not_ready", "request_timeout"),
+    *("worker_crashed", "link_broken", "peer_left", "room_expired", "other"),
+)
+"""A peer's error code is outside input, so the label takes only these."""
+
+
+def _harmless(method: Callable[P, None]) -> Callable[P, None]:
+    @functools.wraps(method)
+    def guarded(*arguments: P.args, **options: P.kwargs) -> None:
+        try:
+            method(*arguments, **options)
+        except Exception:
+            log.exception("could not update the metrics")
+
+    return guarded
+
+
+class Metrics(Collector):
+    """Whatever the engine counts already is read at the scrape, and costs nothing before."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.registry = registry = CollectorRegistry(auto_describe=False)
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self._requests = Counter(
+            "pdgate_engine_requests",
+            "Sequences, by how they ended.",
+            ["outcome"],
+            registry=registry,
+        )
+        for outcome in _OUTCOMES:
+            self._requests.labels(outcome)
+        seconds = functools.partial(Histogram, buckets=_SECONDS, registry=registry)
+        self._queued = seconds("pdgate_engine_queue_seconds", "From arrival to holding pages.")
+        self._handoff = seconds(
+            "pdgate_kv_handoff_seconds", "At a prefill, from the first token to the commit."
+        )
+
+    @_harmless
+    def refused(self, code: str) -> None:
+        self._requests.labels(code if code in _OUTCOMES else "other").inc()
+
+    @_harmless
+    def ended(self, sequence: Sequence, outcome: str, now: float) -> None:
+        self._requests.labels(outcome if outcome in _OUTCOMES else "other").inc()
+        if sequence.admitted_at is not None:
+            self._queued.observe(sequence.admitted_at - sequence.arrived_at)
+        if sequence.sampled_at is not None and outcome == "finished":
+            self._handoff.observe(now - sequence.sampled_at)
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            yield from _of_node(self._node)
+            if isinstance(node := self._node, Leader) and node.decider and node.model:
+                yield from _of_engine(node.decider.engine)
+                yield from _of_handoff(
+                    node.decider.engine, node.model.head_bytes(node.loaded[0].dtype)
+                )
+        except Exception:
+            log.exception("could not collect the metrics")
+
+
+def _by(label: str, name: str, text: str, values: dict[str, int]) -> Metric:
+    family = GaugeMetricFamily(name, text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _of_node(node: Node) -> Iterator[Metric]:
+    states = {state: int(state == node.state) for state in get_args(NodeState)}
+    yield _by("state", "pdgate_node_state", "1 for the state that this node is in.", states)
+    own = node.settings.ranks_of(node.settings.node_rank)
+    ready = {rank.rank for rank in node.rank_statuses() if rank.state == "ready"}
+    ranks = {str(rank): int(rank in ready) for rank in own}
+    yield _by("rank", "pdgate_node_rank_ready", "1 for each ready rank of this node.", ranks)
+
+
+def _of_engine(engine: Engine) -> Iterator[Metric]:
+    load, pool, counts = engine.load(), engine.scheduler.pool, engine.scheduler.counts
+    for name, value, text in (
+        ("kv_pages", pool.size, "Pages in the KV pool."),
+        ("kv_pages_in_use", pool.in_use, "Pages held by requests."),
+        ("kv_pages_cached", pool.cached, "Pages in the prefix cache, held or not."),
+        ("engine_running", load.running, "Sequences that hold pages."),
+        ("engine_waiting", load.waiting, "Sequences that hold none."),
+    ):
+        yield GaugeMetricFamily(f"pdgate_{name}", text, value)
+    for name, value, text in (
+        ("plans", engine.plans_sent, "Plans sent to the ranks."),
+        ("prefill_tokens", counts["prefill_tokens"], "Prompt tokens computed here."),
+        ("cached_tokens", counts["cached_tokens"], "Prompt tokens found in the prefix cache."),
+        ("generated_tokens", counts["generated_tokens"], "Tokens sampled here."),
+        ("preemptions", counts["preemptions"], "Sequences that had to give up their pages."),
+    ):
+        yield CounterMetricFamily(f"pdgate_engine_{name}", text, value)
+
+
+def _of_handoff(engine: Engine, head_bytes: int) -> Iterator[Metric]:
+    counts = engine.end.counts if engine.end else {}
+    for name, value, text in (
+        ("handoff_bytes", counts.get("handoff_heads", 0) * head_bytes, "KV sent or received."),
+        ("handoff_tokens", counts.get("handoff_tokens", 0), "Tokens whose KV was moved."),
+        ("handoffs", counts.get("handoffs", 0), "Rooms committed."),
+        ("links_built", counts.get("links_built", 0), "Links that came up."),
+        ("links_broken", counts.get("links_broken", 0), "Links that ended after a greeting."),
+    ):
+        yield CounterMetricFamily(f"pdgate_kv_{name}", text, value)
+    rooms = len(engine.end.rooms.open) if engine.end else 0
+    yield GaugeMetricFamily("pdgate_kv_rooms", "Open rooms.", rooms)
+    links = engine.end.states() if engine.end else []
+    states = {state: links.count(state) for state in get_args(LinkState)}
+    yield _by("state", "pdgate_kv_links", "Links, by state. Only a decode has broken ones.", states)

@@ -1,0 +1,132 @@
+"""The model as a node sees it, and what follows from it: rank set-up and the pool's size."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pdcore import VERSION
+from pdcore.errors import FatalError
+from workers.api.text import Text, load_text
+from workers.checkpoint import Checkpoint, open_checkpoint
+from workers.handoff import protocol
+from workers.handoff.layout import Layout
+from workers.messages import Loaded, Setup
+from workers.settings import WorkerSettings
+
+T = TypeVar("T")
+CHUNK_TOKENS = {"cpu": 512, "cuda": 2048}
+CPU_POOL_TOKENS = 16384
+"""A CPU's memory is shared with other workers, so the pool does not take all that is free."""
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class Model:
+    settings: WorkerSettings
+    checkpoint: Checkpoint
+    text: Text
+    layout: Layout
+    max_model_len: int
+
+    @classmethod
+    async def open(cls, settings: WorkerSettings) -> "Model":
+        """Raises FatalError."""
+        return await _in_background(lambda: cls._open(settings))
+
+    @classmethod
+    def _open(cls, settings: WorkerSettings) -> "Model":
+        checkpoint = open_checkpoint(settings.model_path)
+        config = checkpoint.config
+        try:
+            layout = Layout(
+                config.layers, config.heads, config.kv_heads, settings.tp_size, settings.pp_size
+            )
+        except ValueError as error:
+            raise FatalError(str(error)) from None
+        length = settings.context_length or config.max_positions
+        if length > config.max_positions:
+            raise FatalError(
+                f"--context-length {length} is over the model's {config.max_positions}"
+            )
+        text = load_text(checkpoint.folder, config.vocab_size)
+        return cls(settings, checkpoint, text, layout, length)
+
+    def terms(self) -> dict[str, str]:
+        """What every node of a worker must agree on. For other flags the leader's count."""
+        settings = self.settings
+        flags = ("disaggregation_mode", "tp_size", "pp_size", "nnodes", "dtype", "page_size")
+        return {
+            "the pdgate version": VERSION,
+            "the model's fingerprint": self.checkpoint.fingerprint,
+        } | {"--" + name.replace("_", "-"): str(getattr(settings, name)) for name in flags}
+
+    def setup(self) -> Setup:
+        """For rank 0. Each node fills in what differs for its own ranks."""
+        settings = self.settings
+        chunk = self.chunk_tokens("cpu" if settings.device == "cpu" else "cuda")
+        return Setup(
+            model_dir="",
+            config=self.checkpoint.config,
+            shard=self.layout.shard(0),
+            tp_size=settings.tp_size,
+            pp_size=settings.pp_size,
+            device=settings.device,
+            device_index=0,
+            dtype=settings.dtype,
+            threads=1,
+            host="",
+            page_size=settings.page_size,
+            max_model_len=self.max_model_len,
+            max_batch_tokens=chunk + settings.max_running_requests,
+            max_batch_size=settings.max_running_requests,
+            memory_fraction=settings.mem_fraction_static,
+            max_links=0 if settings.role == "both" else settings.max_links,
+            piece_tokens=settings.handoff_piece_tokens,
+            timeout=settings.dist_timeout,
+        )
+
+    def chunk_tokens(self, device: str) -> int:
+        return self.settings.chunked_prefill_size or CHUNK_TOKENS[device]
+
+    def kv_format(self, loaded: Sequence[Loaded]) -> str:
+        """Raises FatalError if ranks differ, as `auto` lets them on unlike machines."""
+        kinds = [f"{rank.backend} {rank.dtype}" for rank in loaded]
+        if odd := next((rank for rank, kind in enumerate(kinds) if kind != kinds[0]), 0):
+            difference = f"rank 0 runs {kinds[0]} and rank {odd} runs {kinds[odd]}"
+            raise FatalError(f"{difference}: set --device and --dtype")
+        return f"link-{protocol.VERSION} {kinds[0]} model-{self.checkpoint.fingerprint}"
+
+    def head_bytes(self, dtype: str) -> int:
+        """The key and the value of one token, in one head of one layer."""
+        return 2 * self.checkpoint.config.head_dim * _DTYPE_BYTES[dtype]
+
+    def pool_pages(self, loaded: Sequence[Loaded]) -> int:
+        """Raises FatalError if not one page fits."""
+        settings, on_cpu = self.settings, loaded[0].device == "cpu"
+        sharing = settings.ranks_per_node if on_cpu else 1
+        fits = min(rank.spare_bytes // (rank.token_bytes * sharing) for rank in loaded)
+        default = max(CPU_POOL_TOKENS, self.max_model_len) if on_cpu else fits
+        if pages := min(fits, settings.max_total_tokens or default) // settings.page_size:
+            return pages
+        raise FatalError(
+            "no memory is left for the KV pool: raise --mem-fraction-static or --tp-size, "
+            "or lower --max-links or --handoff-piece-tokens"
+        )
+
+
+async def _in_background(work: Callable[[], T]) -> T:
+    """On a daemon thread, so that a download cannot hold up an exit."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, name="open the model", daemon=True).start()
+    return await asyncio.wrap_future(result)

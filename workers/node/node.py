@@ -1,0 +1,149 @@
+"""What a leader and a follower share: ranks, heartbeats, health, and one way to end."""
+
+import asyncio
+import itertools
+import logging
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+from bootstrap.client import Heartbeats
+from bootstrap.records import Heartbeat, NodeState, RankStatus
+from pdcore.addresses import Endpoint
+from pdcore.errors import ApiError, Cause, FatalError, Incident, describe
+from pdcore.tasks import AwakeClock, Tasks
+from workers.messages import Report
+from workers.node.hosts import advertised_host, rank_host
+from workers.node.ranks import LocalRanks
+from workers.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.1
+
+
+class Node(ABC):
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
+        host = advertised_host(settings)
+        self.url = Endpoint(host, settings.port, "https" if settings.ssl_certfile else "http").url
+        self.rank_host = rank_host(settings, host)
+        self.clock = AwakeClock()
+        self.tasks = Tasks(on_error=self.crashed)
+        self.ranks = LocalRanks(settings, self, self.tasks)
+        self.heartbeats = Heartbeats(
+            settings.registry, settings.cluster_token, self.heartbeat, self.drain
+        )
+        self.state: NodeState = "starting"
+        self.incident: Incident | None = None
+        self.sequence: Iterator[int] = itertools.count(1)
+        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Raises FatalError."""
+
+    @abstractmethod
+    def tick(self, now: float) -> None: ...
+
+    @abstractmethod
+    def reported(self, rank: int, report: Report) -> None: ...
+
+    @abstractmethod
+    def lost(self, rank: int, error: str, last_words: str) -> None: ...
+
+    @abstractmethod
+    def heartbeat(self) -> Heartbeat | None: ...
+
+    @abstractmethod
+    def rank_statuses(self) -> tuple[RankStatus, ...]: ...
+
+    @abstractmethod
+    def reason(self) -> str:
+        """Why it is not ready."""
+
+    @abstractmethod
+    def age(self) -> float:
+        """Seconds since the oldest of the signs of life on which its health rests."""
+
+    @abstractmethod
+    def drain(self) -> None: ...
+
+    @abstractmethod
+    def fail(self, cause: Cause) -> None: ...
+
+    @abstractmethod
+    async def wind_down(self) -> None:
+        """What must happen between the end and the killing of the ranks."""
+
+    async def run(self) -> None:
+        """Until it has drained or failed. Raises FatalError if it cannot start."""
+        async with self.heartbeats, self.tasks:
+            try:
+                await self.ranks.start()
+                starting = self.tasks.start(self._start(), "start")
+                self.tasks.start(self._keep_ticking(), "tick")
+                await self._ended
+                starting.cancel()
+                await self.wind_down()
+            finally:
+                await self.ranks.end()
+                await self.heartbeats.flush()
+
+    async def _start(self) -> None:
+        try:
+            await self.start()
+        except FatalError as error:
+            self.refuse(error)
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            self.tick(self.clock())
+            await asyncio.sleep(TICK_S)
+
+    @property
+    def ended(self) -> bool:
+        return self._ended.done()
+
+    def enter(self, state: NodeState) -> None:
+        """`stopped` and `failed` are for good."""
+        if self.ended or state == self.state:
+            return
+        self.state = state
+        self.heartbeats.wake()
+        if state in ("stopped", "failed"):
+            self._ended.set_result(None)
+
+    def refuse(self, error: FatalError) -> None:
+        """End for a reason that the operator must put right, which the registry is told too."""
+        if not self.ended:
+            self.incident = self.incident_of(self.own_cause(str(error), "start-up"))
+            self.state = "failed"
+            self._ended.set_exception(error)
+
+    def crashed(self, error: BaseException) -> None:
+        """A fault in this process's own code. To go on would be to look alive and not be."""
+        words = "".join(traceback.format_exception(error))
+        self.fail(self.own_cause(describe(error), "the node process", words))
+
+    def own_cause(self, error: str, phase: str, last_words: str = "") -> Cause:
+        return Cause(
+            kind="exception",
+            node_rank=self.settings.node_rank,
+            phase=phase,
+            error=error[:2000],
+            last_words=last_words[-4000:],
+        )
+
+    def incident_of(self, cause: Cause) -> Incident:
+        beat = self.heartbeat()
+        worker, boot_id = (beat.worker.url, beat.worker.boot_id) if beat else (self.url, "")
+        return Incident(worker=worker, boot_id=boot_id, at=time.time(), cause=cause)
+
+    def require(self, *states: NodeState) -> None:
+        """Raises ApiError (503) with the reason, unless the node is in one of `states`."""
+        if self.state not in states:
+            code = "draining" if self.state in ("draining", "stopped") else "not_ready"
+            message = f"{self.url} is {self.state}" + (self.reason() and f": {self.reason()}")
+            raise ApiError(503, code, message, incident=self.incident)

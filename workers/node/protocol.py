@@ -1,0 +1,80 @@
+"""The messages between a worker's leader and its followers, as MessagePack on a WebSocket."""
+
+from typing import Annotated
+
+import msgspec
+
+from workers.messages import Order, Report, Setup
+
+VERSION = 1
+PING_INTERVAL_S = 0.5
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+# From a follower
+
+
+class Join(Message, frozen=True):
+    node_rank: int
+    url: Annotated[str, msgspec.Meta(max_length=500)]
+    terms: dict[str, str]
+    pids: list[int]
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+class Reported(Message, frozen=True):
+    rank: int
+    report: Report
+
+
+class Lost(Message, frozen=True):
+    rank: int
+    error: str
+    last_words: str
+
+
+class Drain(Message, frozen=True):
+    pass
+
+
+class Quit(Message, frozen=True):
+    """The follower gives up. A leader that was frozen reads this later, and does not blame it."""
+
+    cause: str
+    """A `Cause` in JSON."""
+
+
+# From the leader
+
+
+class Refuse(Message, frozen=True):
+    reason: str
+
+
+class Status(Message, frozen=True):
+    heartbeat: str
+    """The leader's `Heartbeat` in JSON."""
+
+
+class Start(Message, frozen=True):
+    """Every node has joined. From here on, the loss of one ends them all."""
+
+    setup: Setup
+
+
+class Ordered(Message, frozen=True):
+    order: Order
+
+
+FromFollower = Join | Ping | Reported | Lost | Drain | Quit
+FromLeader = Refuse | Status | Start | Ordered
+
+encode = msgspec.msgpack.encode
+from_follower: msgspec.msgpack.Decoder[FromFollower] = msgspec.msgpack.Decoder(FromFollower)
+from_leader: msgspec.msgpack.Decoder[FromLeader] = msgspec.msgpack.Decoder(FromLeader)
