@@ -8,9 +8,9 @@ from bootstrap.specs import WorkerSpec
 
 Verdict = Literal[
     "healthy",
-    "busy",  # the check was slow, but the engine shows life
+    "busy",  # it holds work and shows life, but has not proved that it can finish any
     "unready",  # it answers, and says that it wants no work: starting up or shutting down
-    "failing",  # it answers with an error
+    "failing",  # it answers, but its check fails
     "silent",  # no answer in time, or no way there
     "refused",  # nothing listens there
     "follower",  # a third-party health stub
@@ -21,19 +21,20 @@ Verdict = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Probe:
+    """Every probe that `Table.tick` returns must be answered by `Table.report`."""
+
     worker_id: str
     spec: WorkerSpec
     started: float
     timeout: float
     native: bool = False
+    """A live native worker is there, so it may be shown the cluster token unasked."""
+    drain: bool = False
+    """Tell the native worker to drain first."""
     known: Worker | None = None
     """What a third-party engine said that it is; None to ask it."""
     refresh: bool = False
     """Ask it again if it is healthy, since it may have changed its role or model."""
-    troubled: bool = False
-    """The last check was slow or failed."""
-    work_done: float | None = None
-    """The engine's own count of its work at the last slow check."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,5 @@ class Finding:
     """From a native node, which needs no other verdict."""
     described: Worker | None = None
     load: Load | None = None
-    start_time: str = ""
-    """When the engine's process started, if it says."""
     work_done: float | None = None
+    """Some figure of the engine's that changes whenever it computes."""

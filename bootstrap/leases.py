@@ -8,8 +8,9 @@ LEASE_S = 2.0
 """A leader that is silent for this long is suspect, and is probed."""
 PROBE_S = 2.5
 """If it does not answer within this, it is dead."""
-POLL_S = 1.0
+POLL_S = 0.5
 """How often a worker that sends no heartbeats is asked for one."""
+_TIMER_SLACK_S = 0.05
 
 
 def all_ranks(tp_size: int, pp_size: int, nnodes: int) -> tuple[RankStatus, ...]:
@@ -124,59 +125,80 @@ class Lease:
         """The worker by its own account."""
         self.heard = now
         self.pushed = False
-        """Whether it has sent this registry a heartbeat, rather than been asked for one."""
+        """Whether its heartbeats are reaching us, so that it need not be asked for them."""
         self.ended = False
         """It has said that it stopped or failed, and nothing undoes that."""
         self.lost: Incident | None = None
         """Why a probe found it dead. Hearing from it again undoes that."""
         self._sequences: dict[int, int] = {}
+        self._leader_has_blamed = False
+
+    @classmethod
+    def assumed(cls, worker: Worker, heard: float) -> "Lease":
+        """Go on from a registry's record."""
+        if worker.state == "suspect":
+            worker = worker.model_copy(update={"state": "ready", "reason": "", "unheard": False})
+        lease = cls(worker, heard)
+        if worker.state == "dead":
+            lease.ended, lease.lost = not worker.unheard, worker.incident
+        return lease
+
+    @property
+    def alive(self) -> bool:
+        return not (self.ended or self.lost)
 
     def renew(self, beat: Heartbeat, now: float, *, pushed: bool) -> None:
-        newer = beat.sequence > self._sequences.get(beat.node_rank, -1)
-        if pushed and not newer:
-            return
-        self.pushed |= pushed
-        if self.ended:
-            self._add_to_incident(beat.incident)
+        last = self._sequences.get(beat.node_rank, -1)
+        if beat.state == "failed":  # final, so it counts in whatever order it arrives
+            self._note_node(beat)
+            self.fail(beat.incident, beat.reason, by_leader=beat.node_rank == 0)
+        if self.ended or (pushed and beat.sequence <= last):
             return
         if beat.node_rank == 0:
+            self.pushed = pushed or (self.pushed and not self.expired(now))
             self.heard, self.lost = now, None
-        if newer or (not pushed and beat.sequence == self._sequences[beat.node_rank]):
-            self._sequences[beat.node_rank] = beat.sequence
-            self._take(beat)
+        if beat.sequence < last:
+            return
+        self._sequences[beat.node_rank] = beat.sequence
+        self._note_node(beat)
+        if beat.node_rank == 0:
+            self.told = worker_of(beat, self.told.id, self.told.nodes)
+            self.ended = beat.state == "stopped"
 
-    def _take(self, beat: Heartbeat) -> None:
+    def _note_node(self, beat: Heartbeat) -> None:
         nodes = self.told.nodes
-        if not any(node.node_rank == beat.node_rank for node in nodes):
+        if all(node.node_rank != beat.node_rank for node in nodes):
             node = Node(node_rank=beat.node_rank, url=beat.node_url)
             nodes = tuple(sorted([*nodes, node], key=lambda node: node.node_rank))
-        if beat.node_rank == 0:
-            self.told = worker_of(beat, self.told.id, nodes)
-            self.ended = beat.state == "stopped"
-        elif nodes is not self.told.nodes:
             self.told = self.told.model_copy(update={"nodes": nodes})
-        if beat.state == "failed":
-            self.ended = True
-            state, reason = _state(beat, ())
-            self.told = self.told.model_copy(update={"state": state, "reason": reason})
-            if beat.incident:
-                self.told = ended_by(self.told, beat.incident)
 
-    def _add_to_incident(self, incident: Incident | None) -> None:
-        """The first cause stands; a later account can only add what followed from it."""
-        first = self.told.incident
-        if incident and (
-            first is None
-            or (
-                incident.cause == first.cause
-                and len(incident.consequences) > len(first.consequences)
-            )
-        ):
-            self.told = ended_by(self.told, incident)
+    def fail(self, incident: Incident | None, reason: str = "", *, by_leader: bool) -> None:
+        """The leader's first cause stands, as it is the one that clients are given.
 
-    def miss(self, finding: Finding, started: float, wall: float) -> None:
-        """A probe failed. It counts unless the leader has been heard since it began."""
-        if self.ended or self.lost or self.heard > started:
+        A follower's will do until then. A later account can only add what followed.
+        """
+        first, self.ended = self.told.incident, True
+        if incident is None:
+            if first is None:
+                dead = {"state": "dead", "reason": reason or "failed"}
+                self.told = self.told.model_copy(update=dead)
+            return
+        overrules = first is None or (by_leader and not self._leader_has_blamed)
+        adds = (
+            first is not None
+            and incident.cause == first.cause
+            and len(incident.consequences) > len(first.consequences)
+        )
+        self._leader_has_blamed |= by_leader
+        if overrules or adds:
+            cleared = tuple(_unless_failed(rank) for rank in self.told.ranks)
+            self.told = ended_by(self.told.model_copy(update={"ranks": cleared}), incident)
+
+    def miss(self, finding: Finding, started: float, now: float, wall: float) -> None:
+        """A probe failed. A refusal is a death at once, and anything else after long silence."""
+        if not self.alive or self.heard > started:
+            return
+        if finding.verdict != "refused" and self.patience(now) > _TIMER_SLACK_S:
             return
         if self.told.state == "draining" and finding.verdict == "refused":
             self.ended = True  # it left as planned, and its last heartbeat did not reach us
@@ -186,18 +208,23 @@ class Lease:
         self.lost = Incident(worker=self.told.url, boot_id=self.told.boot_id, at=wall, cause=cause)
 
     def expired(self, now: float) -> bool:
-        return now - self.heard >= LEASE_S
+        return now >= self.heard + LEASE_S
 
-    def probe_timeout(self, now: float) -> float:
-        """However early a probe starts, only a whole lease and more of silence is a death."""
-        return PROBE_S + max(0.0, self.heard + LEASE_S - now)
+    def patience(self, now: float) -> float:
+        """How much longer it may stay silent."""
+        return self.heard + LEASE_S + PROBE_S - now
 
     def worker(self, now: float) -> Worker:
         if self.ended:
             return self.told
         if self.lost:
             return ended_by(self.told, self.lost, unheard=True)
-        if self.told.state == "ready" and self.expired(now):
+        if self.pushed and self.told.state == "ready" and self.expired(now):
             doubt = {"state": "suspect", "reason": "its heartbeat is late", "unheard": True}
             return self.told.model_copy(update=doubt)
         return self.told
+
+
+def _unless_failed(rank: RankStatus) -> RankStatus:
+    """Only the first cause is marked, so that no rank is blamed for what another did to it."""
+    return rank.model_copy(update={"state": "ready"}) if rank.state == "failed" else rank

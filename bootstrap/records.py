@@ -117,6 +117,8 @@ class Heartbeat(Record):
 
 class HeartbeatReply(Record):
     drain: bool = False
+    interval: float = HEARTBEAT_INTERVAL_S
+    """When to send the next one, if nothing happens. A registry of many nodes asks for fewer."""
 
 
 class Node(Record):
@@ -137,7 +139,7 @@ class Worker(Record):
     dialect: Dialect | None = None
     """None until it is detected; a ready worker has one."""
     boot_id: str = ""
-    """Changes when the worker restarts, as far as its engine lets us tell."""
+    """Changes when the worker restarts. Empty if its engine does not let us tell."""
     bootstrap_port: int | None = None
     kv_format: str = ""
     """A prefill and a decode of one model and dialect pair unless both have one and they differ."""
@@ -149,6 +151,8 @@ class Worker(Record):
     max_model_len: int = 0
     nodes: tuple[Node, ...] = ()
     """The nodes whose address is known."""
+    node_rank: int | None = 0
+    """Not 0 for a follower that was listed as if it were a worker; None if its rank is unknown."""
     leader: str = ""
     """A follower's leader, by id, where that is known."""
     ranks: tuple[RankStatus, ...] = ()
@@ -179,3 +183,7 @@ class Changes(Record):
     """`workers` is everything, and whatever it leaves out is gone."""
     workers: tuple[Worker, ...]
     removed: tuple[str, ...] = ()
+    incidents: tuple[Incident, ...] | None = None
+    """All that the registry remembers, or None if they have not changed."""
+    keys: dict[str, str] = Field(default={}, repr=False)
+    """Engines' keys by worker id, for a router that may have them."""

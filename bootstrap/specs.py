@@ -1,6 +1,7 @@
 """A worker as someone lists it: in a flag, in `POST /workers` or as a pod."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
@@ -90,3 +91,14 @@ class WorkerSpec(Record):
         """As JSON with its key, for the state file and for other registries."""
         key = {"api_key": self.api_key.get_secret_value()} if self.api_key else {}
         return self.model_dump(mode="json", exclude_defaults=True) | key
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """A spec, and what its source knows that a probe cannot see."""
+
+    spec: WorkerSpec
+    hold: Literal["starting", "draining"] | None = None
+    """Keeps traffic from the worker, however healthy it looks."""
+    reason: str = ""
+    missing_nodes: tuple[int, ...] = ()
