@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: run test lint test-gpu
 
 run: $(VENV)/.worker
-	$(BIN)/pdgate up $(ARGS)
+	PDGATE_PARENT_PID=$$PPID exec $(BIN)/pdgate up $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)

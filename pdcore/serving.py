@@ -82,7 +82,7 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
             (host, port), family=family, backlog=4096, dualstack_ipv6=host == "::"
         )
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else str(error)
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
         address = join_host_port(host, port)
         raise FatalError(f"cannot listen on {address}: {reason} (check --host, {flag})") from None
 

@@ -33,6 +33,10 @@ COMMANDS = {
     "router": Command("run the router", "router.main", "RouterSettings"),
     "bootstrap": Command("run a standalone registry", "bootstrap.main", "RegistrySettings"),
     "worker": Command("run one node of a worker", "workers.main", "WorkerSettings"),
+    "status": Command(
+        "show workers, ranks, links and incidents", "pdgate.status", "StatusSettings"
+    ),
+    "bench": Command("load an OpenAI-compatible server", "pdgate.bench", "BenchSettings"),
 }
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from pdcore.serving import raise_file_limit
+from tests.support.cluster import Cluster
 from tests.support.processes import Services
 
 raise_file_limit()
@@ -9,4 +10,10 @@ raise_file_limit()
 @pytest.fixture
 def services(tmp_path):
     with Services(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path) as started:
         yield started

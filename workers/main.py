@@ -2,33 +2,22 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import logging
 import socket
 import ssl
 
 from pdcore.addresses import Endpoint, is_wildcard
-from pdcore.errors import FatalError
 from pdcore.serving import listen, server_tls, serving, stop_signal
+from workers.extra import require_worker_extra
 from workers.settings import WorkerSettings
 
-__all__ = ["WorkerSettings", "require_extra", "run"]
+__all__ = ["WorkerSettings", "run"]
 
 log = logging.getLogger(__name__)
 
-_EXTRA = ("torch", "safetensors", "tokenizers", "huggingface_hub", "jinja2", "numpy")
-
-
-def require_extra() -> None:
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        raise FatalError(
-            f"a worker needs {', '.join(missing)}: install the `worker` extra, "
-            "with pip install '.[worker]' in pdgate's folder"
-        )
-
 
 async def run(settings: WorkerSettings) -> int:
-    require_extra()
+    require_worker_extra()
     from workers.node.app import follower_app, leader_apps
     from workers.node.follower import Follower
     from workers.node.leader import Leader

@@ -58,8 +58,8 @@ class Wire:
                 async with asyncio.timeout(timeout):
                     socket = await session.ws_connect(url, max_msg_size=MAX_MESSAGE_BYTES)
             except aiohttp.WSServerHandshakeError as error:
-                refusal = (error.headers or {}).get(_REFUSAL, "that is not a pdgate worker's port")
-                return f"refused with {error.status}: {refusal[:500]}"
+                refusal = error.headers.get(_REFUSAL, "")[:500] if error.headers else ""
+                return f"refused with {error.status}: {refusal or 'not a pdgate port of that kind'}"
             except TimeoutError:
                 return f"no answer within {timeout:g} s"
             except (aiohttp.ClientError, OSError) as error:
