@@ -140,6 +140,25 @@ class Ranks(contextlib.AbstractContextManager):
         self._inbox(rank, None).put("the rank's process has ended")
 
 
+class Local:
+    """A worker of one rank, in the test's own process."""
+
+    def __init__(self, model, pages=128, **changes):
+        from workers.rank.executor import Executor
+        from workers.rank.mailboxes import Mailboxes
+        from workers.rank.node import Progress
+
+        self.reports = []
+        setup = make_setup(model, **changes)
+        self.executor = Executor(setup, self.reports.append, Mailboxes(), Progress())
+        self.loaded = self.executor.measure()
+        self.executor.allocate(pages)
+        self.runner = self.executor.runner
+
+    def forward(self, chunks):
+        return self.executor.run(m.Plan(1, [m.Forward(chunks)])).outcomes
+
+
 class Link:
     """Between two workers' ranks, under one number at both ends."""
 

@@ -1,11 +1,15 @@
 """Where a rank computes. This is the CPU; `cuda/device.py` changes what differs on a GPU."""
 
 import contextlib
+import ctypes
+import math
 import os
+import platform
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -14,6 +18,9 @@ from workers.messages import Setup
 from workers.rank.channel import Channel, Group
 from workers.rank.gloo import GlooChannel, gloo_group
 from workers.rank.store import RelayStore
+
+_CACHE_LINE = 64
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Device:
@@ -29,6 +36,12 @@ class Device:
         # Without instructions for it, bfloat16 is slower than float32 as well as coarser.
         native = torch.cpu._is_avx512_bf16_supported()
         return "bfloat16" if native and self.setup.config.dtype == "bfloat16" else "float32"
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A large buffer. numpy asks the kernel for huge pages, and torch does not."""
+        memory = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, dtype=np.uint8)
+        aligned = memory[-memory.ctypes.data % _CACHE_LINE :][: len(memory) - _CACHE_LINE]
+        return torch.from_numpy(aligned).view(dtype).view(shape)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """The array as a tensor, which may be read from the next `flush` to the plan's end."""
@@ -54,6 +67,14 @@ class Device:
     def spare_bytes(self) -> int:
         """What is left for KV: the pool and the links' staging buffers."""
         return int(_available_memory() * self.setup.memory_fraction)
+
+
+def keep_freed_memory() -> None:
+    """Else glibc returns each layer's activations to the kernel, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _available_memory() -> int:

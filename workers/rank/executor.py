@@ -22,7 +22,7 @@ from workers.messages import (
     Setup,
     Transfer,
 )
-from workers.rank.device import Device
+from workers.rank.device import Device, keep_freed_memory
 from workers.rank.groups import Groups
 from workers.rank.link import Link
 from workers.rank.mailboxes import Mailboxes
@@ -39,6 +39,7 @@ class Executor:
         self._mailboxes, self._progress = mailboxes, progress
         self._links: dict[int, Link] = {}
         torch.set_num_threads(setup.threads)
+        keep_freed_memory()
         with _out_of_memory("for the model: raise --tp-size or --pp-size, or lower --dtype"):
             self._device = Device(setup)
             # Groups first: loading takes one rank much longer than another.

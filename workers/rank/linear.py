@@ -1,12 +1,71 @@
-"""A matrix product, with its weights in the form that is fastest on the device."""
+"""A matrix product, with its weights in the form that is fastest on the device.
 
+On an x86 CPU, `F.linear` repacks the weights for every product, which costs more than a small
+batch's arithmetic. The operators that take packed weights are private to torch, so each is tried
+once against `F.linear`, and passed over if it is missing or disagrees.
+"""
+
+import functools
+import platform
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 Linear = Callable[[Tensor], Tensor]
+Form = Callable[[Tensor, Tensor | None], Linear]
+
+_SMALLEST_PACKED = 2**16
+"""In elements. Below that, calling a packed product costs more than it saves."""
+_TYPICAL_ROWS = 64
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
+    return best_form(weight)(weight, bias)
+
+
+def best_form(weight: Tensor) -> Form:
+    on_x86 = weight.is_cpu and platform.machine() in ("x86_64", "AMD64")
+    if not on_x86 or weight.numel() < _SMALLEST_PACKED:
+        return plain
+    if weight.dtype == torch.float32 and _fits_half(weight) and _works(halved, weight.dtype):
+        return halved
+    return packed if _works(packed, weight.dtype) else plain
+
+
+def plain(weight: Tensor, bias: Tensor | None) -> Linear:
     return lambda x: F.linear(x, weight, bias)
+
+
+def packed(weight: Tensor, bias: Tensor | None) -> Linear:
+    """For oneDNN."""
+    blocks = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, blocks, bias, "none", [], "")
+
+
+def halved(weight: Tensor, bias: Tensor | None) -> Linear:
+    """For FBGEMM: weights held in 16 bits, and widened for arithmetic that is all float32.
+
+    Decoding is bound by reading the weights, so this doubles its speed.
+    """
+    blocks = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    product = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: product(x, blocks)
+
+
+def _fits_half(weight: Tensor) -> bool:
+    """Whether float16 loses less than a float32's own rounding, as for any 16-bit checkpoint."""
+    lost = weight.half().float().sub_(weight)
+    return bool(lost.norm() <= weight.norm() * 2.0**-24)
+
+
+@functools.cache
+def _works(form: Form, dtype: torch.dtype) -> bool:
+    values = (torch.arange(64 * 64) % 7 - 3).view(64, 64).to(dtype)
+    weight, bias, x = values, values[1].clone(), values[2:5].sign()
+    try:
+        return torch.equal(form(weight, bias)(x), F.linear(x, weight, bias))
+    except (AttributeError, RuntimeError):
+        return False

@@ -17,7 +17,7 @@ def slots_of(pages: list[int], tokens: Span, page_size: int) -> NDArray[np.int64
 
 
 class Pool:
-    """Slots start out as garbage, and attention never reads one that its sequence hasn't written."""
+    """Slots start out as garbage, and attention reads only those that its sequence has written."""
 
     def __init__(self, device: Device, pages: int) -> None:
         setup, self._device = device.setup, device
@@ -25,7 +25,7 @@ class Pool:
         """No sequence has it, so padding rows and warm-ups may write there."""
         layers, kv_heads = len(range(*setup.shard.layers)), len(range(*setup.shard.kv_heads))
         shape = (layers, (pages + 1) * setup.page_size, 2, kv_heads, setup.config.head_dim)
-        self.kv = torch.empty(shape, dtype=device.dtype, device=device.where)
+        self.kv = device.empty(shape, device.dtype)
         self.layers = dict(enumerate(self.kv, setup.shard.layers[0]))
         """By global layer: (slot, key or value, KV head, dimension)."""
 

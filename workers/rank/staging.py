@@ -22,8 +22,7 @@ class Staging:
     def __init__(self, route: Route, tokens: int, pool: Pool, device: Device) -> None:
         self.route, self._pool, self._device = route, pool, device
         self._token_words, self._capacity = pool.route_bytes(route) // 8, tokens
-        size = self.frame_size(tokens)
-        self.words = torch.empty(size, dtype=torch.int64, device=device.where)
+        self.words = device.empty((self.frame_size(tokens),), torch.int64)
 
     def frame_size(self, tokens: int) -> int:
         if tokens > self._capacity:
