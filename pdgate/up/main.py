@@ -1,0 +1,169 @@
+"""Fetch the model, start the services, show a first answer, and keep them running."""
+
+import asyncio
+import contextlib
+import io
+import signal
+import sys
+import time
+
+import aiohttp
+
+from pdcore.auth import bearer
+from pdcore.errors import FatalError
+from pdcore.logs import printable
+from pdcore.processes import usable_cores
+from pdcore.serving import listen, stop_signal
+from pdgate.up.children import Child
+from pdgate.up.machine import Ports, count_gpus
+from pdgate.up.plan import Machine, Plan, make_plan
+from pdgate.up.sample import Answer, Sample
+from pdgate.up.settings import UpSettings
+from workers.checkpoint import open_checkpoint
+from workers.extra import require_worker_extra
+
+_POLL_S = 0.2
+_POLL_TIMEOUT_S = 5
+_EXIT_S = 5.0
+"""What a service gets to exit when it has nothing to drain."""
+
+
+def _write(text: str) -> None:
+    with contextlib.suppress(OSError):  # the cluster outlives a closed pipe
+        print(text, end="", flush=True)
+
+
+def _say(line: str) -> None:
+    _write(printable(line) + "\n")
+
+
+async def run(settings: UpSettings) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    # Until a service runs there is nothing to tidy up, and a download cannot be cancelled.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    require_worker_extra()
+    listen(settings.host, settings.port).close()
+    machine = Machine(usable_cores(), 0 if settings.device == "cpu" else count_gpus())
+    with Ports() as ports:
+        plan = make_plan(settings, machine, ports.take)
+        sample = Sample(settings, chat=_fetch_model(settings.model_path))
+        timeout = aiohttp.ClientTimeout(total=_POLL_TIMEOUT_S)
+        async with aiohttp.ClientSession(timeout=timeout) as http:
+            return await _Cluster(settings, plan, http).run(sample)
+
+
+def _fetch_model(model_path: str) -> bool:
+    """Download it once for all workers, and check it. Returns whether it has a chat template."""
+    from workers.api.text import load_text  # needs the `worker` extra
+
+    _say(f"Opening {model_path}")
+    checkpoint = open_checkpoint(model_path)
+    return load_text(checkpoint.folder, checkpoint.config.vocab_size).template is not None
+
+
+class _Cluster:
+    def __init__(self, settings: UpSettings, plan: Plan, http: aiohttp.ClientSession) -> None:
+        self._settings, self._plan, self._http = settings, plan, http
+        self._router, *self._workers = (
+            Child(service, plan.secrets, label_lines=settings.log_format == "text")
+            for service in (plan.router, *plan.workers)
+        )
+        self._names = {worker.url: worker.name for worker in plan.workers}
+        self._states: dict[str, str] = {}
+        self._started = time.monotonic()
+        self._serving = False
+
+    async def run(self, sample: Sample) -> int:
+        stop = stop_signal()
+        _say(f"Starting a router and {', '.join(self._names.values())} on {self._plan.devices}")
+        children = [self._router, *self._workers]
+        work = [stop.wait(), self._serve(sample), *(child.supervise(_say) for child in children)]
+        tasks = _, serving, *_ = [asyncio.create_task(coroutine) for coroutine in work]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            serving.cancel()
+            await self._stop()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        return 130 if self._settings.check and serving.cancelled() else 0
+
+    async def _serve(self, sample: Sample) -> None:
+        """Returns only under `--check`."""
+        await self._until_ready()
+        try:
+            await self._show(sample)
+        except FatalError as error:
+            if self._settings.check:
+                raise
+            _say(f"Warning: {error}")
+        if self._settings.check:
+            _say("The check passed.")
+            return
+        self._serving = True
+        for child in (self._router, *self._workers):
+            child.restartable = True
+        url = self._settings.url
+        _say(f"Serving at {url}/v1, with a live view at {url}/dashboard. Ctrl-C stops it. Try:")
+        _write(f"\n{sample.curl()}\n\n")
+        while True:
+            await asyncio.sleep(5 * _POLL_S)
+            await self._look()
+
+    async def _until_ready(self) -> None:
+        limit = self._settings.dist_timeout
+        try:
+            async with asyncio.timeout(limit):
+                while not await self._look():
+                    await asyncio.sleep(_POLL_S)
+        except TimeoutError:
+            late = [name for name in self._names.values() if self._states.get(name) != "ready"]
+            who = ", ".join(late) or "the router"
+            raise FatalError(f"{who} did not come up in {limit:g} s (--dist-timeout)") from None
+
+    async def _look(self) -> bool:
+        """Tell what has changed in the router's view. Returns whether every worker is ready."""
+        url, token = self._settings.url, bearer(self._settings.cluster_token)
+        try:
+            async with self._http.get(f"{url}/workers", headers=token) as response:
+                listed = (await response.json())["workers"] if response.ok else []
+            async with self._http.get(f"{url}/readiness") as response:
+                routing = response.ok
+        except (aiohttp.ClientError, TimeoutError):
+            return False  # it is starting; or it died, which its supervisor reports
+        for worker in listed:
+            name = self._names.get(worker["url"])
+            state = ": ".join(filter(None, (worker["state"], worker["reason"])))
+            if name and self._states.get(name) != state:
+                self._states[name] = state
+                _say(f"{time.monotonic() - self._started:6.1f} s  {name} ({worker['url']}) {state}")
+        return routing and all(self._states.get(name) == "ready" for name in self._names.values())
+
+    async def _show(self, sample: Sample) -> None:
+        _write(f"\n> {sample.prompt}\n")
+        try:
+            answer = await sample.stream(self._http, _write)
+        finally:
+            _write("\n\n")
+        # A decode that cannot reach a prefill answers alone, and the text is just as right.
+        if self._settings.prefills and not answer.prefill:
+            raise FatalError("a decode answered the sample alone: the hand-off does not work")
+        _say(self._account(answer))
+
+    def _account(self, answer: Answer) -> str:
+        legs = [self._names.get(leg, leg) for leg in (answer.prefill, answer.decode) if leg]
+        words = f"{' -> '.join(legs)}: first token after {answer.first_token_s:.2f} s"
+        if (rest := answer.total_s - answer.first_token_s) > 0:
+            words += f", then {(answer.tokens - 1) / rest:.0f} tokens/s"
+        return words + "."
+
+    async def _stop(self) -> None:
+        """The router drains first, while the workers that its requests need are still there."""
+        if self._serving:
+            _say("Stopping once open requests have ended. Ctrl-C again stops at once.")
+        await self._router.stop(_EXIT_S + self._settings.drain_timeout * self._serving)
+        await asyncio.gather(*(child.stop(_EXIT_S) for child in self._workers))

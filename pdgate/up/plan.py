@@ -1,0 +1,97 @@
+"""Which services to start, on which devices and with which flags. No I/O."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from pdcore.addresses import join_host_port
+from pdcore.errors import FatalError
+from pdcore.settings import flag_name, variable_name
+from pdgate.up.settings import UpSettings
+from workers.settings import EngineSettings
+
+WORKER_HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    url: str
+    command: str
+    flags: Mapping[str, object]
+    """By the name of the setting. None and False are left out."""
+
+    def arguments(self) -> list[str]:
+        return [self.command] + [
+            flag_name(name) if value is True else f"{flag_name(name)}={value}"
+            for name, value in self.flags.items()
+            if value is not None and value is not False
+        ]
+
+
+@dataclass(frozen=True)
+class Plan:
+    router: Service
+    workers: list[Service]
+    devices: str
+    """In words, for the user."""
+    secrets: Mapping[str, str]
+    """As variables, since anyone on the machine can read a command line."""
+
+
+def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], int]) -> Plan:
+    """Raises FatalError if the machine lacks the GPUs that were asked for."""
+    on_gpus = settings.device != "cpu" and machine.gpus >= settings.ranks
+    shortage = f"{settings.ranks} ranks need a GPU each, and torch sees {machine.gpus}"
+    if settings.device == "cuda" and not on_gpus:
+        raise FatalError(f"--device cuda: {shortage}")
+    threads = settings.threads or max(1, machine.cores // settings.ranks)
+    devices = f"the CPU, {_count(threads, 'thread')} for each rank"
+    if on_gpus:
+        devices = _count(settings.ranks, "GPU")
+    elif machine.gpus and settings.device == "auto":
+        devices += f" ({shortage})"
+
+    logging = {"log_level": settings.log_level, "log_format": settings.log_format}
+    shared = settings.model_dump(include=set(EngineSettings.model_fields), exclude_unset=True)
+    shared |= logging | {
+        "model_path": settings.model_path,
+        "device": "cuda" if on_gpus else "cpu",
+        "threads": threads,
+        "host": WORKER_HOST,
+        "registry": settings.url,
+    }
+    workers = []
+    for place, (name, mode) in enumerate(_roles(settings)):
+        port = free_port()
+        own = {
+            "disaggregation_mode": mode,
+            "port": port,
+            "disaggregation_bootstrap_port": free_port() if mode == "prefill" else None,
+            "base_gpu_id": place * settings.ranks_per_worker if on_gpus else None,
+        }
+        url = f"http://{join_host_port(WORKER_HOST, port)}"
+        workers.append(Service(name, url, "worker", shared | own))
+
+    address = {"host": settings.host, "port": settings.port}
+    router = Service("router", settings.url, "router", address | logging)
+    keys = {"cluster_token": settings.cluster_token, "api_key": settings.api_key}
+    secrets = {variable_name(name): key.get_secret_value() for name, key in keys.items() if key}
+    return Plan(router, workers, devices, secrets)
+
+
+def _roles(settings: UpSettings) -> list[tuple[str, str]]:
+    """Each worker's name and `--disaggregation-mode`."""
+    if not settings.prefills:
+        return [(f"worker-{number}", "null") for number in range(settings.decodes)]
+    counts = {"prefill": settings.prefills, "decode": settings.decodes}
+    return [(f"{role}-{number}", role) for role in counts for number in range(counts[role])]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
