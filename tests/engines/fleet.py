@@ -1,4 +1,8 @@
-"""Engine processes. A fake is started with the same command line as the engine it stands for."""
+"""Engine processes. A fake is started with the same command line as the engine it stands for.
+
+with Fleet(tmp_path, "vllm-nixl") as fleet:
+    prefill, decode = await fleet.get()
+"""
 
 import asyncio
 import contextlib
@@ -12,12 +16,14 @@ from pathlib import Path
 
 import psutil
 
+from tests.engines.fakes import model
 from tests.engines.real.install import python_of
+from tests.support import models
 from tests.support.processes import Service
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, until
+from workers.checkpoint import open_checkpoint
 
 MODEL = "smol"
-CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_MODEL_LEN = 2048
 START_S = 900
 
@@ -31,27 +37,28 @@ _COMMON = {
 
 
 def _sglang(role, checkpoint, side_port):
-    flags = f"""--served-model-name {MODEL} --disaggregation-mode {role} --enable-metrics
+    mode = "null" if role == "both" else role
+    flags = f"""--served-model-name {MODEL} --disaggregation-mode {mode} --enable-metrics
         --device cpu --dtype float32 --attention-backend torch_native --disable-overlap-schedule
         --max-total-tokens 4096 --context-length {MAX_MODEL_LEN} --sleep-on-idle""".split()
     if role == "prefill":
         flags += ["--disaggregation-bootstrap-port", side_port]
     else:
-        flags += [
-            "--disaggregation-decode-retraction-backup",
-            "cpu_tensor",
-        ]  # the default is CUDA's
+        # The default needs CUDA.
+        flags += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
     return ["--model-path", checkpoint, *flags], {
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_HOST_IP": "127.0.0.1",
         "MOONCAKE_PROTOCOL": "tcp",
+        # So long that no test can pass by waiting for the engine to notice a closed connection.
+        "SGLANG_REQUEST_STATE_WAIT_TIMEOUT": "600",
     }
 
 
 def _vllm(connector, role, checkpoint, side_port):
     transfer = {
         "kv_connector": connector,
-        "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
+        "kv_role": {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}[role],
         "kv_buffer_device": "cpu",
         # So long that no test can pass by waiting for a lease to run out.
         "kv_connector_extra_config": {"kv_lease_duration": 600, "mooncake_protocol": "tcp"},
@@ -76,7 +83,8 @@ def _vllm(connector, role, checkpoint, side_port):
 
 
 def _trtllm(role, checkpoint, side_port):
-    return ["serve", checkpoint, "--served-model-name", MODEL], {}
+    flags = ["--served-model-name", MODEL, "--max_seq_len", MAX_MODEL_LEN]
+    return ["serve", checkpoint, *flags], {"FAKE_TRANSCEIVER_PORT": str(side_port)}
 
 
 RECIPES = {
@@ -100,16 +108,60 @@ def _become_fake(program, arguments):
 class Engine(Service):
     """One node of a third-party engine. `side_port` is its bootstrap or side-channel port."""
 
-    def __init__(self, folder, dialect, real, role, *flags, checkpoint=CHECKPOINT, env=None):
-        self.dialect, self.real, self.role, self.side_port = dialect, real, role, free_port()
-        self.program = dialect.split("-")[0]
-        recipe, variables = RECIPES[dialect](role, checkpoint, self.side_port)
-        super().__init__(folder, f"{dialect}-{role}", env=_COMMON | variables | (env or {}))
+    def __init__(self, fleet, role, *flags, env=None):
+        self.dialect, self.real, self.role = fleet.dialect, fleet.real, role
+        self.program, self.side_port = self.dialect.split("-")[0], free_port()
+        checkpoint = open_checkpoint(fleet.model).folder if self.real else MODEL
+        recipe, variables = RECIPES[self.dialect](role, checkpoint, self.side_port)
+        name = f"{self.dialect}-{role}"
+        super().__init__(fleet.folder, name, env=_COMMON | variables | (env or {}))
         arguments = [*map(str, [*recipe, *flags]), "--host", self.host, "--port", str(self.port)]
-        self._prepare = partial(_become_real if real else _become_fake, self.program, arguments)
+        become = _become_real if self.real else _become_fake
+        self._prepare = partial(become, self.program, arguments)
 
     async def ready(self):
         return await self.answers("/ready" if self.program == "sglang" else "/health", 200, START_S)
+
+    async def holdings(self):
+        """Its own figures of requests and KV, less those that are zero."""
+        if self.program == "vllm":
+            names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+            figures = {name: await self.metric(f"vllm:{name}") for name in names}
+        elif self.program == "sglang":
+            (load,) = await self.loads()
+            names = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens")
+            figures = {name: load[name] for name in names}
+            figures |= {k: n for k, n in load["disaggregation"].items() if k.endswith("_reqs")}
+        else:
+            (stats,) = (await self.get("/metrics")).json()
+            figures = {"requests": stats["numActiveRequests"]}
+            figures |= {"blocks": stats["kvCacheStats"]["usedNumBlocks"]}
+        return {name: figure for name, figure in figures.items() if figure}
+
+    async def loads(self):
+        """SGLang's figures for each data-parallel rank."""
+        return (await self.get("/v1/loads?include=core,disagg")).json()["loads"]
+
+    async def at_rest(self):
+        async def holds_nothing():
+            return not await self.holdings()
+
+        try:
+            await until(holds_nothing)
+        except AssertionError:
+            raise AssertionError(f"the {self.role} still has {await self.holdings()}") from None
+
+    async def requests(self):
+        """What a fake has been sent: the `path`, `headers` and `body` of each POST."""
+        return (await self.get("/fake/requests")).json()
+
+    async def pause_answers(self, after):
+        """Makes a fake's answers wait after that many tokens, or with None go on.
+
+        A real engine needs no such help to be caught in mid-stream.
+        """
+        if not self.real and self.status is None:
+            await self.post("/fake/pause", {"after": after})
 
     @contextlib.contextmanager
     def frozen(self, but_for_http=False):
@@ -126,25 +178,28 @@ class Engine(Service):
                     member.send_signal(signal.SIGCONT)
 
     def kill(self):
-        """Also ends the children that outlive a server which has crashed."""
-        if self._process is not None and self.status is None:
-            super().kill()
+        """Ends all its processes at one stroke, also those that outlive a crashed server."""
         if self._process is not None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
+        super().kill()
 
 
 class Fleet(contextlib.AbstractContextManager):
     """The engines of one dialect. A real one is slow to start, so tests share what still lives."""
 
-    def __init__(self, folder, dialect, real):
-        self.folder, self.dialect, self.real = folder, dialect, real
-        self._shared, self._all = [], []
+    def __init__(self, folder, dialect, real=False, model=models.DEFAULT_MODEL):
+        self.folder, self.dialect, self.real, self.model = folder, dialect, real, model
+        self.engines, self._shared = [], []
 
-    def start(self, role, *flags, **options):
+    @property
+    def reference(self):
+        return models.reference(self.model) if self.real else model.Reference()
+
+    def start(self, role, *flags, env=None):
         """An engine of the caller's own."""
-        self._all.append(Engine(self.folder, self.dialect, self.real, role, *flags, **options))
-        return self._all[-1].start()
+        self.engines.append(Engine(self, role, *flags, env=env))
+        return self.engines[-1].start()
 
     async def get(self, prefills=1, decodes=1):
         """That many ready engines of each role, prefills first."""
@@ -157,5 +212,5 @@ class Fleet(contextlib.AbstractContextManager):
         return await asyncio.gather(*(engine.ready() for engine in chosen))
 
     def __exit__(self, *_):
-        for engine in self._all:
-            engine.kill()
+        while self.engines:
+            self.engines.pop().kill()

@@ -1,10 +1,14 @@
-"""Installs each real engine in a cached environment of its own: `python -m tests.engines.real.install`."""
+"""Gives each real engine a cached environment of its own, and downloads the model."""
 
+import ctypes.util
 import os
 import subprocess
 import sys
 import venv
 from pathlib import Path
+
+from tests.support.models import DEFAULT_MODEL
+from workers.checkpoint import open_checkpoint
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pdgate"
 ENGINES = ("sglang", "vllm")
@@ -28,5 +32,10 @@ def install(engine):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ENGINES:
+    if missing := [
+        name for name in ("ibverbs", "numa", "curl") if not ctypes.util.find_library(name)
+    ]:
+        sys.exit(f"Mooncake needs {missing}; on Debian: apt install libibverbs1 libnuma1 libcurl4")
+    for name in ENGINES:
         install(name)
+    open_checkpoint(DEFAULT_MODEL)

@@ -1,0 +1,212 @@
+"""vLLM 0.35.0 with the NIXL or the Mooncake connector. A lease never runs out here."""
+
+import asyncio
+import contextlib
+import json
+import os
+import time
+import uuid
+
+from aiohttp import web
+
+from tests.engines.fakes import model
+from tests.engines.fakes.scheduler import crash
+from tests.engines.fakes.server import (
+    CHAT,
+    COMPLETIONS,
+    Fake,
+    Job,
+    Refusal,
+    check_types,
+    constant,
+    parser,
+    prometheus,
+)
+
+
+def main(arguments):
+    flags = parser()
+    flags.add_argument("--kv-transfer-config", type=json.loads)
+    flags.add_argument("--max-model-len", type=int)
+    flags.add_argument("--data-parallel-size", type=int, default=1)
+    flags, _ = flags.parse_known_args(arguments)
+    connectors = {"NixlConnector": Nixl, "MooncakeConnector": Mooncake}
+    return connectors[flags.kv_transfer_config["kv_connector"]](flags).main()
+
+
+class Vllm(Fake):
+    def __init__(self, flags):
+        super().__init__(flags)
+        self.side_port, self.started = int(os.environ[self.PORT_VARIABLE]), time.time()
+        self.engine_ids = [str(uuid.uuid4()) for _ in range(flags.data_parallel_size)]
+        self.held, self.prefix_cache, self.chores = {}, {}, set()
+
+    def routes(self):
+        card = {"id": self.name, "object": "model", "owned_by": "vllm"}
+        card |= {"max_model_len": self.flags.max_model_len}
+        return [
+            *(web.post(path, self.generate) for path in (COMPLETIONS, CHAT)),
+            web.get("/health", constant()),
+            web.get("/health_generate", self.health_generate),
+            web.get("/version", constant({"version": "0.35.0"})),
+            web.get("/v1/models", constant({"object": "list", "data": [card]})),
+            web.get("/load", constant({"server_load": 0})),
+            web.get("/metrics", self.metrics),
+        ]
+
+    def error_body(self, refusal):
+        return {"error": refusal.fields}
+
+    async def health_generate(self, request):
+        try:
+            await asyncio.wait_for(self.scheduler.step(), float(request.query.get("timeout_s", 20)))
+        except TimeoutError:
+            return web.json_response({"reason": "probe_timeout"}, status=503)
+        return web.Response()
+
+    async def metrics(self, request):
+        pulled = 'vllm:prompt_tokens_by_source_total{source="external_kv_transfer"}'
+        return prometheus(
+            {
+                "process_start_time_seconds": self.started,
+                "vllm:num_requests_running": self.counts["running"],
+                "vllm:num_requests_waiting": self.counts["waiting"],
+                "vllm:kv_cache_usage_perc": (len(self.held) + self.counts["running"]) / 256,
+                f"vllm:{type(self).__name__.lower()}_num_kv_expired_reqs_total": 0,
+                pulled: self.counts["pulled"],
+            }
+        )
+
+    def admit(self, request, body):
+        """The handler's checks. Unlike the schema's, they free what the prefill holds."""
+        if body.get("model") not in (None, self.name):
+            raise Refusal(404, f"The model `{body['model']}` does not exist.", "NotFoundError")
+        job = Job(request, body, self.flags.max_model_len)
+        if (body.get("min_tokens") or 0) > job.limit:
+            raise Refusal(400, "min_tokens must be less than or equal to max_tokens")
+        if (body.get("n") or 1) > 1 and body.get("temperature") == 0:
+            raise Refusal(400, "n must be 1 when using greedy sampling")
+        return job
+
+    async def generate(self, request):
+        body = await self.read(request)
+        _check_schema(body)
+        params = body.get("kv_transfer_params") or {}
+        if not params and (body.get("vllm_xargs") or {}).get("kv_transfer_params"):
+            raise Refusal(500, "")
+        try:
+            job = self.admit(request, body)
+            with self.counting("waiting"):
+                if job.streams:
+                    await job.open()
+                await self.scheduler.step()
+        except (Refusal, asyncio.CancelledError):
+            if params.get("do_remote_prefill"):
+                self.chores.add(asyncio.create_task(self.fetch(params, notify_only=True)))
+            raise
+        with self.counting("running"):
+            return await self.run(job, params)
+
+    async def run(self, job, params):
+        if job.chat and params.get("prompt_token_ids"):
+            job.prompts = [params["prompt_token_ids"]]
+        kvs = [self.prefix_cache.get(tuple(p), model.kv_of(p)) for p in job.prompts]
+        kvs = await self.pull(job, params) if params.get("do_remote_prefill") else kvs
+        if job.chat and job.streams:
+            await job.send_text(0, "", role=True)
+        if None in kvs:
+            failed = Refusal(500, "Internal server error")
+            if job.streams:
+                return await job.end(failed.fields)
+            raise failed
+        samples = range(job.body.get("n") or 1)
+        outputs = [model.generate(kv, job.limit, job.body) for kv in kvs for _ in samples]
+        await self.produce(job, outputs)
+        if job.streams:
+            return await job.end()
+        offer = None
+        if params.get("do_remote_decode"):
+            rank = job.request.headers.get("x-data-parallel-rank", len(self.requests))
+            engine_id = self.engine_ids[int(rank) % len(self.engine_ids)]
+            offer = self.hold(engine_id, params, kvs, outputs)
+        return web.json_response(job.whole(outputs) | {"kv_transfer_params": offer})
+
+    async def pull(self, job, params):
+        """Every prompt is given the same KV, and the prefix cache believes it."""
+        self.chores.add(fetching := asyncio.create_task(self.fetch(params)))
+        if (kv := await asyncio.shield(fetching)) is not None:
+            self.prefix_cache |= {tuple(prompt): kv for prompt in job.prompts}
+            self.counts["pulled"] += sum(map(len, job.prompts))
+        return [kv for _ in job.prompts]
+
+
+def _check_schema(body):
+    check_types(body)
+    if body.get("stream_options") and not body.get("stream"):
+        raise Refusal(400, "Stream options can only be defined when `stream=True`.")
+    if body.get("continue_final_message") and body.get("add_generation_prompt", True):
+        raise Refusal(400, "Cannot set both `continue_final_message` and `add_generation_prompt`")
+
+
+class Nixl(Vllm):
+    PORT_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_PORT"
+
+    async def start(self):
+        await self.listen(self.side_port, [web.get("/read", self.read_blocks)])
+
+    def hold(self, engine_id, params, kvs, outputs):
+        """Holds every output's blocks, but names only the first's."""
+        names = [uuid.uuid4().hex for _ in outputs]
+        self.held |= dict.fromkeys(names, kvs[0])
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_block_ids": [[1]],
+            "remote_engine_id": engine_id,
+            "remote_request_id": names[0],
+            "remote_host": self.flags.host,
+            "remote_port": self.side_port,
+        }
+
+    async def read_blocks(self, request):
+        """Blocks that were freed can still be read, and hold something else."""
+        return web.json_response(self.held.pop(request.query["name"], 0))
+
+    async def fetch(self, params, notify_only=False):
+        if not params.get("remote_block_ids"):
+            return None if notify_only else crash("assert num_external_tokens == 0")
+        url = f"http://{params['remote_host']}:{params['remote_port']}/read"
+        return await self.ask_peer(url, name=params["remote_request_id"])
+
+
+class Mooncake(Vllm):
+    PORT_VARIABLE = "VLLM_MOONCAKE_BOOTSTRAP_PORT"
+
+    async def start(self):
+        self.role = self.flags.kv_transfer_config["kv_role"]
+        if self.role != "kv_consumer":
+            ranks = {rank: {"engine_id": name} for rank, name in enumerate(self.engine_ids)}
+            routes = [web.get("/query", constant(ranks)), web.get("/read", self.read_blocks)]
+            await self.listen(self.side_port, routes)
+
+    def hold(self, engine_id, params, kvs, outputs):
+        if self.role == "kv_consumer":
+            crash("assert not self.is_kv_consumer")
+        if params.get("transfer_id") and outputs[0].finish == "length":
+            self.held[engine_id, params["transfer_id"]] = kvs[0]
+
+    async def read_blocks(self, request):
+        """Waits for a transfer that it does not know, however long ago that ended."""
+        name = request.query["engine"], request.query["transfer"]
+        if name[0] not in self.engine_ids:
+            raise web.HTTPNotFound
+        with contextlib.suppress(asyncio.CancelledError):
+            while name not in self.held:
+                await asyncio.sleep(0.05)
+        return web.json_response(self.held.pop(name, None))
+
+    async def fetch(self, params, notify_only=False):
+        if self.role == "kv_producer":
+            crash("assert not self.is_kv_producer")
+        url, engine = f"{params['remote_bootstrap_addr']}/read", params["remote_engine_id"]
+        return await self.ask_peer(url, engine=engine, transfer=params["transfer_id"])
