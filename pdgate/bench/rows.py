@@ -14,6 +14,7 @@ _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20
 """How far down a table's header is looked for."""
 _MAX_BYTES = 2**30
+_COMMENT = re.compile(r"^ *(# |// |```).*", re.MULTILINE)
 _BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -44,7 +45,7 @@ def plain_name(name: str) -> str:
 
 def read_rows(path: Path, columns: Mapping[str, str], required: Mapping[str, str]) -> Iterator[Row]:
     """`columns` maps plain names to columns; `required` says how to name a missing one."""
-    text = _read_text(path)
+    text = _COMMENT.sub("", _read_text(path))
     is_json = re.match(r"\s*(\{|\[\s*[{\]])", text)
     records = _json_records(text) if is_json else _table_records(text, columns, required)
     for line, pairs in records:
@@ -111,7 +112,7 @@ def _table_records(
     try:
         for values in reader:
             line = above + reader.line_num
-            if not "".join(values).strip() or values[0].lstrip().startswith("#"):
+            if not "".join(values).strip():
                 continue
             if [*map(plain_name, values)] == [*map(plain_name, header)]:
                 continue  # two files were joined

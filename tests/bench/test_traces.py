@@ -54,6 +54,7 @@ ANY_FILE = {
     "blank rows": lambda text: "\n \n" + text.replace("\n", "\n\n"),
     "upper case": str.upper,
     "lower case": str.lower,
+    "comments": lambda text: f"# the start\n{text}// the end\n",
     "out of order": last_row_first,
 }
 TABLES = {
@@ -70,7 +71,6 @@ TABLES = {
     "decimals": lambda text: text.replace(",40", ",40.0"),
     "a zone": lambda text: text.replace("03-01 00:00:01.0000000", "03-01T01:00:01+01:00"),
     "a second header": lambda text: text + text.splitlines()[0],
-    "a comment": lambda text: text + "# the end\n",
 }
 
 
