@@ -84,10 +84,11 @@ class EngineSettings(Settings):
         default=3, ge=1, description="Seconds of silence after which a rank, node or link is lost."
     )
     watchdog_timeout: Seconds = Field(
-        default=20, description="Seconds that a rank may spend on one layer before it is stuck."
+        default=15, description="Seconds that a rank may spend on one layer before it is stuck."
     )
     link_timeout: Seconds = Field(
-        default=15, description="Seconds to build a link, or to finish one transfer on it."
+        default=20,
+        description="Seconds to build a link or finish a transfer. Keep it above the watchdog's.",
     )
     room_timeout: Seconds = Field(
         default=30, description="Seconds that a leg waits for the other leg to arrive."

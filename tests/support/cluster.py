@@ -215,6 +215,7 @@ class Cluster(Services):
                 entry = reply.json() if reply.status_code == 200 else {"state": None}
                 if entry["state"] == state and pids in (None, [r["pid"] for r in entry["ranks"]]):
                     return entry
+            return None
 
         return await until(check, f"{worker.url} to be listed as {state}")
 

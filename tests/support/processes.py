@@ -79,9 +79,10 @@ class Service:
         await until(lambda: self.status is not None, f"{self.url} to exit")
         return self.status
 
-    async def request(self, method, path, **options):
+    async def request(self, method, path, port=None, **options):
+        base = self.url if port is None else f"{self.url.rpartition(':')[0]}:{port}"
         async with httpx.AsyncClient(verify=_TLS, trust_env=False, timeout=120) as http:
-            return await http.request(method, self.url + path, **options)
+            return await http.request(method, base + path, **options)
 
     async def get(self, path, **options):
         return await self.request("GET", path, **options)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from bootstrap.records import RankState, RankStatus
 from pdcore.errors import Cause, CauseKind
-from workers.messages import Beat, Done, Failed, Ready, Report
+from workers.messages import Beat, Done, Failed, Loaded, Ready, Report
 from workers.settings import WorkerSettings
 
 _NO_BEAT = Beat("start-up", 0, 0, 0, False)
@@ -31,6 +31,8 @@ class Watchdog:
         self._primary: Cause | None = None
         self._secondary: dict[int, Cause] = {}
         self._secondary_at = 0.0
+        self._builds_block = False
+        """NCCL builds a link on the compute thread, and that time is the link's to account for."""
 
     def started(self, rank: int, pid: int | None) -> None:
         """A rank's node has joined, or with no `pid` has left again before the start."""
@@ -46,6 +48,8 @@ class Watchdog:
             case Done():
                 rank.done = report.plan
                 rank.moved_at = self._moved_at = now
+            case Loaded():
+                self._builds_block = report.backend.startswith("nccl")
             case Ready():
                 rank.state = "ready"
                 rank.moved_at = self._moved_at = now
@@ -100,8 +104,8 @@ class Watchdog:
             self._moved_at = now
             return None
         limit = self._settings.watchdog_timeout
-        if any(rank.beat.phase == "connect" for rank in busy):
-            limit += self._settings.link_timeout  # building a link can block a rank that long
+        if self._builds_block and any(rank.beat.phase == "connect" for rank in busy):
+            limit += self._settings.link_timeout
         rank = min(busy, key=lambda rank: rank.moved_at)
         if now - rank.moved_at < limit:
             if now - self._moved_at < limit:

@@ -132,6 +132,8 @@ class LinkEnd(ABC):
                 link.epoch = epoch
             if isinstance(message, protocol.Bye):
                 self.drop(link, message.fault.error(), now)
+            elif isinstance(message, protocol.Trouble):
+                self._troubled(link, message.text, now)
             elif link.phase is Phase.FAILING or isinstance(message, protocol.Ping):
                 pass
             elif epoch != link.epoch:
@@ -163,13 +165,20 @@ class LinkEnd(ABC):
         if isinstance(report, StorePut):
             self.send(link, protocol.Key(report.key, report.value))
         elif isinstance(report, LinkFailed):
-            link.phase, link.deadline = Phase.FAILING, now + CAUSE_GRACE_S
-            link.trouble = f"{self.side} rank {rank}: {report.error}"
-            self.ops.append(Disconnect(link.number))
+            trouble = f"{self.side} rank {rank}: {report.error}"[:2000]
+            self.send(link, protocol.Trouble(trouble))
+            self._troubled(link, trouble, now)
         else:
             link.awaited.remove(rank)
             if not link.awaited:
                 self._all_reported(link, now)
+
+    def _troubled(self, link: Link, trouble: str, now: float) -> None:
+        if link.phase is Phase.FAILING:  # the two ends' accounts crossed; either may be the cause
+            link.trouble = f"{link.trouble[:2000]}; {trouble}"
+            return
+        link.phase, link.deadline, link.trouble = Phase.FAILING, now + CAUSE_GRACE_S, trouble
+        self.ops.append(Disconnect(link.number))
 
     def _all_reported(self, link: Link, now: float) -> None:
         if link.phase is Phase.BUILDING:

@@ -83,6 +83,12 @@ class Ping(Message, frozen=True):
     pass
 
 
+class Trouble(Message, frozen=True):
+    """One of the sender's ranks has lost its groups. `Bye` follows, perhaps with a better cause."""
+
+    text: Annotated[str, msgspec.Meta(max_length=2000)]
+
+
 class Bye(Message, frozen=True):
     fault: Fault
 
@@ -160,7 +166,7 @@ class Accept(Message, frozen=True):
 
 
 LinkMessage = (
-    Hello | Ask | Grant | Key | Built | Ping | Bye
+    Hello | Ask | Grant | Key | Built | Ping | Trouble | Bye
     | Join | Meet | Claim | Commit | Leave
     | Offer | Accept
 )  # fmt: skip

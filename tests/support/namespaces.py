@@ -1,0 +1,72 @@
+"""Hosts on one machine: network namespaces on a bridge, which reach nothing else."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+from functools import partial
+
+import pytest
+
+_CLONE_NEWNET = 0x40000000
+
+
+def _ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True, timeout=30)
+
+
+def _switch_to(file):
+    if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), "setns failed")
+
+
+def enter(name):
+    with open(f"/run/netns/{name}") as file:
+        _switch_to(file)
+
+
+class Network:
+    """The test's own thread is on the bridge, at `address`."""
+
+    address = "10.77.0.1"
+
+    def __init__(self, stack):
+        self._stack, self._hosts = stack, 1
+        self._hub = self._namespace("hub")
+        _ip(f"-n {self._hub} link add bridge type bridge")
+        _ip(f"-n {self._hub} address add {self.address}/24 dev bridge")
+        _ip(f"-n {self._hub} link set dev bridge up")
+        stack.callback(_switch_to, stack.enter_context(open("/proc/thread-self/ns/net")))  # noqa: SIM115
+        enter(self._hub)
+
+    def _namespace(self, label):
+        name = f"pdgate-{os.getpid()}-{label}"
+        _ip(f"netns add {name}")
+        self._stack.callback(_ip, f"netns delete {name}")
+        _ip(f"-n {name} link set lo up")
+        return name
+
+    def add_host(self):
+        """Its address, and a function that moves a new process there."""
+        self._hosts += 1
+        name, address = self._namespace(self._hosts), f"10.77.0.{self._hosts}"
+        _ip(f"-n {self._hub} link add port{self._hosts} type veth peer name eth0 netns {name}")
+        _ip(f"-n {self._hub} link set port{self._hosts} master bridge up")
+        _ip(f"-n {name} address add {address}/24 dev eth0")
+        _ip(f"-n {name} link set eth0 up")
+        return address, partial(enter, name)
+
+    def unplug(self, address):
+        _ip(f"-n {self._hub} link set port{address.rpartition('.')[2]} down")
+
+
+@contextlib.contextmanager
+def network():
+    """Skips the test where namespaces cannot be made."""
+    with contextlib.ExitStack() as stack:
+        try:
+            made = Network(stack)
+        except (OSError, subprocess.CalledProcessError) as error:
+            detail = getattr(error, "stderr", b"").decode().strip() or error
+            pytest.skip(f"network namespaces cannot be made here: {detail}")
+        yield made
