@@ -20,6 +20,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 CRASH = ApiError(503, "worker_crashed", "rank 1 failed", owner="decode")
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # OpenAI's, of completions
 async def test_the_official_client_reads_every_reply(http, backend):
     backend.script = [*ids_of("naïve 日本"), EOS]
     client = openai.AsyncOpenAI(

@@ -31,7 +31,7 @@ MAX_ROOM = 2**63 - 1
 
 Prompt = str | list[int]
 
-_UNSUPPORTED = frozenset(
+UNSUPPORTED = frozenset(
     {
         *("tools", "tool_choice", "tool_calls", "functions", "function_call", "web_search_options"),
         *("response_format", "json_schema", "regex", "ebnf", "structural_tag", "stop_regex"),
@@ -41,7 +41,8 @@ _UNSUPPORTED = frozenset(
         *("best_of", "use_beam_search", "length_penalty", "typical_p", "suffix", "prediction"),
         *("bad_words", "allowed_token_ids", "custom_logit_processor", "logits_processors"),
         *("lora_path", "session_params", "kv_transfer_params", "truncate_prompt_tokens"),
-        *("chat_template", "reasoning_effort", "prompt_logprobs"),
+        *("chat_template", "reasoning_effort", "prompt_logprobs", "thinking_token_budget"),
+        *("return_tokens_as_token_ids", "logprob_token_ids", "return_routed_experts"),
     }
 )
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -102,7 +103,7 @@ class Schema(BaseModel):
         if not isinstance(given, dict):
             return given
         for name, value in given.items():
-            if name in _UNSUPPORTED and value and value not in _NEUTRAL.get(name, ()):
+            if name in UNSUPPORTED and value and value not in _NEUTRAL.get(name, ()):
                 raise unsupported(name)
         return {name: value for name, value in given.items() if value is not None}
 
