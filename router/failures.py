@@ -1,5 +1,6 @@
 """How an attempt can fail, and reading that from what a worker said."""
 
+import contextlib
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal
@@ -8,6 +9,7 @@ import msgspec
 from pydantic import ValidationError
 
 from pdcore.errors import ApiError, Incident, Owner
+from router.events import MalformedReply, Splitter, data_of, outcomes_of
 
 LegRole = Literal["prefill", "decode"]
 _MOST_CHARACTERS = 4000
@@ -29,7 +31,7 @@ class Kind(StrEnum):
     FAILED = "failed"
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Failure(Exception):
     kind: Kind
     owner: Owner
@@ -55,6 +57,34 @@ class Failure(Exception):
 
 def failure(kind: Kind, owner: Owner, status: int, code: str, message: str) -> Failure:
     return Failure(kind, owner, ApiError(status, code, message))
+
+
+_BREAKS = {
+    "unreachable": (Kind.UNREACHABLE, "unreachable"),
+    "stale": (Kind.STALE, "connection_lost"),
+    "lost": (Kind.CRASHED, "connection_lost"),
+    "garbled": (Kind.FAILED, "bad_reply"),
+}
+
+
+def broken_leg(role: LegRole, url: str, broke: str, why: str) -> Failure:
+    """The failure of a leg that got no whole reply."""
+    if broke not in _BREAKS:
+        return failure(Kind.BUSY, "router", 503, "router_failed", f"calling {role} {url}: {why}")
+    kind, code = _BREAKS[broke]
+    return failure(kind, role, 502, f"{role}_{code}", f"{role} {url}: {why}")
+
+
+def hidden_failure(body: bytes) -> bytes | None:
+    """The reply or event that reports a failure inside a 200, if there is one."""
+    if b'"error"' not in body and b'"abort"' not in body:
+        return None
+    events = [] if body.lstrip()[:1] in b"[{" else Splitter().feed(body + b"\n\n")
+    for data in map(data_of, events) if events else [body]:
+        with contextlib.suppress(MalformedReply):
+            if any(outcome.is_failure(outcome.finishes) for outcome in outcomes_of(data)):
+                return data
+    return None
 
 
 _KINDS = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pdcore.errors import ApiError
 from router.failures import Failure, Kind
 from router.placement.placer import Placer
-from router.placement.seats import Booking, Facts, Link
+from router.placement.seats import Booking, Facts, Link, Seat
 
 MOST_CRASHES = 2
 """A request that was aboard this many is ended, lest it be their cause."""
@@ -54,6 +54,7 @@ class Recovery:
         self._failures: list[Failure] = []
         self._charged = 0
         self._crashed: set[str] = set()
+        self._closed_on: list[Seat] = []
         self._gone: set[str] = set()
         self._tried: set[str | Link] = set()
 
@@ -66,18 +67,29 @@ class Recovery:
         )
         return first.error
 
+    @property
+    def distrusts_idle(self) -> bool:
+        """Whether the next attempt must use new connections, so that it cannot be stale too."""
+        return bool(self._closed_on)
+
     def failed(self, booking: Booking, failure: Failure, now: float, can_repeat: bool) -> None:
         """Raises the client's error, unless there is to be another attempt.
 
-        `can_repeat` is false once tokens were sent that no worker could resume from.
+        It moves the owner's breaker, once for each request: one request that fails everywhere
+        must not open them. `can_repeat` is false once tokens were sent that nobody can resume from.
         """
         if failure.kind == Kind.FINAL:
             raise failure.error
         self._failures.append(failure)
+        tried = len(self._tried)
         self._note(booking, failure)
+        if len(self._tried) > tried:
+            self._placer.judge(booking, failure, now)
+        # A crash can look like the close of an idle connection, until the worker is found dead.
+        self._crashed.update(s.worker.id for s in self._closed_on if s.worker.state == "dead")
         if len(self._crashed) >= MOST_CRASHES:
             raise self._suspected()
-        if not can_repeat or self._rules.attempts <= 1:
+        if not can_repeat or (self._rules.attempts <= 1 and failure.kind != Kind.STALE):
             raise self.cause
         if len(self._failures) - self._charged <= MOST_FREE_MOVES and _is_free(
             booking, failure, now
@@ -100,7 +112,8 @@ class Recovery:
 
     def _note(self, booking: Booking, failure: Failure) -> None:
         seat, link = booking.seat_of(failure.owner), booking.link
-        if failure.kind == Kind.STALE:
+        if failure.kind == Kind.STALE or failure.owner == "router":
+            self._closed_on += [seat] if seat else []
             return
         if link and (seat is None or failure.error.code == "peer_left"):
             # When both legs are silent either worker may be stuck, not only the link.

@@ -1,6 +1,7 @@
 """The workers as seats and pools, with the breakers of workers and links."""
 
 from bootstrap.records import Worker
+from pdcore.errors import Incident
 from router.placement.breaker import Breaker, BreakerRules
 from router.placement.prefixes import PrefixIndex
 from router.placement.seats import Link, Others, Pace, Pool, Seat
@@ -8,6 +9,7 @@ from router.placement.seats import Link, Others, Pace, Pool, Seat
 UNKNOWN_CACHE_TOKENS = 1_500_000
 """The cache assumed of a worker that does not report its size."""
 _MOST_DP_RANKS = 256
+_MOST_NAMED = 4
 
 
 def _standing(worker: Worker) -> tuple[object, ...]:
@@ -81,6 +83,22 @@ class Fleet:
             self.links[link] = breaker
         return breaker
 
+    def trouble(self, model: str, now: float) -> tuple[str, Incident | None]:
+        """In words, why a model cannot be served; and the earliest incident behind that."""
+        seats = [s[0] for s in self.seats.values() if s[0].worker.model in (model, "")]
+        seats = [seat for seat in seats if seat.worker.state != "follower"]
+        out = [seat for seat in seats if not seat.worker.routable or seat.breaker.is_open(now)]
+        incidents = [seat.worker.incident for seat in out if seat.worker.incident]
+        roles = {seat.worker.role for seat in seats}
+        notes = [_why_out(seat) for seat in out[:_MOST_NAMED]]
+        if "both" not in roles:
+            notes += [
+                f"no {r} worker is registered" for r in ("prefill", "decode") if r not in roles
+            ]
+        unpaired = "no prefill can hand off to any decode: their links are broken, or they differ"
+        unpaired += " in dialect or KV format (see /workers)"
+        return "; ".join(notes) or unpaired, min(incidents, key=lambda i: i.at, default=None)
+
     def _restarted(self, worker_id: str) -> None:
         self._forget_links(worker_id)
         for seat in self.seats[worker_id]:
@@ -100,6 +118,15 @@ class Fleet:
                 self.link_breaker((status.peer_id, decode.id)).trip(now)
             elif status.state == "up":
                 self.links.pop((status.peer_id, decode.id), None)
+
+
+def _why_out(seat: Seat) -> str:
+    worker = seat.worker
+    if worker.routable:
+        return f"{worker.role} {worker.url} failed too often, and its breaker is open"
+    return f"{worker.role} {worker.url} is {worker.state}" + (
+        worker.reason and f" ({worker.reason})"
+    )
 
 
 def _others(seat: Seat, ranks: int) -> Others:

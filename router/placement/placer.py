@@ -42,7 +42,7 @@ class Placer:
         usable = _filter(facts, now)
         if self._min_handoff and (near := self._near_decode(pool, facts, usable, now)):
             return self._book(None, near, facts.prompt, now)
-        prefill, decode = self._pair(pool, facts, usable, now) or (None, None)
+        prefill, decode = (facts.pairs and self._pair(pool, facts, usable, now)) or (None, None)
         whole = self._pick_prefill(pool.wholes, pool, facts, usable, now) if pool.wholes else None
         if whole and (decode is None or _lighter(whole, decode)):
             prefill, decode = None, whole

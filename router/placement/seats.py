@@ -19,11 +19,13 @@ class Facts:
     model: str
     prompt: Prompt
     routing_key: str = ""
-    dialects: frozenset[Dialect] | None = None
+    dialects: frozenset[Dialect | None] | None = None
     """Those that can serve it, if not all can."""
     avoid: frozenset[str | Link] = frozenset()
     """Worker ids and links."""
     request_id: str = ""
+    pairs: bool = True
+    """False for a batch that was left whole, which cannot be handed off."""
 
 
 @dataclass(slots=True)
@@ -121,14 +123,18 @@ class Pool:
         self.wholes: list[Seat] = []
         """Workers of the role "both"."""
         self.partners: dict[tuple[Dialect | None, str], list[Seat]] = {}
+        self.takes_batches = True
+        """A hand-off and a native resume are each for one sample."""
         self.pace, self.rate, self._samples = Pace(), 0.0, 0
 
     def clear(self) -> None:
         self.prefills, self.decodes, self.wholes, self.partners = [], [], [], {}
+        self.takes_batches = True
 
     def add(self, seat: Seat) -> None:
         roles = {"prefill": self.prefills, "decode": self.decodes, "both": self.wholes}
         roles[seat.worker.role].append(seat)
+        self.takes_batches &= seat.worker.role == "both" and seat.worker.dialect != "native"
 
     def partners_of(self, prefill: Worker) -> list[Seat]:
         """The decodes that can take KV from this prefill."""

@@ -1,0 +1,103 @@
+"""TensorRT-LLM: a context request, then a generation request with what that returned."""
+
+import hashlib
+import hmac
+import json
+from typing import Any
+
+import msgspec
+
+from router.attempts import Attempt
+from router.bodies import Body, Route
+from router.dialects.base import Dialect, link_failure, message_of
+from router.events import MalformedReply, fields_of, value_of
+from router.failures import Failure, Kind, LegRole
+
+Json = dict[str, Any]
+
+_UNFINISHED = ("length", "not_finished")
+_PROMPT_IDS = ("prompt_token_ids_b64", "prompt_token_ids")
+
+
+class TensorRtLlm(Dialect):
+    """Its schema refuses any key that it does not know, so nothing is added on a guess."""
+
+    continues_chat = False
+
+    async def alone(self, attempt: Attempt) -> None:
+        attempt.send_decode(_named(attempt).parts())
+
+    async def hand_off(self, attempt: Attempt) -> None:
+        body = _named(attempt)
+        context = {"request_type": "context_only", "disagg_request_id": attempt.room}
+        put = {"stream": False, "disaggregated_params": context}
+        attempt.send_prefill(body.parts(put, ["stream_options"]))
+        reply = fields_of(await attempt.prefill_reply())
+        match value_of(reply.get("choices", b"null")):
+            case [{"disaggregated_params": dict(params)} as choice]:
+                del choice["disaggregated_params"]
+            case _:
+                raise MalformedReply("it gave no disaggregated_params; has it a cache transceiver?")
+        if (
+            choice.get("finish_reason") in _UNFINISHED
+            or params.get("remote_tail_start") is not None
+        ):
+            _send_generation(attempt, body, reply, params)
+        else:
+            _answer_from_context(attempt, reply, choice)
+
+    def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
+        """A failed transfer is a 400 or a 503; on a stream, a 200 that is cut at once."""
+        leg = attempt.leg(role)
+        if role == "decode" and leg and attempt.leg("prefill") and not attempt.has_token:
+            is_cut = failed.kind == Kind.CRASHED and attempt.body.stream and leg.status == 200
+            if is_cut or message_of(attempt, role, failed).startswith("Error in kv cache transfer"):
+                return link_failure(attempt, message_of(attempt, role, failed))
+        return failed
+
+
+def _named(attempt: Attempt) -> Body:
+    body = attempt.body
+    return body if "model" in body.fields else body.edited({"model": attempt.decode.model})
+
+
+def _send_generation(attempt: Attempt, body: Body, reply: Json, params: Json) -> None:
+    if params.get("ctx_request_id") is None:
+        raise MalformedReply("its disaggregated_params have no ctx_request_id")
+    params["request_type"] = "generation_only"
+    params["disagg_request_id"] = params.get("disagg_request_id") or attempt.room
+    if "ctx_usage" in params:
+        params["ctx_usage"] = reply.get("usage")
+    put: Json = {"disaggregated_params": params}
+    # The decode must go on from the very tokens that the KV is of.
+    given = [name for name in _PROMPT_IDS if bytes(reply.get(name, b"null")) != b"null"]
+    if body.route is Route.CHAT:
+        put |= {name: reply[name] for name in given[:1]}
+    elif "prompt_token_ids" in given:
+        put["prompt"] = reply["prompt_token_ids"]
+    key = attempt.decode.api_key
+    headers = {"x-trtllm-disagg-auth": _signature(key.get_secret_value(), params)} if key else {}
+    attempt.send_decode(body.parts(put, _PROMPT_IDS), headers)
+
+
+def _signature(key: str, params: Json) -> str:
+    signed = {name: params.get(name) for name in ("ctx_info_endpoint", "encoded_opaque_state")}
+    if params.get("multimodal_cache_salt") is not None:
+        signed["multimodal_cache_salt"] = params["multimodal_cache_salt"]
+    text = json.dumps(signed, sort_keys=True, separators=(",", ":"))
+    return "sha256=" + hmac.new(key.encode(), text.encode(), hashlib.sha256).hexdigest()
+
+
+def _answer_from_context(attempt: Attempt, reply: Json, choice: Json) -> None:
+    """The first token ended the answer, so there is no KV to hand off."""
+    answer = {name: value for name, value in reply.items() if name not in _PROMPT_IDS}
+    if not attempt.body.stream:
+        attempt.answer_with(msgspec.json.encode(answer | {"choices": [choice]}))
+        return
+    if "message" in choice:
+        answer["object"], choice["delta"] = "chat.completion.chunk", choice.pop("message")
+    events = [answer | {"choices": [choice], "usage": None}]
+    options: Json = attempt.body.get("stream_options", dict[str, Any], {})
+    if options.get("include_usage"):
+        events.append(answer | {"choices": []})
+    attempt.answer_with(*map(msgspec.json.encode, events))

@@ -1,0 +1,167 @@
+"""vLLM: the prefill makes one token and keeps its blocks, and then the decode pulls them."""
+
+import asyncio
+import contextlib
+from functools import partial
+from typing import Any
+
+from msgspec import Raw
+
+from pdcore.addresses import Endpoint
+from router.attempts import Attempt
+from router.bodies import RESERVED, Body
+from router.dialects.base import Dialect, link_failure, message_of
+from router.events import MalformedReply, fields_of, value_of
+from router.failures import Failure, Kind, LegRole, failure
+from router.upstream import Leg
+
+Params = dict[str, Any]
+
+BOOTSTRAP_PORT = 8998
+_MOST_PREFILLS = 4096
+_NO_SUCH_MODEL = "pdgate-releases-blocks"
+
+
+class _Vllm(Dialect):
+    """What the connectors share. Their params can crash a decode, and are good for one use."""
+
+    async def alone(self, attempt: Attempt) -> None:
+        attempt.send_decode(_cleaned(attempt.body).parts())
+
+    def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
+        """A decode says no more than this of a failed pull, and is itself well."""
+        pulling = role == "decode" and attempt.leg("prefill") and not attempt.has_token
+        if pulling and message_of(attempt, role, failed) == "Internal server error":
+            return link_failure(attempt, "the decode could not pull the KV")
+        return failed
+
+    def _second_params(self, reply: bytes, known: Params) -> Params | None:
+        """What tells a decode where the KV is. None if the prefill holds no blocks."""
+        raise NotImplementedError
+
+    async def _in_turn(
+        self, attempt: Attempt, first: Params, known: Params, headers: dict[str, str]
+    ) -> None:
+        body = _cleaned(attempt.body)
+        put: Params = {"stream": False, "max_tokens": 1, "kv_transfer_params": first}
+        drop = ("max_completion_tokens", "min_tokens", "stream_options")
+        attempt.on_abandon(partial(self._release, attempt, known))
+        attempt.send_prefill(body.parts(put, drop), headers)
+        second = self._second_params(await attempt.prefill_reply(), known)
+        attempt.send_decode(body.parts({"kv_transfer_params": second} if second else {}))
+
+    def _release(self, attempt: Attempt, known: Params) -> None:
+        """Free blocks that no decode will pull, rather than leave them to their lease.
+
+        There is no route for this, but a decode that refuses a request tells its prefill.
+        """
+        prefill, decode = attempt.leg("prefill"), attempt.leg("decode")
+        if not prefill or prefill.is_open or prefill.status != 200 or _took_over(decode):
+            return
+        with contextlib.suppress(MalformedReply):
+            if params := self._second_params(prefill.body, known):
+                refused = {"model": _NO_SUCH_MODEL, "prompt": "x", "kv_transfer_params": params}
+                is_gone = decode is not None and decode.broke is not None
+                attempt.notify("spare" if is_gone else "decode", "/v1/completions", refused)
+
+
+class Nixl(_Vllm):
+    async def hand_off(self, attempt: Attempt) -> None:
+        if _decode_recomputes(attempt.body):
+            await self.alone(attempt)
+            return
+        await self._in_turn(attempt, {"do_remote_decode": True, "do_remote_prefill": False}, {}, {})
+
+    def _second_params(self, reply: bytes, known: Params) -> Params | None:
+        params = value_of(fields_of(reply).get("kv_transfer_params", b"null"))
+        return params if isinstance(params, dict) and params.get("remote_block_ids") else None
+
+
+class Mooncake(_Vllm):
+    """The prefill's reply has no params: the router names the transfer and the engine."""
+
+    def __init__(self) -> None:
+        self._engines: dict[tuple[str, str], list[tuple[int, str]]] = {}
+        """Each prefill's data-parallel ranks and their engine ids, by worker id and boot id."""
+
+    async def hand_off(self, attempt: Attempt) -> None:
+        if _decode_recomputes(attempt.body):
+            await self.alone(attempt)
+            return
+        bootstrap = Endpoint(attempt.prefill_host, attempt.prefill.bootstrap_port or BOOTSTRAP_PORT)
+        engines = self._engines.get(_start_of(attempt)) or await self._query(attempt, bootstrap)
+        rank, engine_id = engines[attempt.room % len(engines)]
+        transfer = {"transfer_id": f"xfer-{attempt.room:x}"}
+        first = {"do_remote_decode": True, "do_remote_prefill": False, **transfer}
+        second = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
+        second |= {"remote_bootstrap_addr": bootstrap.url, "remote_engine_id": engine_id}
+        pin = {"x-data-parallel-rank": str(rank)} if len(engines) > 1 else {}
+        await self._in_turn(attempt, first, second, pin)
+
+    def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
+        if failed.kind != Kind.FINAL:  # it may have restarted under new ids
+            self._engines.pop(_start_of(attempt), None)
+        return super().blame(attempt, role, failed)
+
+    def _second_params(self, reply: bytes, known: Params) -> Params | None:
+        """Blocks are kept unless the token itself ended the answer; a decode would wait in vain."""
+        match value_of(fields_of(reply).get("choices", b"null")):
+            case [{"finish_reason": "length"} | {"stop_reason": str()}]:
+                return known
+        return None
+
+    async def _query(self, attempt: Attempt, bootstrap: Endpoint) -> list[tuple[int, str]]:
+        """This also proves it a producer: a consumer would crash on a prefill's leg."""
+        leg = await attempt.fetch(bootstrap, "/query")
+        engines = []
+        with contextlib.suppress(ValueError, KeyError):
+            ranks = fields_of(leg.body) if leg.status == 200 else {}
+            engines = [(int(r), value_of(fields_of(e)["engine_id"])) for r, e in ranks.items()]
+        if not engines:
+            why = leg.why or f"status {leg.status}, and no engine id"
+            message = (
+                f"prefill {attempt.prefill.url}: GET {bootstrap}/query: {why}. Is it a "
+                "kv_producer, and is that its VLLM_MOONCAKE_BOOTSTRAP_PORT?"
+            )
+            raise failure(Kind.FAILED, "prefill", 502, "prefill_failed", message)
+        if len(self._engines) >= _MOST_PREFILLS:
+            self._engines.clear()
+        self._engines[_start_of(attempt)] = engines
+        return engines
+
+
+def _start_of(attempt: Attempt) -> tuple[str, str]:
+    return attempt.prefill.id, attempt.prefill.boot_id
+
+
+def _cleaned(body: Body) -> Body:
+    """vLLM also reads the transfer's params from among a request's extra arguments."""
+    extras: dict[str, Raw] = body.get("vllm_xargs", dict[str, Raw], {})
+    if RESERVED.isdisjoint(extras):
+        return body
+    return body.edited({"vllm_xargs": {k: v for k, v in extras.items() if k not in RESERVED}})
+
+
+def _decode_recomputes(body: Body) -> bool:
+    """For the prompt's logprobs, or for beams, a decode has no use for another's KV."""
+    scores_echo = body.asks_for("echo") and body.asks_for("logprobs")
+    return scores_echo or body.asks_for("prompt_logprobs") or body.asks_for("use_beam_search")
+
+
+def _took_over(decode: Leg | None) -> bool:
+    """Whether the request may have reached the decode's handler, which then sees to the blocks.
+
+    They must not be freed twice, or under a decode that may yet read them: it would cache
+    whatever had taken their place.
+    """
+    if decode is None or isinstance(decode.connection, asyncio.Task):  # not sent, or not yet
+        return False
+    if decode.broke or decode.is_open or decode.status == 200 or decode.status >= 500:
+        return decode.broke not in ("unreachable", "stale", "ours")
+    with contextlib.suppress(MalformedReply):
+        match value_of(decode.body):
+            case {"error": {"type": "Bad Request"} | {"param": "stream_options"}}:
+                return False  # its schema refused, before the handler
+            case {"error": dict()}:
+                return True
+    return False

@@ -1,0 +1,159 @@
+"""`pdgate router`: wires the parts together, serves, and drains on SIGTERM."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+from random import Random
+from time import monotonic
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from bootstrap.directory import Directory
+from bootstrap.records import Worker
+from pdcore.addresses import is_loopback, join_host_port
+from pdcore.errors import ApiError
+from pdcore.serving import json_errors, listen, metrics_response, server_tls, serving, stop_signal
+from pdcore.tasks import Tasks
+from router.admission import Admission
+from router.attempts import Deadlines, Means
+from router.dispatch import Dispatcher
+from router.edge import Edge
+from router.metrics import Metrics
+from router.placement.fleet import Fleet
+from router.placement.placer import Placer
+from router.placement.policies import CacheAware, policy_named
+from router.routes import Routes
+from router.settings import MOST_RUNNING, RouterSettings
+from router.upstream import Upstreams
+
+__all__ = ["RouterSettings", "run"]
+
+log = logging.getLogger(__name__)
+
+
+def _placer(settings: RouterSettings) -> Placer:
+    cache_aware = CacheAware(
+        settings.cache_threshold, settings.balance_abs_threshold, settings.balance_rel_threshold
+    )
+    prefill, decode = (
+        policy_named(name or settings.routing_policy, cache_aware, Random())
+        for name in (settings.prefill_policy, settings.decode_policy)
+    )
+    return Placer(Fleet(settings.breaker_rules()), prefill, decode, settings.min_handoff_tokens)
+
+
+def _admission(settings: RouterSettings) -> Admission:
+    running = settings.max_concurrent_requests
+    return Admission(
+        running if running > 0 else MOST_RUNNING,
+        settings.queue_size,
+        settings.max_buffered_bytes,
+        settings.rate_limit_tokens_per_second,
+    )
+
+
+class Router:
+    def __init__(self, settings: RouterSettings, tasks: Tasks) -> None:
+        self._settings, self._placer = settings, _placer(settings)
+        self._upstreams = Upstreams(tasks, settings.worker_tls, settings.connect_timeout_secs)
+        self.directory = Directory(settings, self._worker_changed, settings.api_key)
+        deadlines = Deadlines(
+            settings.request_timeout_secs,
+            settings.first_token_timeout_secs,
+            settings.inter_token_timeout_secs,
+        )
+        self.dispatcher = Dispatcher(
+            Means(self._upstreams, self._placer, deadlines),
+            settings.retry_rules(),
+            self.directory.suspect,
+            resume_from_text=not settings.disable_text_resume,
+        )
+        admission = _admission(settings)
+        metrics = Metrics(self._placer, admission, settings.prometheus_duration_buckets)
+        self._edge = Edge(settings, self._placer.fleet, admission, self.dispatcher, metrics, tasks)
+        self._collectors = CollectorRegistry()
+        self._collectors.register(metrics)
+        ProcessCollector(registry=self._collectors)
+
+    def app(self) -> web.Application:
+        app = self.metrics_app()
+        unserved = self.dispatcher.unserved
+        Routes(self._settings, self._edge, self._placer, self._upstreams, unserved).add_to(app)
+        self.directory.mount(app, self._collectors)
+        return app
+
+    def metrics_app(self) -> web.Application:
+        app = web.Application(middlewares=[json_errors])
+        app.router.add_get("/metrics", self._scrape)
+        return app
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        return metrics_response(self._collectors)
+
+    def _worker_changed(self, worker_id: str, worker: Worker | None) -> None:
+        fleet = self._placer.fleet
+        if worker is None:  # its open requests may finish
+            fleet.remove(worker_id)
+            self._upstreams.remove(worker_id)
+            return
+        old = fleet.seats[worker_id][0].worker if worker_id in fleet.seats else worker
+        if worker.dialect == "native":
+            key = self._settings.cluster_token
+        else:
+            key = worker.api_key or self._settings.engine_key()
+        self._upstreams.update(worker_id, worker.url, key)
+        fleet.update(worker, monotonic())
+        restarted = old.boot_id and worker.boot_id and old.boot_id != worker.boot_id
+        if old.state != "dead" and (worker.state == "dead" or restarted):
+            self.dispatcher.worker_died(worker)
+
+    async def drain(self) -> None:
+        """Turn unready, let open requests finish, and give the rest an error at the deadline."""
+        grace = self._settings.shutdown_grace_period_secs
+        log.info("draining %d requests, for at most %g s", self._edge.open_requests, grace)
+        self._edge.draining, deadline = True, monotonic() + grace
+        while self._edge.open_requests and monotonic() < deadline + 1:
+            if monotonic() > deadline:
+                message = f"this router shut down, after a grace period of {grace:g} s"
+                self.dispatcher.cut_short(ApiError(503, "draining", message))
+            await asyncio.sleep(0.05)
+
+
+def _warn(settings: RouterSettings) -> None:
+    for flag in settings.ignored_flags():
+        log.warning("%s has no meaning in pdgate, and is ignored", flag)
+    if "bucket" in (settings.routing_policy, settings.prefill_policy, settings.decode_policy):
+        log.warning("the policy bucket is served by least_work, which also balances by length")
+    if not (settings.api_key or is_loopback(settings.host)):
+        log.warning("anyone who can reach %s may generate: consider --api-key", settings.host)
+
+
+async def run(settings: RouterSettings) -> int:
+    _warn(settings)
+    tls = server_tls(settings.tls_cert_path, settings.tls_key_path)
+    listener = listen(settings.host, settings.port)
+    if settings.ca_cert_paths or settings.client_cert_path or settings.worker_ca_file:
+        settings.worker_tls()  # a bad file is reported now, not by the first request
+    stop = stop_signal()
+    async with contextlib.AsyncExitStack() as stack:
+        tasks = await stack.enter_async_context(Tasks())
+        router = Router(settings, tasks)
+        await stack.enter_async_context(router.directory)
+        if settings.prometheus_port not in (None, settings.port):
+            host = settings.prometheus_host or settings.host
+            second = listen(host, settings.prometheus_port or 0, "--prometheus-port")
+            await stack.enter_async_context(serving(router.metrics_app(), second))
+        await stack.enter_async_context(serving(router.app(), listener, tls))
+        # Without the sweep no deadline holds, and a router that could hang must not stay up.
+        sweep = tasks.start(router.dispatcher.sweep_forever(), "sweep")
+        sweep.add_done_callback(lambda _: stop.set())
+        gc.freeze()  # what start-up made lives for ever, and need not be scanned again
+        address = join_host_port(settings.host, settings.port)
+        log.info("serving on %s://%s", "https" if tls else "http", address)
+        await stop.wait()
+        if sweep.done():
+            return 1
+        await router.drain()
+    return 0

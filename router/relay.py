@@ -1,0 +1,157 @@
+"""One attempt's stream on its way to the client: whole events, and none before a token."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol
+
+from router.calls import Sink
+from router.events import (
+    MAX_EVENT_BYTES,
+    MalformedReply,
+    Splitter,
+    Usage,
+    as_event,
+    content_of,
+    data_of,
+    outcomes_of,
+)
+from router.metrics import Histogram
+from router.progress import Progress
+
+Amend = Callable[[bytes], bytes]
+"""Rewrites the JSON of a reply or an event. It drops an event by returning nothing."""
+
+_UNFINISHED = (b'"finish_reason":null', b'"finish_reason": null')
+"""Text cannot fake these, since a quote inside a JSON string is escaped."""
+
+
+class Watcher(Protocol):
+    """Who is told how the stream goes."""
+
+    def on_first_token(self) -> None: ...
+
+    def on_slow_reader(self) -> None: ...
+
+    def on_done(self) -> None: ...
+
+    def on_error_event(self, data: bytes) -> None: ...
+
+    def on_malformed(self, why: str) -> None: ...
+
+
+class Relay:
+    """Events that say they are unfinished pass unread. Only the others are parsed.
+
+    The events before the first token are held back, so that a failure is still a status or an
+    unseen retry. So are those after a finish, until `[DONE]` proves the answer whole.
+    """
+
+    __slots__ = (
+        *("_gaps", "_held", "_marker", "_owed", "_progress", "_sink", "_splitter", "_watcher"),
+        *("amends", "flowing", "heard_at", "is_shut", "usage"),
+    )
+
+    def __init__(
+        self, watcher: Watcher, sink: Sink, progress: Progress, gaps: Histogram, choices: int
+    ) -> None:
+        self._watcher: Watcher | None = watcher
+        self._sink, self._progress, self._gaps = sink, progress, gaps
+        self._owed = choices  # finishes still to come
+        self._splitter = Splitter()
+        self._held = bytearray()
+        self._marker = b""  # how this engine spells "unfinished", once events may pass unread
+        self.amends: list[Amend] = []
+        self.is_shut = False
+        """While true, even tokens are held back."""
+        self.flowing = False
+        self.heard_at = 0.0
+        self.usage: Usage | None = None
+
+    def feed(self, data: bytes) -> None:
+        marker = self._marker
+        if (
+            marker
+            and data[-2:] == b"\n\n"
+            and not self._splitter.partial
+            and (count := data.count(marker)) == data.count(b"\n\n")
+        ):
+            self._pass(data, count)
+            return
+        try:
+            for event in self._splitter.feed(data):
+                if self._watcher is None:
+                    break
+                if self._marker and self._marker in event:
+                    self._pass(event, 1)
+                else:
+                    self._read(event, self._watcher)
+        except MalformedReply as problem:
+            if self._watcher:
+                self._watcher.on_malformed(str(problem))
+
+    def stop(self) -> None:
+        """Ignore whatever else arrives."""
+        self._watcher, self._marker = None, b""
+
+    def tail(self) -> bytes:
+        """What is still to be sent of a stream that is done."""
+        held, self._held = bytes(self._held), bytearray()
+        if not self.amends:
+            return held
+        return b"".join(map(self._amended, Splitter().feed(held)))
+
+    def _pass(self, events: bytes, count: int) -> None:
+        keeps_up = self._sink.send(events)
+        now = monotonic()
+        self._gaps.observe(now - self.heard_at)
+        self.heard_at = now
+        self._progress.add(events, count)
+        if not keeps_up and self._watcher:
+            self._watcher.on_slow_reader()
+
+    def _read(self, event: bytes, watcher: Watcher) -> None:
+        data = data_of(event)
+        if data == b"[DONE]":
+            if self._owed > 0:
+                raise MalformedReply("its stream ended without a finish reason")
+            watcher.on_done()
+            return
+        if not data:  # a comment keeps a connection alive, but is no progress
+            if self.flowing and not self._sink.send(event):
+                watcher.on_slow_reader()
+            return
+        for outcome in outcomes_of(data):
+            finishes = outcome.finishes
+            if outcome.is_failure(finishes):
+                watcher.on_error_event(data)
+                return
+            self._owed -= len(finishes)
+            self.usage = outcome.usage or outcome.meta_info or self.usage
+        self._held += event
+        self._marker = b""
+        if len(self._held) > 2 * MAX_EVENT_BYTES:
+            raise MalformedReply("it sent too much that is no token")
+        if self._owed > 0 and not self.is_shut and (self.flowing or content_of(data).has_token):
+            self._release(event, watcher)
+
+    def _release(self, event: bytes, watcher: Watcher) -> None:
+        events = self.tail()
+        if not self.flowing:
+            self.flowing, self.heard_at = True, monotonic()
+            watcher.on_first_token()
+            if events:
+                self._progress.add(events, 1)
+                if not self._sink.send(events):
+                    watcher.on_slow_reader()
+        elif events:
+            self._pass(events, 1)
+        else:
+            self.heard_at = monotonic()
+        if not self.amends:
+            self._marker = next((marker for marker in _UNFINISHED if marker in event), b"")
+
+    def _amended(self, event: bytes) -> bytes:
+        data = data_of(event)
+        for amend in self.amends:
+            data = data and amend(data)
+        return data and as_event(data)
