@@ -41,6 +41,9 @@ class Reply:
             return {}
         return value if isinstance(value, dict) else {}
 
+    def text(self) -> str:
+        return self.body.decode(errors="replace")
+
     def problem(self) -> str:
         """The status, and the message of one of our own errors."""
         error = self.json().get("error")

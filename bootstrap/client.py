@@ -9,13 +9,14 @@ from typing import Self
 from pydantic import SecretStr
 
 from bootstrap.calls import Caller, CallError
-from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat
+from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, HeartbeatReply
 from pdcore.auth import bearer
 from pdcore.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 SEND_TIMEOUT_S = 2.0
+LONGEST_INTERVAL_S = 2.0
 
 
 class Heartbeats:
@@ -36,6 +37,7 @@ class Heartbeats:
         self._current, self._on_drain = current, on_drain
         self._wakes = {url: asyncio.Event() for url in registries}
         self._problems: dict[str, str] = {}
+        self._intervals: dict[str, float] = {}
         self._draining = False
         self._caller, self._tasks = Caller(keep_alive=True), Tasks()
 
@@ -67,7 +69,7 @@ class Heartbeats:
             except Exception:  # to stop for good would make a working node look dead
                 log.exception("could not send a heartbeat")
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_INTERVAL_S):
+                async with asyncio.timeout(self._intervals.get(url, HEARTBEAT_INTERVAL_S)):
                     await wake.wait()
 
     async def _send(self, url: str, timeout: float) -> None:
@@ -83,7 +85,9 @@ class Heartbeats:
             self._note(url, "refuses our heartbeats", reply.problem())
             return
         self._note(url, "")
-        if reply.json().get("drain") and not self._draining:
+        answer = HeartbeatReply.model_validate(reply.json())
+        self._intervals[url] = min(max(answer.interval, HEARTBEAT_INTERVAL_S), LONGEST_INTERVAL_S)
+        if answer.drain and not self._draining:
             self._draining = True
             self._on_drain()
 

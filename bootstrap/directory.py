@@ -1,5 +1,6 @@
 """The router's only door to the registry, whether that is its own or one that it follows."""
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -7,9 +8,15 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 from pydantic import SecretStr
 
+from bootstrap.app import Routes
+from bootstrap.following import Following
+from bootstrap.metrics import Collector
 from bootstrap.records import Worker
+from bootstrap.registry import Registry
 from bootstrap.settings import DirectorySettings
 from pdcore.errors import Incident
+
+log = logging.getLogger(__name__)
 
 
 class Directory:
@@ -17,7 +24,7 @@ class Directory:
 
     `on_change(worker_id, worker)` is called on the loop whenever a record changes, its load
     included, and with None when a worker is gone. `api_key` is the router's key for clients:
-    with no cluster token, it keeps other machines from reading the registry's routes.
+    with no cluster token, the registry's routes want it from other machines.
     """
 
     def __init__(
@@ -27,12 +34,15 @@ class Directory:
         api_key: SecretStr | None = None,
     ) -> None:
         self._workers: dict[str, Worker] = {}
+        self._settings, self._on_change, self._api_key = settings, on_change, api_key
+        self._source = (Following if settings.registry else Registry)(settings, self._changed)
 
     async def __aenter__(self) -> Self:
+        await self._source.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        pass
+        await self._source.__aexit__()
 
     @property
     def workers(self) -> Mapping[str, Worker]:
@@ -42,13 +52,29 @@ class Directory:
     @property
     def settled(self) -> bool:
         """False at first, while a worker that is not listed yet may well exist."""
-        return True
+        return self._source.settled
 
     def suspect(self, worker_id: str, incident: Incident | None = None) -> None:
         """A request failed on this worker: have it probed now. Cheap to call for every failure.
 
         `incident` is the one in a native worker's error, and takes that start out at once.
         """
+        self._source.suspect(worker_id, incident)
 
     def mount(self, app: web.Application, metrics: CollectorRegistry) -> None:
         """Add the registry's routes, which guard themselves, its page and its metrics."""
+        Routes(self._source, self._settings.cluster_token, self._api_key).add_to(app)
+        metrics.register(Collector(self._source))
+
+    def _changed(self, worker_id: str, worker: Worker | None) -> None:
+        if worker is None:
+            del self._workers[worker_id]
+        else:
+            lacks_key = worker.dialect != "native" and worker.api_key is None
+            if lacks_key and (key := self._settings.engine_key()):
+                worker = worker.model_copy(update={"api_key": key})
+            self._workers[worker_id] = worker
+        try:
+            self._on_change(worker_id, worker)
+        except Exception:  # it must not leave the table half changed
+            log.exception("the router failed to take in a change of worker %s", worker_id)

@@ -121,6 +121,12 @@ class HeartbeatReply(Record):
     """When to send the next one, if nothing happens. A registry of many nodes asks for fewer."""
 
 
+class Suspicion(Record):
+    """`POST /workers/{id}/check`: a request failed there, perhaps with the worker's own cause."""
+
+    incident: Incident | None = None
+
+
 class Node(Record):
     node_rank: int
     url: str

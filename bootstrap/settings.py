@@ -1,12 +1,14 @@
 """The flags of a registry, standalone or inside a router, under sglang-router's names."""
 
 import functools
+import math
 import ssl
 from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, SecretStr, ValidationError, model_validator
 
+from bootstrap.policy import Policy
 from bootstrap.records import Dialect
 from bootstrap.specs import Word, WorkerSpec
 from pdcore.errors import FatalError, first_problem
@@ -145,6 +147,20 @@ class TableSettings(ServiceSettings):
             *(WorkerSpec.from_words("decode", [url]) for url in self.decode),
             *(WorkerSpec.from_words("both", [url]) for url in self.worker_urls),
         ]
+
+    def policy(self) -> Policy:
+        return Policy(
+            check_interval=math.inf
+            if self.disable_health_check
+            else self.health_check_interval_secs,
+            check_timeout=self.health_check_timeout_secs,
+            failure_threshold=self.health_failure_threshold,
+            success_threshold=self.health_success_threshold,
+            busy_timeout=self.health_busy_timeout_secs,
+            startup_timeout=self.worker_startup_timeout_secs,
+            retry_interval=self.worker_startup_check_interval,
+            forget_dead=self.forget_dead_secs,
+        )
 
     def engine_key(self) -> SecretStr | None:
         """The key of third-party workers that have none of their own."""

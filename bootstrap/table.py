@@ -17,7 +17,7 @@ from bootstrap.leases import LEASE_S, POLL_S, PROBE_S, Lease, worker_of
 from bootstrap.policy import Policy
 from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, HeartbeatReply, Worker
 from bootstrap.schedule import MIN_GAP_S, Schedule
-from bootstrap.specs import Listing, Source
+from bootstrap.specs import Listing, Source, WorkerSpec
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError, Cause, Incident
 
@@ -115,6 +115,9 @@ class Table:
         entries = self._entries.values()
         return {entry.id: entry.listings[source] for entry in entries if source in entry.listings}
 
+    def spec_of(self, worker_id: str) -> WorkerSpec:
+        return self._require(worker_id).spec
+
     def drained(self) -> set[str]:
         """Third-party workers that are kept from traffic by an operator's wish alone."""
         return {entry.id for entry in self._entries.values() if entry.draining and not entry.lease}
@@ -134,13 +137,17 @@ class Table:
         self._schedule.hurry(entry.id, now)
         self._publish(entry, now)
 
-    def remove(self, worker_id: str, now: float) -> None:
-        """An operator's removal. Raises ApiError."""
+    def removable(self, worker_id: str) -> list[str]:
+        """The ids that `remove` would take away. Raises ApiError if it would refuse."""
         entry = self._require(worker_id)
         if "kubernetes" in entry.listings:
             message = f"Kubernetes would list {entry.url} again: drain it, or delete its pod"
             raise ApiError(409, "worker_discovered", message)
-        for alias in self._aliases(entry):
+        return [each.id for each in (entry, *self._aliases(entry))]
+
+    def remove(self, worker_id: str, now: float) -> None:
+        entry, *aliases = (self._entries[key] for key in self.removable(worker_id))
+        for alias in aliases:
             self._forget(alias, now)
         if entry.registered:
             entry.listings.clear()
@@ -149,12 +156,17 @@ class Table:
         else:
             self._forget(entry, now)
 
-    def drain(self, worker_id: str, now: float) -> None:
-        """No new work for this start of the worker. Raises ApiError."""
+    def drainable(self, worker_id: str) -> Worker:
+        """The worker that `drain` would act on. Raises ApiError if it would refuse."""
         entry = self._require(worker_id)
         if entry.is_follower:
             whom = f"its leader, {entry.leader.url}" if entry.leader else "its leader"
             raise ApiError(409, "worker_is_follower", f"{entry.url} is a follower: drain {whom}")
+        return self.workers[entry.id]
+
+    def drain(self, worker_id: str, now: float) -> None:
+        """No new work for this start of the worker."""
+        entry = self._entries[self.drainable(worker_id).id]
         entry.draining = True
         if entry.lease:
             self._schedule.hurry(entry.id, now)

@@ -1,0 +1,48 @@
+"""`pdgate bootstrap`: a standalone registry."""
+
+import logging
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from bootstrap.app import Routes
+from bootstrap.metrics import Collector
+from bootstrap.registry import Registry
+from bootstrap.settings import RegistrySettings
+from pdcore.addresses import Endpoint
+from pdcore.serving import (
+    json_errors,
+    json_response,
+    listen,
+    metrics_response,
+    serving,
+    stop_signal,
+)
+
+__all__ = ["RegistrySettings", "build_app", "run"]
+
+log = logging.getLogger(__name__)
+
+
+def build_app(registry: Registry, settings: RegistrySettings) -> web.Application:
+    metrics = CollectorRegistry()
+    metrics.register(Collector(registry))
+    ProcessCollector(registry=metrics)
+
+    async def health(_: web.Request) -> web.Response:
+        return json_response({"status": "ok", "settled": registry.settled})
+
+    async def scrape(_: web.Request) -> web.Response:
+        return metrics_response(metrics)
+
+    app = web.Application(middlewares=[json_errors])
+    app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
+    Routes(registry, settings.cluster_token).add_to(app)
+    return app
+
+
+async def run(settings: RegistrySettings) -> None:
+    stop, listener = stop_signal(), listen(settings.host, settings.port)
+    async with Registry(settings) as registry, serving(build_app(registry, settings), listener):
+        log.info("the registry is at %s", Endpoint(settings.host, settings.port))
+        await stop.wait()

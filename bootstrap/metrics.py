@@ -1,0 +1,97 @@
+"""The registry's metrics, read off the table at each scrape so that no stale label survives."""
+
+import typing
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from prometheus_client import registry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from bootstrap.findings import Verdict
+from bootstrap.following import Following
+from bootstrap.records import Role, Worker, WorkerState
+from bootstrap.registry import Registry
+from bootstrap.status import links_of, models_of
+from pdcore.errors import CauseKind
+
+Samples = Iterable[tuple[Sequence[str], float]]
+
+
+def _gauge(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = GaugeMetricFamily(f"pdgate_registry_{name}", text, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, float(value))
+    return family
+
+
+def _counter(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = CounterMetricFamily(f"pdgate_registry_{name}", text, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, value)
+    return family
+
+
+class Collector(registry.Collector):
+    def __init__(self, source: Registry | Following) -> None:
+        self._source = source
+
+    def collect(self) -> Iterator[Metric]:
+        source = self._source
+        own = source if isinstance(source, Registry) else source.own
+        yield from _of_workers(source.workers)
+        yield _gauge("settled", "0 while workers may be unknown.", [], [([], source.settled)])
+        if isinstance(source, Following):
+            text = "1 while this router follows a settled registry."
+            yield _gauge("connected", text, [], [([], source.connected)])
+        text = "1 while Kubernetes cannot be asked for pods."
+        yield _gauge("discovery_failing", text, [], [([], bool(own.discovery_problem))])
+        yield _counter("heartbeats", "Heartbeats received.", [], [([], own.heartbeats)])
+        verdicts = [([each], own.verdicts[each]) for each in typing.get_args(Verdict)]
+        yield _counter("probes", "Probes, by what they found.", ["verdict"], verdicts)
+        counts = own.table.incidents.counts
+        kinds = [([kind], counts[kind]) for kind in typing.get_args(CauseKind)]
+        yield _counter("incidents", "Incidents recorded here, by kind.", ["kind"], kinds)
+        latest = {incident.worker: incident for incident in reversed(source.incidents())}
+        yield _gauge(
+            "incident_timestamp_seconds",
+            "When each worker's latest incident began.",
+            ["worker", "kind", "rank", "node_rank"],
+            (
+                (
+                    [url, each.cause.kind, _text(each.cause.rank), _text(each.cause.node_rank)],
+                    each.at,
+                )
+                for url, each in latest.items()
+            ),
+        )
+
+
+def _text(number: int | None) -> str:
+    return "" if number is None else str(number)
+
+
+def _of_workers(workers: Mapping[str, Worker]) -> Iterator[Metric]:
+    counts = Counter((worker.role, worker.state) for worker in workers.values())
+    pairs = [(r, s) for r in typing.get_args(Role) for s in typing.get_args(WorkerState)]
+    yield _gauge("workers", "Listed workers.", ["role", "state"], ((p, counts[p]) for p in pairs))
+    yield _gauge(
+        "worker_state",
+        "1 for the state that each worker is in.",
+        ["worker", "role", "model", "state"],
+        (([w.url, w.role, w.model, w.state], 1) for w in workers.values()),
+    )
+    yield _gauge(
+        "rank_state",
+        "1 for the state that each rank is in.",
+        ["worker", "rank", "node_rank", "state"],
+        (
+            ([worker.url, str(rank.rank), str(rank.node_rank), rank.state], 1)
+            for worker in workers.values()
+            for rank in worker.ranks
+        ),
+    )
+    links = {(link.prefill, link.decode, link.state) for link in links_of(workers)}
+    text = "1 for the state that each link is in."
+    yield _gauge("link_state", text, ["prefill", "decode", "state"], ((key, 1) for key in links))
+    served = (([model.name], model.serving) for model in models_of(workers.values()))
+    yield _gauge("model_serving", "1 if a model's ready workers can serve it.", ["model"], served)

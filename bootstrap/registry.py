@@ -1,0 +1,195 @@
+"""A running registry: the table with its clock, probes, discovery and state file."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Self
+
+from bootstrap.calls import Caller
+from bootstrap.feed import Feed
+from bootstrap.findings import Finding, Probe
+from bootstrap.leases import LEASE_S
+from bootstrap.probes import run_probe
+from bootstrap.records import Heartbeat, HeartbeatReply, Worker
+from bootstrap.settings import TableSettings
+from bootstrap.specs import Listing, WorkerSpec
+from bootstrap.state_file import StateFile
+from bootstrap.table import Table
+from pdcore.errors import ApiError, Incident, describe
+from pdcore.tasks import AwakeClock, Tasks
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.1
+SETTLE_S = LEASE_S + 1.0
+"""Long enough for every live node to have sent a heartbeat."""
+LONGEST_SETTLE_S = 30.0
+"""For the first probes. Kubernetes is waited for however long it takes."""
+STALL_S = 0.25
+
+
+class Registry:
+    """Use as `async with`."""
+
+    def __init__(
+        self,
+        settings: TableSettings,
+        on_change: Callable[[str, Worker | None], object] | None = None,
+    ) -> None:
+        self.clock = AwakeClock()
+        self.table = Table(settings.policy(), self._changed)
+        self.feed = Feed(lambda: self.table)
+        self.settled = False
+        self.heartbeats = 0
+        self.verdicts: Counter[str] = Counter()
+        self.discovery_problem = ""
+        self._settings, self._on_change = settings, on_change
+        self._state_file = StateFile(settings.state_file) if settings.state_file else None
+        self._changing = asyncio.Lock()
+        self._awaits_discovery = settings.service_discovery
+        self._states: dict[str, tuple[str, str]] = {}
+        self._caller, self._tasks = Caller(settings.worker_tls), Tasks()
+
+    async def __aenter__(self) -> Self:
+        settings, now = self._settings, self.clock()
+        if settings.worker_ca_file:
+            settings.worker_tls()  # a bad file is reported now
+        for spec in settings.listed_workers():
+            self.table.enlist(Listing(spec), "flag", now)
+        if self._state_file:
+            state = self._state_file.load()
+            for spec in state.workers:
+                self.table.enlist(Listing(spec), "hand", now)
+            for worker_id in state.drained & self.table.workers.keys():
+                with contextlib.suppress(ApiError):
+                    self.table.drain(worker_id, now)
+        if settings.service_discovery:
+            from bootstrap.kubernetes import connect  # its library is large, and an extra
+
+            discovery = await connect(settings)
+            self._tasks.start(discovery.run(self._discovered, self._discovery_failed), "discovery")
+        await self._caller.__aenter__()
+        self._tasks.start(self._keep_ticking(), "the registry's clock")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._tasks.close()
+        await self._caller.__aexit__()
+
+    @property
+    def workers(self) -> Mapping[str, Worker]:
+        return self.table.workers
+
+    def incidents(self) -> Sequence[Incident]:
+        return self.table.incidents.newest_first()
+
+    def problems(self) -> list[str]:
+        return [self.discovery_problem] if self.discovery_problem else []
+
+    def resolve(self, worker_id: str) -> str:
+        return self.table.resolve(worker_id)
+
+    def spec_of(self, worker: Worker) -> WorkerSpec:
+        return self.table.spec_of(worker.id)
+
+    async def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
+        self.heartbeats += 1
+        return self.table.heartbeat(beat, self.clock())
+
+    def suspect(self, worker_id: str, incident: Incident | None = None) -> None:
+        self.table.suspect(worker_id, self.clock(), incident)
+
+    async def enlist(self, spec: WorkerSpec) -> list[str]:
+        async with self._saved(add=spec, undrain=spec.id):
+            self.table.enlist(Listing(spec), "hand", self.clock())
+        return []
+
+    async def remove(self, worker_id: str) -> list[str]:
+        ids = self.table.removable(worker_id)
+        async with self._saved(remove=ids):
+            self.table.remove(worker_id, self.clock())
+        return []
+
+    async def drain(self, worker_id: str) -> list[str]:
+        worker = self.table.drainable(worker_id)
+        async with self._saved(drain=None if worker.dialect == "native" else worker.id):
+            self.table.drain(worker_id, self.clock())
+        return []
+
+    @contextlib.asynccontextmanager
+    async def _saved(
+        self,
+        add: WorkerSpec | None = None,
+        remove: Sequence[str] = (),
+        drain: str | None = None,
+        undrain: str | None = None,
+    ) -> AsyncIterator[None]:
+        """A change is written before it is made, so that none that was accepted can be lost."""
+        async with self._changing:
+            if self._state_file:
+                listed = self.table.listed_by("hand")
+                specs = {key: each.spec for key, each in listed.items() if key not in remove}
+                drained = self.table.drained() - {*remove, undrain} | ({drain} if drain else set())
+                specs |= {add.id: add} if add else {}
+                await self._state_file.save(list(specs.values()), drained)
+            yield
+
+    def _changed(self, worker_id: str, worker: Worker | None) -> None:
+        self.feed.note(worker_id, worker)
+        self._log_change(worker_id, worker)
+        if self._on_change:
+            self._on_change(worker_id, worker)
+
+    def _log_change(self, worker_id: str, worker: Worker | None) -> None:
+        url, before = self._states.pop(worker_id, ("", ""))
+        if worker is None:
+            log.info("worker %s is no longer listed", url)
+            return
+        self._states[worker_id] = worker.url, worker.state
+        if worker.state != before:
+            troubled = worker.state in ("suspect", "misconfigured") or worker.incident
+            level = logging.WARNING if troubled else logging.INFO
+            why = worker.reason and f": {worker.reason}"
+            log.log(level, "%s worker %s is %s%s", worker.role, worker.url, worker.state, why)
+
+    def _discovered(self, listings: Sequence[Listing]) -> None:
+        self.table.reconcile(listings, "kubernetes", self.clock())
+        self._awaits_discovery, self.discovery_problem = False, ""
+
+    def _discovery_failed(self, problem: str) -> None:
+        self.discovery_problem = f"pods cannot be listed, so the last list stands: {problem}"
+
+    async def _keep_ticking(self) -> None:
+        started = self.clock()
+        while True:
+            try:
+                now = self.clock()
+                for probe in self.table.tick(now):
+                    self._tasks.start(self._probe(probe), f"probe of {probe.spec.url}")
+                self._settle(now - started)
+            except Exception:  # to stop would freeze every worker in its present state
+                log.exception("the registry's tick failed")
+            await asyncio.sleep(TICK_S)
+
+    def _settle(self, age: float) -> None:
+        if self.settled or self._awaits_discovery or age < SETTLE_S:
+            return
+        if not self.table.unprobed or age >= LONGEST_SETTLE_S:
+            self.settled = True
+            self.feed.wake()
+
+    async def _probe(self, probe: Probe) -> None:
+        slept = time.monotonic() - self.clock()
+        try:
+            finding = await run_probe(probe, self._settings, self._caller)
+        except Exception as error:
+            log.exception("the probe of %s failed", probe.spec.url)
+            finding = Finding("void", describe(error))
+        now = self.clock()
+        if time.monotonic() - now - slept > STALL_S and finding.verdict in ("silent", "failing"):
+            finding = Finding("void", "we were stalled, and may have missed its answer")
+        self.verdicts[finding.verdict] += 1
+        self.table.report(probe, finding, now)

@@ -1,0 +1,83 @@
+"""`--state-file`: the workers that were posted by hand. Everything else is learnt again."""
+
+import asyncio
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from bootstrap.records import Record
+from bootstrap.specs import WorkerSpec
+from pdcore.bodies import parse_object
+from pdcore.errors import ApiError, FatalError, first_problem
+
+VERSION = 1
+
+
+class State(Record):
+    workers: tuple[WorkerSpec, ...] = ()
+    drained: frozenset[str] = frozenset()
+    """Ids of third-party workers, which cannot remember a drain themselves."""
+
+
+class StateFile:
+    def __init__(self, path: Path) -> None:
+        self._path = Path(os.path.realpath(path.expanduser()))
+
+    def load(self) -> State:
+        """Raises FatalError for a file that cannot be used, and leaves that file as it is."""
+        try:
+            raw = self._path.read_bytes() if self._path.exists() else b""
+            state = _parse(raw) if raw.strip() else State()
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self._path.parent):  # fail now, not at the first change
+                return state
+        except OSError as error:
+            problem = error.strerror or str(error)
+        except ValidationError as error:
+            problem = ": ".join(first_problem(error))
+        except (ApiError, ValueError) as error:
+            problem = str(error).replace("the body", "it")
+        raise FatalError(f"--state-file: cannot use {self._path}: {problem}")
+
+    async def save(self, workers: Sequence[WorkerSpec], drained: set[str]) -> None:
+        """Raises ApiError, and then the file is as it was."""
+        state = {
+            "version": VERSION,
+            "workers": [spec.revealed() for spec in workers],
+            "drained": sorted(drained),
+        }
+        try:
+            await asyncio.to_thread(self._write, json.dumps(state, indent=2) + "\n")
+        except OSError as error:
+            message = f"nothing was changed, since {self._path} cannot be written: {error.strerror}"
+            raise ApiError(507, "state_file_unwritable", message) from None
+
+    def _write(self, text: str) -> None:
+        # mkstemp makes it readable by its owner alone, which it must be: it holds engines' keys.
+        handle, draft = tempfile.mkstemp(dir=self._path.parent, prefix=f".{self._path.name}.")
+        try:
+            with os.fdopen(handle, "w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(handle)
+            os.replace(draft, self._path)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise
+
+
+def _parse(raw: bytes) -> State:
+    fields = parse_object(raw)
+    if (version := fields.get("version")) is None:
+        raise ValueError('it has no "version", so it is not a state file of ours')
+    if str(version) != str(VERSION):
+        raise ValueError(f"it is of version {str(version)[:20]}, and this release reads {VERSION}")
+    return State.model_validate(
+        {name: value for name, value in fields.items() if value is not None}
+    )
