@@ -10,6 +10,7 @@ from pydantic import SecretStr
 
 from bootstrap.app import Routes
 from bootstrap.following import Following
+from bootstrap.journal import Journal
 from bootstrap.metrics import Collector
 from bootstrap.records import Worker
 from bootstrap.registry import Registry
@@ -35,6 +36,7 @@ class Directory:
     ) -> None:
         self._workers: dict[str, Worker] = {}
         self._settings, self._on_change, self._api_key = settings, on_change, api_key
+        self._journal = Journal()
         self._source = (Following if settings.registry else Registry)(settings, self._changed)
 
     async def __aenter__(self) -> Self:
@@ -67,6 +69,7 @@ class Directory:
         metrics.register(Collector(self._source))
 
     def _changed(self, worker_id: str, worker: Worker | None) -> None:
+        self._journal.note(worker_id, worker)
         if worker is None:
             del self._workers[worker_id]
         else:

@@ -4,7 +4,7 @@ import typing
 from typing import Any
 
 from bootstrap.checkups import Checkup
-from bootstrap.leases import Lease, all_ranks, ended_by
+from bootstrap.leases import Lease, all_ranks, ended_by, stopped
 from bootstrap.policy import Policy
 from bootstrap.records import Dialect, Node, Worker
 from bootstrap.specs import Listing, Source, WorkerSpec
@@ -99,9 +99,11 @@ class Entry:
                 dialect=self.dialect_of_peers or worker.dialect,
                 api_key=spec.api_key,
             )
-        if self.incident and checkup.state == "dead":
+        if checkup.state != "dead":
+            return worker
+        if self.incident:
             return ended_by(worker, self.incident, unheard=checkup.unheard)
-        return worker
+        return stopped(worker, checkup.reason)
 
     def _as_follower(self, worker: Worker) -> Worker:
         state, reason = worker.state, worker.reason

@@ -1,7 +1,7 @@
 """One start of a native worker, judged by its heartbeats. No I/O; the time is an argument."""
 
 from bootstrap.findings import Finding
-from bootstrap.records import Heartbeat, Node, RankStatus, Worker, WorkerState
+from bootstrap.records import Heartbeat, Node, RankState, RankStatus, Worker, WorkerState
 from pdcore.errors import Cause, Incident
 
 LEASE_S = 2.0
@@ -93,20 +93,25 @@ def worker_of(beat: Heartbeat, worker_id: str, nodes: tuple[Node, ...] = ()) -> 
 
 
 def ended_by(worker: Worker, incident: Incident, *, unheard: bool = False) -> Worker:
-    """The worker as dead, with the ranks at fault marked."""
+    """The worker as dead. No rank is blamed for what another did to it."""
     cause = incident.cause
 
-    def at_fault(rank: RankStatus) -> bool:
-        if cause.rank is not None:
-            return rank.rank == cause.rank
-        return cause.node_rank in (None, rank.node_rank)
+    def state_of(rank: RankStatus) -> RankState:
+        if cause.rank is None:
+            at_fault = cause.node_rank in (None, rank.node_rank)
+        else:
+            at_fault = rank.rank == cause.rank
+        return "failed" if at_fault else "stopped"
 
-    ranks = tuple(
-        rank.model_copy(update={"state": "failed"}) if at_fault(rank) else rank
-        for rank in worker.ranks
-    )
+    ranks = tuple(rank.model_copy(update={"state": state_of(rank)}) for rank in worker.ranks)
     changes = {"state": "dead", "reason": str(cause), "incident": incident, "ranks": ranks}
     return worker.model_copy(update=changes | {"unheard": unheard})
+
+
+def stopped(worker: Worker, reason: str) -> Worker:
+    """The worker as dead, with no cause to tell."""
+    ranks = tuple(rank.model_copy(update={"state": "stopped"}) for rank in worker.ranks)
+    return worker.model_copy(update={"state": "dead", "reason": reason, "ranks": ranks})
 
 
 def unheard_cause(finding: Finding, node_rank: int | None = 0) -> Cause:
@@ -163,7 +168,8 @@ class Lease:
         self._note_node(beat)
         if beat.node_rank == 0:
             self.told = worker_of(beat, self.told.id, self.told.nodes)
-            self.ended = beat.state == "stopped"
+            if beat.state == "stopped":
+                self.ended, self.told = True, stopped(self.told, self.told.reason)
 
     def _note_node(self, beat: Heartbeat) -> None:
         nodes = self.told.nodes
@@ -180,8 +186,7 @@ class Lease:
         first, self.ended = self.told.incident, True
         if incident is None:
             if first is None:
-                dead = {"state": "dead", "reason": reason or "failed"}
-                self.told = self.told.model_copy(update=dead)
+                self.told = stopped(self.told, reason or "failed")
             return
         overrules = first is None or (by_leader and not self._leader_has_blamed)
         adds = (
@@ -191,8 +196,7 @@ class Lease:
         )
         self._leader_has_blamed |= by_leader
         if overrules or adds:
-            cleared = tuple(_unless_failed(rank) for rank in self.told.ranks)
-            self.told = ended_by(self.told.model_copy(update={"ranks": cleared}), incident)
+            self.told = ended_by(self.told, incident)
 
     def miss(self, finding: Finding, started: float, now: float, wall: float) -> None:
         """A probe failed. A refusal is a death at once, and anything else after long silence."""
@@ -202,7 +206,7 @@ class Lease:
             return
         if self.told.state == "draining" and finding.verdict == "refused":
             self.ended = True  # it left as planned, and its last heartbeat did not reach us
-            self.told = self.told.model_copy(update={"state": "dead", "reason": "stopped"})
+            self.told = stopped(self.told, "stopped")
             return
         cause = unheard_cause(finding)
         self.lost = Incident(worker=self.told.url, boot_id=self.told.boot_id, at=wall, cause=cause)
@@ -223,8 +227,3 @@ class Lease:
             doubt = {"state": "suspect", "reason": "its heartbeat is late", "unheard": True}
             return self.told.model_copy(update=doubt)
         return self.told
-
-
-def _unless_failed(rank: RankStatus) -> RankStatus:
-    """Only the first cause is marked, so that no rank is blamed for what another did to it."""
-    return rank.model_copy(update={"state": "ready"}) if rank.state == "failed" else rank

@@ -6,6 +6,7 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from bootstrap.app import Routes
+from bootstrap.journal import Journal
 from bootstrap.metrics import Collector
 from bootstrap.registry import Registry
 from bootstrap.settings import RegistrySettings
@@ -43,6 +44,7 @@ def build_app(registry: Registry, settings: RegistrySettings) -> web.Application
 
 async def run(settings: RegistrySettings) -> None:
     stop, listener = stop_signal(), listen(settings.host, settings.port)
-    async with Registry(settings) as registry, serving(build_app(registry, settings), listener):
+    registry = Registry(settings, Journal().note)
+    async with registry, serving(build_app(registry, settings), listener):
         log.info("the registry is at %s", Endpoint(settings.host, settings.port))
         await stop.wait()

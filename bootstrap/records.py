@@ -15,7 +15,8 @@ MAX_RANKS = 256
 
 Role = Literal["prefill", "decode", "both"]
 Dialect = Literal["native", "sglang", "vllm-nixl", "vllm-mooncake", "trtllm"]
-RankState = Literal["missing", "starting", "ready", "failed"]
+RankState = Literal["missing", "starting", "ready", "failed", "stopped"]
+"""In a dead worker only the first cause has `failed`; the rest have `stopped`."""
 LinkState = Literal["connecting", "up", "broken"]
 NodeState = Literal["starting", "ready", "draining", "stopped", "failed"]
 WorkerState = Literal[

@@ -37,10 +37,10 @@ class Registry:
     def __init__(
         self,
         settings: TableSettings,
-        on_change: Callable[[str, Worker | None], object] | None = None,
+        on_change: Callable[[str, Worker | None], object],
     ) -> None:
         self.clock = AwakeClock()
-        self.table = Table(settings.policy(), self._changed)
+        self.table = Table(settings.probe_policy(), self._changed)
         self.feed = Feed(lambda: self.table)
         self.settled = False
         self.heartbeats = 0
@@ -50,7 +50,6 @@ class Registry:
         self._state_file = StateFile(settings.state_file) if settings.state_file else None
         self._changing = asyncio.Lock()
         self._awaits_discovery = settings.service_discovery
-        self._states: dict[str, tuple[str, str]] = {}
         self._caller, self._tasks = Caller(settings.worker_tls), Tasks()
 
     async def __aenter__(self) -> Self:
@@ -139,21 +138,7 @@ class Registry:
 
     def _changed(self, worker_id: str, worker: Worker | None) -> None:
         self.feed.note(worker_id, worker)
-        self._log_change(worker_id, worker)
-        if self._on_change:
-            self._on_change(worker_id, worker)
-
-    def _log_change(self, worker_id: str, worker: Worker | None) -> None:
-        url, before = self._states.pop(worker_id, ("", ""))
-        if worker is None:
-            log.info("worker %s is no longer listed", url)
-            return
-        self._states[worker_id] = worker.url, worker.state
-        if worker.state != before:
-            troubled = worker.state in ("suspect", "misconfigured") or worker.incident
-            level = logging.WARNING if troubled else logging.INFO
-            why = worker.reason and f": {worker.reason}"
-            log.log(level, "%s worker %s is %s%s", worker.role, worker.url, worker.state, why)
+        self._on_change(worker_id, worker)
 
     def _discovered(self, listings: Sequence[Listing]) -> None:
         self.table.reconcile(listings, "kubernetes", self.clock())

@@ -148,7 +148,7 @@ class TableSettings(ServiceSettings):
             *(WorkerSpec.from_words("both", [url]) for url in self.worker_urls),
         ]
 
-    def policy(self) -> Policy:
+    def probe_policy(self) -> Policy:
         return Policy(
             check_interval=math.inf
             if self.disable_health_check

@@ -107,7 +107,8 @@ class View:
 
     def _check_all(self, ids: Iterable[str], now: float) -> None:
         for worker_id in [key for key in ids if key not in self._checked]:
-            self._check(self._told[worker_id], now, doubted=False)
+            if (worker := self._told[worker_id]).state != "misconfigured":
+                self._check(worker, now, doubted=False)
 
     def _check(self, worker: Worker, now: float, *, doubted: bool) -> None:
         self._checked.add(worker.id)
@@ -117,9 +118,10 @@ class View:
     def spec_of(self, worker: Worker) -> WorkerSpec:
         """A listing that would lead to this record."""
         leader = self._told.get(worker.leader)
+        tells_its_role = worker.dialect == "native" or worker.role == "both"
         return WorkerSpec(
             url=worker.url,
-            worker_type=worker.role if worker.dialect != "native" else None,
+            worker_type=None if tells_its_role else worker.role,
             bootstrap_port=worker.bootstrap_port,
             dialect=worker.dialect if worker.dialect != "native" else None,
             model_id=worker.model,

@@ -1,0 +1,27 @@
+"""One log line for each change of a worker's state."""
+
+import logging
+
+from bootstrap.records import Worker
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._logged: dict[str, tuple[str, tuple[object, ...]]] = {}
+
+    def note(self, worker_id: str, worker: Worker | None) -> None:
+        url, before = self._logged.pop(worker_id, ("", ()))
+        if worker is None:
+            log.info("worker %s is no longer listed", url)
+            return
+        # Why an address does not come up is worth a line; a native worker logs that itself.
+        explains = worker.dialect != "native" and worker.state in ("starting", "misconfigured")
+        self._logged[worker_id] = worker.url, (now := (worker.state, explains and worker.reason))
+        if now != before:
+            troubled = worker.state in ("suspect", "misconfigured") or worker.incident
+            level = logging.WARNING if troubled else logging.INFO
+            role = "" if worker.role == "both" else f"{worker.role} "
+            why = worker.reason and f": {worker.reason}"
+            log.log(level, "%sworker %s is %s%s", role, worker.url, worker.state, why)
