@@ -25,7 +25,7 @@ RESERVED = frozenset(
         *("bootstrap_host", "bootstrap_port", "bootstrap_room", "bootstrap_pair_key", "resume"),
         *("routed_dp_rank", "disagg_prefill_dp_rank", "data_parallel_rank", "decode_tp_size"),
         *("kv_transfer_params", "ec_transfer_params", "disaggregated_params"),
-        *("encoder_urls", "encoder_handoff"),
+        *("encoder_urls", "encoder_handoff", "http_worker_ipc"),
     }
 )
 """Only the router sets these: with them, a client could make a worker dial out, or crash it."""

@@ -1,0 +1,1 @@
+"""Benchmarks. Each compares pdgate with its peers in one run."""

@@ -1,0 +1,1 @@
+"""Rigs that measure any PD router from outside: its cost, its placement and its recovery."""
