@@ -3,7 +3,15 @@
 from bootstrap import records
 from router.dialects.base import Dialect
 from router.dialects.sglang import Native, SGLang
+from router.dialects.trtllm import TensorRtLlm
+from router.dialects.vllm import Mooncake, Nixl
 
-DIALECTS: dict[records.Dialect | None, Dialect] = {"native": Native(), "sglang": SGLang()}
+DIALECTS: dict[records.Dialect | None, Dialect] = {
+    "native": Native(),
+    "sglang": SGLang(),
+    "vllm-nixl": Nixl(),
+    "vllm-mooncake": Mooncake(),
+    "trtllm": TensorRtLlm(),
+}
 PLAIN = Dialect()
 """For a worker of any other dialect."""

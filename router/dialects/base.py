@@ -41,3 +41,15 @@ class Dialect:
                 case {"count": int(count)}:
                     return count
         return None
+
+
+def message_of(attempt: Attempt, role: LegRole, failed: Failure) -> str:
+    """The engine's own words. Match only their start: the rest may quote the client."""
+    worker = attempt.prefill if role == "prefill" else attempt.decode
+    return str(failed).removeprefix(f"{role} {worker.url}: ")
+
+
+def link_failure(attempt: Attempt, why: str) -> Failure:
+    """A failed transfer, which either worker may have caused, whichever reports it."""
+    message = f"prefill {attempt.prefill.url} and decode {attempt.decode.url}: {why}"
+    return failure(Kind.FAILED, "link", 502, "link_broken", message)

@@ -1,14 +1,17 @@
 """SGLang, and native workers: both legs get the same body at once, and meet in a room."""
 
 from functools import partial
+from typing import Any
 
 import msgspec
 
 from router.attempts import Attempt
 from router.bodies import Route
-from router.dialects.base import Dialect
+from router.dialects.base import Dialect, link_failure, message_of
 from router.events import Splitter, data_of, fields_of, value_of
 from router.failures import Failure, Kind, LegRole
+
+Scores = dict[str, list[object]]
 
 _TRANSFER_FAILURES = (
     "Prefill bootstrap failed",
@@ -40,22 +43,41 @@ class Native(Dialect):
 
 
 class SGLang(Dialect):
+    async def alone(self, attempt: Attempt) -> None:
+        if attempt.call.unsplit == 1:
+            attempt.send_decode(attempt.body.parts(_name(attempt)))
+        else:  # the parts of a batch get names of their own, which no one abort reaches
+            attempt.send_decode(attempt.body.parts(drop=["rid"]))
+
     async def hand_off(self, attempt: Attempt) -> None:
-        body, fields = attempt.body, _room_fields(attempt)
-        if not (attempt.is_first and "rid" in body.fields):
-            # An engine notices a closed leg only after seconds, so legs are aborted by name. The
-            # name is new for each attempt, as an early abort would hit the next of that name.
-            fields["rid"] = rid = f"{attempt.room:032x}"
-            attempt.on_abandon(partial(_abort, attempt, rid))
-        _send_both(attempt, fields)
+        body = attempt.body
+        _send_both(attempt, _room_fields(attempt) | _name(attempt))
+        # A decode never has the prompt's logprobs: they are in the prefill's reply.
         if body.route is Route.GENERATE and body.asks_for("return_logprob"):
-            scores = _prompt_scores(await attempt.prefill_reply(), body.stream)
-            attempt.amends.append(partial(_with_prompt_scores, scores))
+            scores = _input_scores(await _first_of_prefill(attempt))
+            attempt.amends.append(partial(_with_input_scores, scores))
+        elif body.route is Route.COMPLETIONS and all(map(body.asks_for, ("echo", "logprobs"))):
+            scores = _echo_scores(await _first_of_prefill(attempt))
+            attempt.amends.append(partial(_with_echo_scores, scores))
 
     def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
-        if failed.kind == Kind.FAILED and any(words in str(failed) for words in _TRANSFER_FAILURES):
-            return Failure(Kind.FAILED, "link", failed.error)
+        message = message_of(attempt, role, failed)
+        if failed.kind == Kind.FAILED and message.startswith(_TRANSFER_FAILURES):
+            return link_failure(attempt, message)
         return failed
+
+
+def _name(attempt: Attempt) -> dict[str, object]:
+    """An engine notices a closed leg only after seconds, so legs are aborted by name.
+
+    The name is new for each attempt, as an early abort hits the next request of that name. It is
+    never the client's, as an abort hits every name that starts with it.
+    """
+    rid = f"{attempt.room:032x}"
+    attempt.on_abandon(partial(_abort, attempt, rid))
+    if attempt.body.asks_for("rid"):
+        attempt.amends.append(partial(_with_id, attempt.body.fields["rid"]))
+    return {"rid": rid}
 
 
 def _abort(attempt: Attempt, rid: str) -> None:
@@ -64,18 +86,52 @@ def _abort(attempt: Attempt, rid: str) -> None:
             attempt.notify(role, "/abort_request", {"rid": rid})
 
 
-def _prompt_scores(reply: bytes, stream: bool) -> dict[str, list[object]]:
-    """A decode never has the prompt's logprobs: they are in the prefill's reply."""
-    first = data_of(Splitter().feed(reply + b"\n\n")[0]) if stream else reply
-    meta = fields_of(fields_of(first).get("meta_info", b"{}"))
+def _with_id(rid: msgspec.Raw, data: bytes) -> bytes:
+    fields = fields_of(data)
+    if "meta_info" in fields:
+        return msgspec.json.encode(
+            fields | {"meta_info": fields_of(fields["meta_info"]) | {"id": rid}}
+        )
+    return msgspec.json.encode(fields | {"id": rid})
+
+
+async def _first_of_prefill(attempt: Attempt) -> dict[str, Any]:
+    reply = await attempt.prefill_reply()
+    return fields_of(data_of(Splitter().feed(reply + b"\n\n")[0]) if attempt.body.stream else reply)
+
+
+def _input_scores(reply: dict[str, Any]) -> Scores:
+    meta = fields_of(reply.get("meta_info", b"{}"))
     found = {name: value_of(raw) for name, raw in meta.items() if name.startswith("input_")}
     return {name: value for name, value in found.items() if isinstance(value, list)}
 
 
-def _with_prompt_scores(scores: dict[str, list[object]], data: bytes) -> bytes:
+def _with_input_scores(scores: Scores, data: bytes) -> bytes:
     fields = fields_of(data)
     meta = fields_of(fields.get("meta_info", b"{}"))
     for name, listed in scores.items():
         own = value_of(meta.get(name, b"[]"))
         meta[name] = listed + own if isinstance(own, list) else listed
     return msgspec.json.encode(fields | {"meta_info": meta})
+
+
+def _echo_scores(reply: dict[str, Any]) -> Scores:
+    """The last entry is the first new token's, which the decode reports too."""
+    match value_of(reply.get("choices", b"null")):
+        case [{"logprobs": dict(columns)}]:
+            return {
+                name: column[:-1] for name, column in columns.items() if isinstance(column, list)
+            }
+    return {}
+
+
+def _with_echo_scores(scores: Scores, data: bytes) -> bytes:
+    """Uses `scores` up, since only a stream's first event holds the echo."""
+    fields = fields_of(data)
+    match value_of(fields.get("choices", b"null")):
+        case [{"logprobs": dict(columns)} as choice] if scores:
+            for name in list(scores):
+                columns[name] = scores.pop(name) + (columns.get(name) or [])
+            choice["logprobs"] = columns
+            return msgspec.json.encode(fields | {"choices": [choice]})
+    return data

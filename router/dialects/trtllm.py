@@ -22,7 +22,8 @@ _PROMPT_IDS = ("prompt_token_ids_b64", "prompt_token_ids")
 class TensorRtLlm(Dialect):
     """Its schema refuses any key that it does not know, so nothing is added on a guess."""
 
-    continues_chat = False
+    def continues_text(self, route: Route) -> bool:
+        return route is Route.COMPLETIONS
 
     async def alone(self, attempt: Attempt) -> None:
         attempt.send_decode(_named(attempt).parts())

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
+from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
 
-from msgspec import Raw
-
 from pdcore.addresses import Endpoint
 from router.attempts import Attempt
-from router.bodies import RESERVED, Body
+from router.bodies import Body, Route
 from router.dialects.base import Dialect, link_failure, message_of
 from router.events import MalformedReply, fields_of, value_of
 from router.failures import Failure, Kind, LegRole, failure
@@ -22,11 +21,11 @@ _MOST_PREFILLS = 4096
 _NO_SUCH_MODEL = "pdgate-releases-blocks"
 
 
-class _Vllm(Dialect):
+class _Vllm(Dialect, ABC):
     """What the connectors share. Their params can crash a decode, and are good for one use."""
 
-    async def alone(self, attempt: Attempt) -> None:
-        attempt.send_decode(_cleaned(attempt.body).parts())
+    async def hand_off(self, attempt: Attempt) -> None:
+        await (self.alone if _decode_recomputes(attempt.body) else self._transfer)(attempt)
 
     def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
         """A decode says no more than this of a failed pull, and is itself well."""
@@ -35,14 +34,18 @@ class _Vllm(Dialect):
             return link_failure(attempt, "the decode could not pull the KV")
         return failed
 
+    @abstractmethod
+    async def _transfer(self, attempt: Attempt) -> None:
+        """Call `_in_turn` with the first leg's params, and those known of the second's."""
+
+    @abstractmethod
     def _second_params(self, reply: bytes, known: Params) -> Params | None:
         """What tells a decode where the KV is. None if the prefill holds no blocks."""
-        raise NotImplementedError
 
     async def _in_turn(
         self, attempt: Attempt, first: Params, known: Params, headers: dict[str, str]
     ) -> None:
-        body = _cleaned(attempt.body)
+        body = attempt.body
         put: Params = {"stream": False, "max_tokens": 1, "kv_transfer_params": first}
         drop = ("max_completion_tokens", "min_tokens", "stream_options")
         attempt.on_abandon(partial(self._release, attempt, known))
@@ -61,15 +64,14 @@ class _Vllm(Dialect):
         with contextlib.suppress(MalformedReply):
             if params := self._second_params(prefill.body, known):
                 refused = {"model": _NO_SUCH_MODEL, "prompt": "x", "kv_transfer_params": params}
-                is_gone = decode is not None and decode.broke is not None
-                attempt.notify("spare" if is_gone else "decode", "/v1/completions", refused)
+                if decode and decode.broke == "unreachable":
+                    attempt.notify_spare(Route.COMPLETIONS, refused)
+                else:
+                    attempt.notify("decode", Route.COMPLETIONS, refused)
 
 
 class Nixl(_Vllm):
-    async def hand_off(self, attempt: Attempt) -> None:
-        if _decode_recomputes(attempt.body):
-            await self.alone(attempt)
-            return
+    async def _transfer(self, attempt: Attempt) -> None:
         await self._in_turn(attempt, {"do_remote_decode": True, "do_remote_prefill": False}, {}, {})
 
     def _second_params(self, reply: bytes, known: Params) -> Params | None:
@@ -84,16 +86,13 @@ class Mooncake(_Vllm):
         self._engines: dict[tuple[str, str], list[tuple[int, str]]] = {}
         """Each prefill's data-parallel ranks and their engine ids, by worker id and boot id."""
 
-    async def hand_off(self, attempt: Attempt) -> None:
-        if _decode_recomputes(attempt.body):
-            await self.alone(attempt)
-            return
+    async def _transfer(self, attempt: Attempt) -> None:
         bootstrap = Endpoint(attempt.prefill_host, attempt.prefill.bootstrap_port or BOOTSTRAP_PORT)
         engines = self._engines.get(_start_of(attempt)) or await self._query(attempt, bootstrap)
         rank, engine_id = engines[attempt.room % len(engines)]
         transfer = {"transfer_id": f"xfer-{attempt.room:x}"}
         first = {"do_remote_decode": True, "do_remote_prefill": False, **transfer}
-        second = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
+        second: Params = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
         second |= {"remote_bootstrap_addr": bootstrap.url, "remote_engine_id": engine_id}
         pin = {"x-data-parallel-rank": str(rank)} if len(engines) > 1 else {}
         await self._in_turn(attempt, first, second, pin)
@@ -132,14 +131,6 @@ class Mooncake(_Vllm):
 
 def _start_of(attempt: Attempt) -> tuple[str, str]:
     return attempt.prefill.id, attempt.prefill.boot_id
-
-
-def _cleaned(body: Body) -> Body:
-    """vLLM also reads the transfer's params from among a request's extra arguments."""
-    extras: dict[str, Raw] = body.get("vllm_xargs", dict[str, Raw], {})
-    if RESERVED.isdisjoint(extras):
-        return body
-    return body.edited({"vllm_xargs": {k: v for k, v in extras.items() if k not in RESERVED}})
 
 
 def _decode_recomputes(body: Body) -> bool:

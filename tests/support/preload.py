@@ -5,6 +5,7 @@ import httpx  # noqa: F401
 import torch  # noqa: F401
 
 import pdgate.cli  # noqa: F401
+import router.main  # noqa: F401
 import workers.main
 import workers.node.app
 import workers.rank.executor
