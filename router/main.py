@@ -38,7 +38,7 @@ def _placer(settings: RouterSettings) -> Placer:
         settings.cache_threshold, settings.balance_abs_threshold, settings.balance_rel_threshold
     )
     prefill, decode = (
-        policy_named(name or settings.routing_policy, cache_aware, Random())
+        policy_named(name or settings.policy, cache_aware, Random())
         for name in (settings.prefill_policy, settings.decode_policy)
     )
     return Placer(Fleet(settings.breaker_rules()), prefill, decode, settings.min_handoff_tokens)
@@ -124,7 +124,7 @@ class Router:
 def _warn(settings: RouterSettings) -> None:
     for flag in settings.ignored_flags():
         log.warning("%s has no meaning in pdgate, and is ignored", flag)
-    if "bucket" in (settings.routing_policy, settings.prefill_policy, settings.decode_policy):
+    if "bucket" in (settings.policy, settings.prefill_policy, settings.decode_policy):
         log.warning("the policy bucket is served by least_work, which also balances by length")
     if not (settings.api_key or is_loopback(settings.host)):
         log.warning("anyone who can reach %s may generate: consider --api-key", settings.host)

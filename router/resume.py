@@ -72,6 +72,7 @@ class FromText:
         self._blanks = sent[len(self.text) :]
         self._identity = {"id": progress.id, "created": progress.created}
         self._tokens = progress.steps
+        self._spent = False  # only the ending was lost, but no engine takes a limit of 0
 
     def body(self, original: Body, counted: int | None) -> Body:
         """`counted` is the engine's count of the text's tokens; an event can hold several."""
@@ -80,6 +81,8 @@ class FromText:
         limits = {name: original.get(name, int, 0) for name in _LIMITS if name in original.fields}
         if not limits and original.route is Route.COMPLETIONS:
             limits = {"max_tokens": _DEFAULT_COMPLETION_TOKENS}
+        if limits and self._tokens >= (limit := next(iter(limits.values()))):
+            self._spent, self._tokens = True, limit
         put |= {name: max(1, limit - self._tokens) for name, limit in limits.items()}
         if "min_tokens" in original.fields:
             put["min_tokens"] = max(0, original.get("min_tokens", int, 0) - self._tokens)
@@ -93,16 +96,19 @@ class FromText:
         if outcome.choices:
             fields["choices"] = [self._choice(choice) for choice in value_of(fields["choices"])]
         if usage := outcome.usage:
-            fields["usage"] = fields_of(fields["usage"]) | {
-                "prompt_tokens": max(0, (usage.prompt_tokens or 0) - self._tokens),
-                "completion_tokens": (usage.completion_tokens or 0) + self._tokens,
-            }
+            given = max(0, (usage.prompt_tokens or 0) - self._tokens)
+            made = self._tokens + (0 if self._spent else usage.completion_tokens or 0)
+            counts = {"prompt_tokens": given, "completion_tokens": made}
+            fields["usage"] = fields_of(fields["usage"]) | counts | {"total_tokens": given + made}
         return msgspec.json.encode(fields)
 
     def _choice(self, choice: dict[str, Any]) -> dict[str, Any]:
         holder, name = (choice["delta"], "content") if choice.get("delta") else (choice, "text")
         if holder.get("role"):
             del holder["role"]
+        if self._spent:
+            holder[name] = ""
+            choice["finish_reason"] = choice.get("finish_reason") and "length"
         said = holder.get(name)
         while said and self._blanks:
             if said[0] == self._blanks[0]:

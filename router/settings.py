@@ -34,9 +34,7 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
         default=False, description="With one model, send it requests that name any other."
     )
 
-    routing_policy: Annotated[Policy, Flag(aliases=("--policy",))] = Field(
-        default="least_work", description="How workers are chosen."
-    )
+    policy: Policy = Field(default="least_work", description="How workers are chosen.")
     prefill_policy: Policy | None = Field(default=None, description="Default: --policy.")
     decode_policy: Policy | None = Field(default=None, description="Default: --policy.")
     min_handoff_tokens: Count = Field(
