@@ -136,7 +136,8 @@ class Dispatcher:
             booking = attempt.booking
             blamed = booking.seat_of(failed.owner)
             for seat in filter(None, [blamed] if blamed else [booking.prefill, booking.decode]):
-                self._suspect(seat.worker.id, failed.error.incident if blamed else None)
+                if seat.worker.state != "dead":  # else the incident may be the registry's guess
+                    self._suspect(seat.worker.id, failed.error.incident if blamed else None)
 
     def unserved(self, model: str) -> ApiError:
         """Why nothing can be placed, with the first cause if a worker has given one."""
