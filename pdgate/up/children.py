@@ -23,12 +23,16 @@ class Child:
         self._label = f"{service.name} | " if label_lines else ""
         self._process: asyncio.subprocess.Process | None = None
         self._last_words = ""
-        self._stopping = False
+        self._stopping = self.muted = False
         self.restartable = False
         """Off until the cluster has come up: a service that cannot start will not do so later."""
 
-    async def supervise(self, say: Callable[[str], None]) -> None:
+    async def supervise(
+        self, say: Callable[[str], None], after: asyncio.Event | None = None
+    ) -> None:
         """Run it until `stop`. Raises FatalError if it ends before it is restartable."""
+        if after:
+            await after.wait()
         pause = _FIRST_PAUSE_S
         while not self._stopping:
             started = time.monotonic()
@@ -72,9 +76,9 @@ class Child:
         line, fatal = raw.decode(errors="replace"), f"pdgate {self.service.command}: "
         if line.startswith(fatal):  # told once, as part of its ending
             self._last_words = line.removeprefix(fatal)
-            return
-        with contextlib.suppress(OSError):  # a closed terminal must not stop the reading
-            print(self._label + line, file=sys.stderr, flush=True)
+        elif not self.muted:
+            with contextlib.suppress(OSError):  # a closed terminal must not stop the reading
+                print(self._label + line, file=sys.stderr, flush=True)
 
     async def stop(self, grace: float) -> None:
         """Let it drain for `grace` seconds, then kill it. Its ranks die with it."""

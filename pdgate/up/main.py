@@ -72,13 +72,15 @@ class _Cluster:
         self._names = {worker.url: worker.name for worker in plan.workers}
         self._states: dict[str, str] = {}
         self._started = time.monotonic()
+        self._router_answers = asyncio.Event()
         self._serving = False
 
     async def run(self, sample: Sample) -> int:
         stop = stop_signal()
         _say(f"Starting a router and {', '.join(self._names.values())} on {self._plan.devices}")
-        children = [self._router, *self._workers]
-        work = [stop.wait(), self._serve(sample), *(child.supervise(_say) for child in children)]
+        # Any order would work, but a worker that is early warns that its registry is down.
+        workers = (child.supervise(_say, after=self._router_answers) for child in self._workers)
+        work = [stop.wait(), self._serve(sample), self._router.supervise(_say), *workers]
         tasks = _, serving, *_ = [asyncio.create_task(coroutine) for coroutine in work]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -122,7 +124,7 @@ class _Cluster:
                     await asyncio.sleep(_POLL_S)
         except TimeoutError:
             late = [name for name in self._names.values() if self._states.get(name) != "ready"]
-            who = ", ".join(late) or "the router"
+            who = ", ".join(late) if late and self._router_answers.is_set() else "the router"
             raise FatalError(f"{who} did not come up in {limit:g} s (--dist-timeout)") from None
 
     async def _look(self) -> bool:
@@ -135,6 +137,7 @@ class _Cluster:
                 routing = response.ok
         except (aiohttp.ClientError, TimeoutError):
             return False  # it is starting; or it died, which its supervisor reports
+        self._router_answers.set()
         for worker in listed:
             name = self._names.get(worker["url"])
             state = ": ".join(filter(None, (worker["state"], worker["reason"])))
@@ -150,12 +153,12 @@ class _Cluster:
         finally:
             _write("\n\n")
         # A decode that cannot reach a prefill answers alone, and the text is just as right.
-        if self._settings.prefills and not answer.prefill:
+        if self._settings.prefills and answer.prefill == answer.decode:
             raise FatalError("a decode answered the sample alone: the hand-off does not work")
         _say(self._account(answer))
 
     def _account(self, answer: Answer) -> str:
-        legs = [self._names.get(leg, leg) for leg in (answer.prefill, answer.decode) if leg]
+        legs = [self._names.get(leg, leg) for leg in dict.fromkeys((answer.prefill, answer.decode))]
         words = f"{' -> '.join(legs)}: first token after {answer.first_token_s:.2f} s"
         if (rest := answer.total_s - answer.first_token_s) > 0:
             words += f", then {(answer.tokens - 1) / rest:.0f} tokens/s"
@@ -165,5 +168,7 @@ class _Cluster:
         """The router drains first, while the workers that its requests need are still there."""
         if self._serving:
             _say("Stopping once open requests have ended. Ctrl-C again stops at once.")
+        for child in self._workers:
+            child.muted = True  # they would only report that the router and their peers are gone
         await self._router.stop(_EXIT_S + self._settings.drain_timeout * self._serving)
         await asyncio.gather(*(child.stop(_EXIT_S) for child in self._workers))

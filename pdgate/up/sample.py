@@ -23,7 +23,7 @@ _TIMEOUT_S = 300
 @dataclass(frozen=True)
 class Answer:
     prefill: str
-    """The URL of the worker that computed the prompt; empty if there was no hand-off."""
+    """The URL of the worker that computed the prompt: the decode's, if there was no hand-off."""
     decode: str
     tokens: int
     first_token_s: float
@@ -73,8 +73,7 @@ class Sample:
                 arrivals = await self._relay(response, write)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise FatalError(f"the sample request failed: {describe(error)}") from None
-        legs = (response.headers.get(f"x-pdgate-{role}", "") for role in ("prefill", "decode"))
-        prefill, decode = legs
+        prefill, decode = (response.headers[f"x-pdgate-{role}"] for role in ("prefill", "decode"))
         return Answer(prefill, decode, len(arrivals), arrivals[0] - started, arrivals[-1] - started)
 
     async def _relay(

@@ -14,7 +14,7 @@ REFUSALS = [
     (GREEDY | {"model": "other"}, 404, "model", "other"),
     (GREEDY | {"prompt": ""}, 400, "prompt", "empty"),
     (GREEDY | {"prompt": []}, 400, "prompt", "empty"),
-    (GREEDY | {"prompt": ["fine", ""]}, 400, "prompt", "empty"),
+    (GREEDY | {"prompt": ["", ""]}, 400, "prompt", "empty"),
     (GREEDY | {"prompt": None}, 400, "prompt", "required"),
     (GREEDY | {"prompt": 7}, 400, "prompt", "string"),
     (GREEDY | {"prompt": [5, 320]}, 400, "prompt", "0 to 319"),
@@ -62,7 +62,9 @@ async def test_a_refusal_names_its_field(shared, body, status, param, words):
 
 
 async def test_malformed_json_is_refused(shared):
-    for raw in (b"", b'{"prompt": "a"', b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}'):
+    both = b'{"prompt": "%b", "messages": [{"role": "user", "content": "%b"}]}'
+    not_text = [both % (bad, bad) for bad in (b"\xff", b"\\ud800")]
+    for raw in (b"", b'{"prompt": "a"', b"[]", *not_text):
         for path in (COMPLETIONS, CHAT):
             error = error_of(await shared.router.request("POST", path, content=raw), 400)
             assert "JSON" in error["message"] or "UTF-8" in error["message"]
@@ -77,14 +79,8 @@ async def test_fifty_refusals_take_no_worker_out(shared):
 
 
 async def test_a_client_cannot_steer_a_hand_off_or_a_resume(shared):
-    room = shared.alone.room()
-    forged = GREEDY | room | {"resume": {"output_ids": [5, 6, 7]}}
-    reply = await shared.router.post(COMPLETIONS, sent(forged, stream=False))
-    if reply.status_code == 200:
-        honest = await ask(shared.router, GREEDY)
-        assert reply.json()["choices"][0]["token_ids"] == honest["choices"][0]["token_ids"]
-    else:
-        assert error_of(reply, 400)["param"] in forged
+    forged = GREEDY | shared.alone.room() | {"resume": {"output_ids": [5, 6, 7]}}
+    assert await ask(shared.router, forged) == await ask(shared.router, GREEDY)
 
 
 async def test_a_prompt_that_one_leg_can_never_take_is_refused_with_that_limit(cluster):

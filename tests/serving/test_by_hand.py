@@ -25,8 +25,8 @@ async def test_posted_workers_serve_and_show_in_the_metrics(cluster):
         assert answer.tokens == model.greedy(PROMPT, 8, ignore_eos=True)
         legs = answer.headers["x-pdgate-prefill"], answer.headers["x-pdgate-decode"]
         assert legs == (prefill.url, decode.url)
-    assert await router.metric("pdgate_requests_total", outcome="ok") == 3
-    assert await router.metric("pdgate_time_to_first_token_seconds_count") == 3
+    assert await router.metric("pdgate_router_requests_total", status="200") == 3
+    assert await router.metric("pdgate_router_time_to_first_token_seconds_count") == 3
     assert await decode.metric("pdgate_kv_handoffs_total") == 3
 
 

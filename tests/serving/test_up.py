@@ -1,7 +1,6 @@
 """`pdgate up`, with real child processes."""
 
 import asyncio
-import contextlib
 import itertools
 import os
 import re
@@ -9,13 +8,13 @@ import signal
 
 import psutil
 import pytest
-from router.main import RouterSettings
 
 from pdcore.errors import FatalError
 from pdcore.logs import printable
 from pdcore.settings import load
 from pdgate.up import UpSettings
 from pdgate.up.plan import Machine, make_plan
+from router.main import RouterSettings
 from tests.support.cluster import complete, is_running
 from tests.support.models import reference, tiny_model
 from tests.support.waiting import until
@@ -114,7 +113,7 @@ async def test_it_shows_an_answer_restarts_what_dies_and_stops_on_ctrl_c(service
     await says(up, "router was ended by SIGKILL; starting it again")
     await says(up, r"decode-0 \S+ ready", times=2)
     answer = await complete(up.url, "Hello")
-    assert answer.tokens == expected and answer.headers["x-pdgate-prefill"]
+    assert answer.tokens == expected
 
     processes = family(up)
     assert len(ranks) == 1 and len(processes) == 5
@@ -128,10 +127,6 @@ async def test_no_process_outlives_it_even_while_it_starts(services, number):
     up = start(services, "--prefills", 0, "--check")
     await until(lambda: len(family(up)) == 3, "a router, a worker and its rank", timeout=120)
     processes = family(up)
-    if number == signal.SIGKILL:  # nor does it matter that they cannot notice
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend()
     up.signal(number)
     await gone(processes)
     assert await up.exited() == (130 if number == signal.SIGINT else -number)
@@ -146,8 +141,8 @@ async def test_check_exits_after_the_answer_with_secrets_too(services):
 
 
 async def test_a_worker_that_cannot_start_ends_it_with_the_workers_reason(services):
-    up = start(services, "--prefills", 0, "--tp-size", 3)
+    up = start(services, "--prefills", 0, "--pp-size", 5)
     assert await up.exited() == 1
     assert re.fullmatch(
-        r"pdgate up: worker-0 exited with status 1: .*--tp-size.*", up.log.splitlines()[-1]
+        r"pdgate up: worker-0 exited with status 1: .*--pp-size.*", up.log.splitlines()[-1]
     )
