@@ -99,6 +99,9 @@ class Ranks(contextlib.AbstractContextManager):
         """That rank's next report about a link, or about itself."""
         return self._inbox(rank, link).get(timeout=PATIENCE)
 
+    def is_silent(self, rank, link):
+        return self._inbox(rank, link).empty()
+
     def expect(self, kind, link=None):
         reports = []
         for rank in range(self.layout.size):

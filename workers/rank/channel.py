@@ -1,11 +1,13 @@
 """What a link needs of a backend. The rules are NCCL's, and Gloo keeps to them too."""
 
+import re
 import time
 from datetime import timedelta
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from pdcore.errors import describe
 from workers.rank.store import RelayStore
 
 Group = Any
@@ -14,6 +16,8 @@ Group = Any
 SENDER, RECEIVER = 0, 1
 TAG = 0
 """NCCL ignores tags and matches by order, so we use no other on Gloo."""
+
+_NOISE = re.compile(r"\[[^][]*\.(?:cc|cpp|h):\d+\] | This is typically caused.*")
 
 
 class Channel(Protocol):
@@ -36,6 +40,11 @@ class Channel(Protocol):
 
     def close(self) -> None:
         """Abort and free every pair."""
+
+
+def describe_failure(error: BaseException) -> str:
+    """Without Gloo's source paths and stock advice, since clients get to read it."""
+    return _NOISE.sub("", describe(error))
 
 
 def time_left(deadline: float) -> timedelta:

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pdcore.errors import describe
 from workers.messages import Setup
 from workers.rank.channel import Channel, Group
 from workers.rank.gloo import GlooChannel, gloo_group
@@ -24,6 +25,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Device:
+    kind = "cpu"
     where = torch.device("cpu")
     backend = "gloo"
 
@@ -64,9 +66,15 @@ class Device:
     def channel(self, sending: bool) -> Channel:
         return GlooChannel(self.setup.host, sending)
 
-    def spare_bytes(self) -> int:
-        """What is left for KV: the pool and the links' staging buffers."""
-        return int(_available_memory() * self.setup.memory_fraction)
+    def spare_bytes(self, headroom: int) -> int:
+        """What is left for the pool and the staging buffers, if `headroom` is to stay free."""
+        return int(_available_memory() * self.setup.memory_fraction) - headroom
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA's caching allocator has an exception of its own for this.
+    signs = ("out of memory", "allocate memory", "alloc_failed", "memoryerror")
+    return any(sign in describe(error).lower() for sign in signs)
 
 
 def keep_freed_memory() -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from pdcore.errors import FatalError, describe
+from pdcore.errors import FatalError
 from workers.messages import (
     WORKER_GROUPS,
     Connect,
@@ -22,7 +22,9 @@ from workers.messages import (
     Setup,
     Transfer,
 )
-from workers.rank.device import Device, keep_freed_memory
+from workers.rank.cuda.device import CudaDevice
+from workers.rank.cuda.runner import CudaRunner
+from workers.rank.device import Device, is_out_of_memory, keep_freed_memory
 from workers.rank.groups import Groups
 from workers.rank.link import Link
 from workers.rank.mailboxes import Mailboxes
@@ -32,6 +34,7 @@ from workers.rank.store import Relay
 
 
 class Executor:
+    @torch.inference_mode()
     def __init__(
         self, setup: Setup, report: Reporter, mailboxes: Mailboxes, progress: Progress
     ) -> None:
@@ -40,28 +43,32 @@ class Executor:
         self._links: dict[int, Link] = {}
         torch.set_num_threads(setup.threads)
         keep_freed_memory()
+        on_gpu = setup.device == "cuda" or (setup.device == "auto" and torch.cuda.is_available())
+        device_type, runner_type = (CudaDevice, CudaRunner) if on_gpu else (Device, Runner)
         with _out_of_memory("for the model: raise --tp-size or --pp-size, or lower --dtype"):
-            self._device = Device(setup)
+            self._device = device_type(setup)
             # Groups first: loading takes one rank much longer than another.
             self._groups = Groups(self._device, self._relay(WORKER_GROUPS, setup.timeout), progress)
-            self.runner = Runner(self._device, self._groups, progress)
+            self.runner = runner_type(self._device, self._groups, progress, report)
 
+    @torch.inference_mode()
     def measure(self) -> Loaded:
         setup, device = self._setup, self._device
-        with _out_of_memory(
-            "for a full batch: lower --chunked-prefill-size or --max-running-requests"
-        ):
-            self.runner.profile()
+        flags = "--chunked-prefill-size, --max-running-requests or --context-length"
+        with _out_of_memory(f"for a full batch: lower {flags}"):
+            headroom = self.runner.headroom()
         token_bytes = self.runner.pool.token_bytes
         staging = setup.max_links * setup.piece_tokens * token_bytes
-        spare = max(device.spare_bytes() - staging, 0)
-        return Loaded(device.where.type, device.dtype_name, device.backend, token_bytes, spare)
+        spare = max(device.spare_bytes(headroom) - staging, 0)
+        return Loaded(device.kind, device.dtype_name, device.backend, token_bytes, spare)
 
+    @torch.inference_mode()
     def allocate(self, pages: int) -> None:
         self._progress.phase = "allocate"
         with _out_of_memory("for the KV pool: lower --max-total-tokens or --mem-fraction-static"):
             self.runner.allocate(pages)
 
+    @torch.inference_mode()
     def run(self, plan: Plan) -> Done:
         self._progress.plan = plan.number
         outcomes = [outcome for op in plan.ops for outcome in self.execute(op) or ()]
@@ -73,8 +80,7 @@ class Executor:
         self._progress.phase = type(op).__name__.lower()
         match op:
             case Forward(chunks) if chunks:
-                with torch.inference_mode():
-                    return self.runner.forward(chunks)
+                return self.runner.forward(chunks)
             case Connect(link):
                 relay = self._relay(link, op.timeout)
                 self._links[link] = Link(op, relay, self._device, self.runner.pool)
@@ -83,7 +89,7 @@ class Executor:
             case Transfer(link) if link in self._links:
                 self._links[link].transfer(op)
             case Disconnect(link) if link in self._links:
-                self._links.pop(link).close()
+                del self._links[link]
                 self._mailboxes.close(link)
         return None
 
@@ -96,8 +102,6 @@ def _out_of_memory(advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # Only CUDA's caching allocator has an exception of its own for this.
-        signs = ("out of memory", "allocate memory", "alloc_failed", "memoryerror")
-        if any(sign in describe(error).lower() for sign in signs):
+        if is_out_of_memory(error):
             raise FatalError(f"out of memory {advice}") from error
         raise

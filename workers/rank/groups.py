@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pdcore.errors import describe
-from workers.rank.channel import RECEIVER, SENDER, TAG, Group
+from workers.rank.channel import RECEIVER, SENDER, TAG, Group, describe_failure
 from workers.rank.device import Device
 from workers.rank.node import CollectiveError, Progress
 from workers.rank.store import Relay, RelayStore
@@ -79,7 +78,7 @@ class Groups:
     @contextmanager
     def catching_up(self) -> Iterator[None]:
         """Around a wait for the device. On a GPU, that is where a collective is really awaited."""
-        self._progress.waiting = bool(self._stores) and self._device.where.type == "cuda"
+        self._progress.waiting = bool(self._stores) and self._device.kind == "cuda"
         try:
             yield
         finally:
@@ -105,6 +104,6 @@ class Groups:
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise  # this device's own trouble, which only came to light here
         except (RuntimeError, OSError) as error:
-            raise CollectiveError(describe(error)) from error
+            raise CollectiveError(describe_failure(error)) from error
         finally:
             self._progress.waiting = False

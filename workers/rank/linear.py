@@ -19,6 +19,7 @@ Form = Callable[[Tensor, Tensor | None], Linear]
 _SMALLEST_PACKED = 2**16
 """In elements. Below that, calling a packed product costs more than it saves."""
 _TYPICAL_ROWS = 64
+_ON_X86 = platform.machine() in ("x86_64", "AMD64")
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
@@ -26,12 +27,21 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
 
 
 def best_form(weight: Tensor) -> Form:
-    on_x86 = weight.is_cpu and platform.machine() in ("x86_64", "AMD64")
-    if not on_x86 or weight.numel() < _SMALLEST_PACKED:
+    if not (weight.is_cpu and _ON_X86) or weight.numel() < _SMALLEST_PACKED:
         return plain
     if weight.dtype == torch.float32 and _fits_half(weight) and _works(halved, weight.dtype):
         return halved
-    return packed if _works(packed, weight.dtype) else plain
+    return packed if has_onednn(weight.dtype) else plain
+
+
+def has_onednn(dtype: torch.dtype) -> bool:
+    return _ON_X86 and _works(packed, dtype)
+
+
+def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, for a weight that is packed or not."""
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return product
 
 
 def plain(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -41,8 +51,7 @@ def plain(weight: Tensor, bias: Tensor | None) -> Linear:
 def packed(weight: Tensor, bias: Tensor | None) -> Linear:
     """For oneDNN."""
     blocks = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, blocks, bias, "none", [], "")
+    return lambda x: onednn_product(x, blocks, bias)
 
 
 def halved(weight: Tensor, bias: Tensor | None) -> Linear:

@@ -8,8 +8,10 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from pdcore.errors import describe
+import torch
+
 from workers.messages import Connect, Connected, Gather, LinkFailed, Scatter, Transfer, Transferred
+from workers.rank.channel import describe_failure
 from workers.rank.device import Device
 from workers.rank.node import start_thread
 from workers.rank.pool import Pool, slots_of
@@ -20,22 +22,27 @@ Job = Callable[[], None]
 
 
 class Link:
-    """Its first error is reported as `LinkFailed`; after that, or `close`, it does nothing."""
+    """Its first error is reported as `LinkFailed`, and after that it does nothing.
+
+    It ends when its mailbox closes, which is as soon as a `Disconnect` arrives: a kernel of its own
+    may be holding up the plans before that op. Those plans' copies are still made.
+    """
 
     def __init__(self, op: Connect, relay: Relay, device: Device, pool: Pool) -> None:
         self._relay, self._device = relay, device
         self._sending = op.side == "prefill"
         self._channel = device.channel(self._sending)
         self._buffers: list[Staging] = []
-        self._ended = threading.Event()
+        self._failed, self._ended, self._issuing = False, threading.Event(), threading.Lock()
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()  # one build or transfer at a time
         start_thread(f"link-{op.link}", self._work)
+        relay.mailbox.when_closed(self._end)
         self._attempt(lambda: self._allocate(op, pool))
         self._begin(self._connect, then=self._connected)
 
     def copy(self, op: Gather | Scatter) -> None:
         """Between pages and the staging buffers."""
-        if self._ended.is_set() or not self._buffers:
+        if self._failed or not self._buffers:
             return
         places, offset = [], 0
         for part in op.parts:
@@ -53,26 +60,28 @@ class Link:
         deadline = time.monotonic() + op.timeout
         self._begin(lambda: self._post(op), then=lambda: self._finish(op, deadline))
 
-    def close(self) -> None:
-        """Returns at once. The link's thread aborts the pairs, and then lets the buffers go."""
+    def _end(self) -> None:
+        """From any thread, without blocking. The link's own thread then aborts the pairs."""
         self._ended.set()
         self._channel.interrupt()
         self._jobs.put(None)
 
     def _begin(self, start: Job, then: Job) -> None:
         if self._channel.on_compute_thread:
-            self._attempt(start)
+            with self._issuing:
+                self._attempt(start)
         elif not self._ended.is_set():
             self._jobs.put(start)
         if not self._ended.is_set():
             self._jobs.put(then)
 
     def _work(self) -> None:
-        with self._device.aside():
+        with self._device.aside(), torch.inference_mode():
             while job := self._jobs.get():
                 self._attempt(job)
+            with self._issuing:  # no thread may be inside a call on a group that is aborted
+                pass
             self._channel.close()
-        self._buffers = []
 
     def _attempt(self, job: Job) -> None:
         try:
@@ -80,8 +89,10 @@ class Link:
                 job()
         except Exception as error:
             if not self._ended.is_set():
+                self._failed = True
                 self._ended.set()
-                self._relay.report(LinkFailed(self._relay.link, describe(error)))
+                # Before the pairs close, so that this is heard sooner than the peer's echo of it.
+                self._relay.report(LinkFailed(self._relay.link, describe_failure(error)))
                 self._jobs.put(None)
 
     def _allocate(self, op: Connect, pool: Pool) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 
 from workers.messages import StorePut
 
@@ -16,6 +17,7 @@ class Mailbox:
         self._values: dict[str, bytes] = {}
         self._changed = threading.Condition()
         self._closed = False
+        self._on_close: Callable[[], None] | None = None
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -35,10 +37,20 @@ class Mailbox:
                 raise TimeoutError(f"another rank did not join in time (no {key!r} came)")
             return self._values[key]
 
+    def when_closed(self, callback: Callable[[], None]) -> None:
+        """It is called once, on the thread that closes, or at once."""
+        with self._changed:
+            self._on_close = callback
+            if self._closed:
+                self.close()
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+            callback, self._on_close = self._on_close, None
+            if callback:
+                callback()
 
 
 class Mailboxes:

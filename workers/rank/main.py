@@ -41,7 +41,7 @@ def _read(node: Node, orders: SimpleQueue[Order], mailboxes: Mailboxes) -> None:
             mailboxes.deliver(order)
             continue
         for op in order.ops if isinstance(order, Plan) else ():
-            if isinstance(op, Disconnect):  # ahead of its turn, which a build may be holding up
+            if isinstance(op, Disconnect):  # ahead of its turn, which the link may be holding up
                 mailboxes.close(op.link)
         orders.put(order)
 

@@ -13,7 +13,8 @@ def slots_of(pages: list[int], tokens: Span, page_size: int) -> NDArray[np.int64
     first = tokens[0] // page_size
     page, offset = np.divmod(np.arange(*tokens), page_size)
     used = np.array(pages[first : -(-tokens[1] // page_size)], dtype=np.int64)
-    return used[page - first] * page_size + offset
+    slots: NDArray[np.int64] = used[page - first] * page_size + offset
+    return slots
 
 
 class Pool:

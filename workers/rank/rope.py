@@ -15,7 +15,7 @@ from workers.config import ModelConfig
 
 def pair_up(rows: Tensor, head_dim: int) -> Tensor:
     """Reorder the rows of a query's or key's weight, bias or norm."""
-    return rows.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def rotations(config: ModelConfig, positions: int) -> Tensor:

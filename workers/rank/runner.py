@@ -2,12 +2,15 @@
 
 from torch import Tensor
 
-from workers.messages import Chunk, Draw, Outcome, Sampling
+from pdcore.errors import describe
+from workers.messages import Chunk, Draw, Notice, Outcome, Sampling
 from workers.rank.batch import Batch, batch_order, make_batch
-from workers.rank.device import Device
+from workers.rank.checks import check_step
+from workers.rank.cpu_step import CpuStep
+from workers.rank.device import Device, is_out_of_memory
 from workers.rank.groups import Groups
 from workers.rank.model import Model
-from workers.rank.node import Progress
+from workers.rank.node import Progress, Reporter
 from workers.rank.pool import Pool
 from workers.rank.readout import Readout
 from workers.rank.rope import rotations
@@ -21,19 +24,29 @@ WARM_UP_DRAW = Draw(
 
 
 class Runner:
-    def __init__(self, device: Device, groups: Groups, progress: Progress) -> None:
+    def __init__(
+        self, device: Device, groups: Groups, progress: Progress, report: Reporter
+    ) -> None:
         self.setup, self.device, self.groups, self.progress = device.setup, device, groups, progress
+        self._report = report
         self.model = Model(device, groups, progress)
         self.pool = Pool(device, pages=0)
-        self.step_type = Step
         self.rotations = rotations(self.setup.config, self.setup.max_model_len).to(device.where)
+        self.step_type = self._checked_step()
 
-    def profile(self) -> None:
-        """Take the memory that the largest step needs, where that must be known beforehand."""
+    def fast_step(self) -> type[Step]:
+        return CpuStep
+
+    def headroom(self) -> int:
+        """The memory that steps and links will need, where that must be known beforehand."""
+        return 0
 
     def allocate(self, pages: int) -> None:
         self.pool = Pool(self.device, pages)
         self.rehearse([self.dummy(0, 1), self.dummy(0, 2)])
+
+    def notify(self, text: str) -> None:
+        self._report(Notice(text))
 
     def forward(self, chunks: list[Chunk]) -> list[Outcome]:
         """Returns no outcomes but on the first rank of the last stage."""
@@ -69,6 +82,17 @@ class Runner:
         batch = make_batch(chunks, self.device)
         self.device.flush()
         return self.model.forward(self.step(batch), received, rows)
+
+    def _checked_step(self) -> type[Step]:
+        try:
+            fast = self.fast_step()
+            check_step(fast, self.device, self.rotations)
+        except Exception as error:  # a compiler can raise anything
+            if is_out_of_memory(error):
+                raise
+            self.notify(f"the fast path failed its check, so plain torch runs: {describe(error)}")
+            return Step
+        return fast
 
     def _compute(
         self, chunks: list[Chunk], received: Tensor | None

@@ -31,7 +31,7 @@ class Sampler:
         for row, (draw, _) in enumerate(draws):
             if (penalty := draw.sampling.repetition_penalty) != 1:
                 scales |= {row * vocab + token: penalty for token in {*draw.prompt, *draw.output}}
-            shifts |= {row * vocab + token: shift for token, shift in _shifts(draw).items()}
+            shifts |= {row * vocab + token: shift for token, shift in _shifts(draw, vocab).items()}
         self._scales, self._shifts = _sparse(scales, device), _sparse(shifts, device)
 
         warm = [row for row, (draw, _) in enumerate(draws) if draw.sampling.temperature >= _COLDEST]
@@ -108,13 +108,15 @@ def _least_kept(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     return torch.maximum(kth, ranked.gather(1, last))
 
 
-def _shifts(draw: Draw) -> dict[int, float]:
+def _shifts(draw: Draw, vocab: int) -> dict[int, float]:
     """What is added to the logits of some tokens."""
     sampling, shifts = draw.sampling, dict(draw.sampling.logit_bias)
     for token, count in Counter(draw.output).items() if draw.output else ():
         penalty = sampling.presence_penalty + count * sampling.frequency_penalty
         shifts[token] = shifts.get(token, 0) - penalty
-    return shifts | dict.fromkeys(draw.banned, -math.inf)
+    shifts |= dict.fromkeys(draw.banned, -math.inf)
+    # A token beyond the vocabulary would land in the next row, which is someone else's.
+    return {token: shift for token, shift in shifts.items() if 0 <= token < vocab}
 
 
 def _sparse(values: dict[int, float], device: Device) -> tuple[Tensor, Tensor] | None:

@@ -1,9 +1,10 @@
 """What a layer does between its matrix products, for one batch, in plain torch.
 
-This is the CPU's path, and the one against which a GPU checks its own kernels.
+Each device has a faster subclass, which is checked against this one at start-up.
 """
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +14,15 @@ from workers.messages import Setup
 from workers.rank.batch import Batch, Run
 from workers.rank.pool import Pool
 
-_GATHERED_TOKENS = 4096
+_GATHERED_TOKENS = 2048
 """How much context singles gather at once, unless one alone has more."""
 
 
 class Step:
     """`qkv` is (row, head, dimension): a row's query heads, then its key heads, then its values."""
+
+    capturable = False
+    """Whether it is fast with `Batch.contexts` at their limit, as they are in a CUDA graph."""
 
     def __init__(self, setup: Setup, pool: Pool, rotations: Tensor, batch: Batch) -> None:
         self.setup, self.pool, self.batch = setup, pool, batch
@@ -42,7 +46,7 @@ class Step:
         exact = rotated.float()
         if head_norms is not None:
             exact = F.rms_norm(exact, exact.shape[-1:], eps=self.setup.config.norm_eps) * head_norms
-        pairs = torch.view_as_complex(exact.unflatten(-1, (-1, 2)))
+        pairs = torch.view_as_complex(torch.unflatten(exact, -1, (-1, 2)))
         pairs.mul_(torch.view_as_complex(self.rotations)[:, None])
         if exact is not rotated:
             rotated.copy_(exact)
@@ -58,36 +62,41 @@ class Step:
         if window not in self._single_groups:
             self._single_groups[window] = list(self._group_singles(window))
         for rows, slots, mask in self._single_groups[window]:
-            context = cache.index_select(0, slots).unflatten(0, (len(mask), -1))
+            context = cache.index_select(0, slots).view(len(mask), -1, *cache.shape[1:])
             keys, values = context.permute(2, 0, 3, 1, 4)
             # The heads that share a KV head take the place of a query's tokens.
-            queries = qkv[rows, : self.heads].unflatten(1, (self.kv_heads, -1))
+            queries = self._queries(qkv[rows])
             yield F.scaled_dot_product_attention(queries, keys, values, mask).flatten(1, 2)
 
     def attend_runs(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
-        for run in self.batch.runs:
-            if run.length == run.context_length <= (window or run.length):
-                context, mask = self._kv(qkv[run.rows]), None
-            else:  # SDPA's own causal mask would align the queries with the first keys
-                mask = self._run_mask(run, window)
-                slots = self.batch.context_slots[run.context][-mask.shape[1] :]
-                context = cache.index_select(0, slots)
-            queries = qkv[run.rows, : self.heads].unflatten(1, (self.kv_heads, -1))
-            queries = queries.permute(1, 2, 0, 3)
-            shared = context.permute(1, 2, 0, 3)[:, :, None]
-            keys, values = shared.expand(-1, -1, queries.shape[1], -1, -1)
-            out = F.scaled_dot_product_attention(
-                queries, keys, values, mask, is_causal=mask is None
-            )
-            yield out.permute(2, 0, 1, 3).flatten(1, 2)
+        return (self.attend_run(run, qkv, cache, window) for run in self.batch.runs)
+
+    def attend_run(self, run: Run, qkv: Tensor, cache: Tensor, window: int | None) -> Tensor:
+        if run.length == run.context_length <= (window or run.length):
+            context, mask = self._kv(qkv[run.rows]), None
+        else:  # SDPA's own causal mask would align the queries with the first keys
+            mask = self._run_mask(run, window)
+            slots = self.batch.context_slots[run.context][-mask.shape[1] :]
+            context = cache.index_select(0, slots)
+        # KV heads take the place of the batch, so that their query heads can share them.
+        queries = self._queries(qkv[run.rows]).permute(1, 2, 0, 3)
+        shared = context.permute(1, 2, 0, 3)[:, :, None]
+        keys, values = shared.expand(-1, -1, queries.shape[1], -1, -1)
+        out = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None)
+        return out.permute(2, 0, 1, 3).flatten(1, 2)
+
+    def _queries(self, qkv: Tensor) -> Tensor:
+        """(row, KV head, query head of that one, dimension)"""
+        return torch.unflatten(qkv[:, : self.heads], 1, (self.kv_heads, -1))
 
     def _kv(self, qkv: Tensor) -> Tensor:
-        return qkv[:, self.heads :].unflatten(1, (2, self.kv_heads))
+        """(row, key or value, KV head, dimension)"""
+        return torch.unflatten(qkv[:, self.heads :], 1, (2, self.kv_heads))
 
     def _group_singles(self, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Neighbouring singles, the slots of their contexts padded to one width, and a mask."""
         batch, size = self.batch, self.setup.page_size
-        widths = [min(context, window or context) for context in batch.contexts]
+        widths = [min(context, window or context) for context in accumulate(batch.contexts, max)]
         first = 0
         for last, width in enumerate(widths, 1):
             if last < len(widths) and (last + 1 - first) * widths[last] <= _GATHERED_TOKENS:

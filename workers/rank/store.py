@@ -7,7 +7,7 @@ keys go out through the node, and every wait is our own.
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from workers.messages import StorePut
 from workers.rank.mailboxes import Mailbox
@@ -24,7 +24,7 @@ class Relay:
     deadline: float
 
 
-class RelayStore(dist.Store):
+class RelayStore(Store):
     """One group's keys. torch holds it weakly, so keep it for as long as the group."""
 
     def __init__(self, relay: Relay, group: str) -> None:

@@ -22,7 +22,7 @@ class Weights:
         folder = Path(device.setup.model_dir)
         self._files: dict[str, Any] = {}
         for name in weight_files(folder):
-            file = safe_open(folder / name, framework="pt")
+            file: Any = safe_open(folder / name, framework="pt")
             self._files |= dict.fromkeys(file.keys(), file)
 
     def read(self, name: str, *spans: Span) -> Tensor:

@@ -1,0 +1,9 @@
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def needs_a_gpu():
+    """A failure and not a skip: whoever asks for these tests must not get a green run of none."""
+    if not torch.cuda.is_available():
+        pytest.exit(f"torch {torch.__version__} sees no GPU", returncode=1)

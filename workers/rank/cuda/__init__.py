@@ -1,0 +1,1 @@
+"""What differs on an NVIDIA GPU: memory, kernels, graphs and NCCL."""

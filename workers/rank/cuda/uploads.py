@@ -1,0 +1,45 @@
+"""Gathers a step's small arrays in pinned memory, so that they reach the device in one copy."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_ALIGNMENT = 16
+
+
+class Uploads:
+    def __init__(self, where: torch.device, size: int) -> None:
+        self._where = where
+        self._used = self._flushed = 0
+        self._allocate(size)
+
+    def add(self, array: NDArray[Any]) -> Tensor:
+        """Where on the device the array will be, from the next `flush` until `reset`."""
+        if self._used + array.nbytes > len(self._host):
+            # torch keeps the old buffers for as long as a copy or a view still needs them.
+            self.flush()
+            self._allocate(2 * max(len(self._host), array.nbytes))
+        source = torch.from_numpy(array)
+        place = slice(self._used, self._used + array.nbytes)
+        self._used += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+        self._host_bytes[place] = array.reshape(-1).view("uint8")
+        return self._device[place].view(source.dtype).view(source.shape)
+
+    def flush(self) -> None:
+        if self._flushed < self._used:
+            new = slice(self._flushed, self._used)
+            self._device[new].copy_(self._host[new], non_blocking=True)
+            self._flushed = self._used
+
+    def reset(self) -> None:
+        """Only once the device has done all that reads them."""
+        self._used = self._flushed = 0
+
+    def _allocate(self, size: int) -> None:
+        size += -size % _ALIGNMENT
+        self._host = torch.empty(size, dtype=torch.uint8).pin_memory()
+        self._host_bytes = self._host.numpy()
+        self._device = torch.empty(size, dtype=torch.uint8, device=self._where)
+        self.reset()
