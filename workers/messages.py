@@ -125,7 +125,11 @@ class Connect(Message, frozen=True):
 
 
 class Disconnect(Message, frozen=True):
-    """Abort whatever the link is doing and free it. Not answered; an unknown link is ignored."""
+    """Abort whatever the link is doing and free it. Not answered; an unknown link is ignored.
+
+    A build or a transfer may be aborted ahead of this op's turn. An earlier `Scatter` must still
+    be carried out, since its rooms have been committed.
+    """
 
     link: int
 
@@ -199,6 +203,8 @@ class Setup(Message, frozen=True):
     piece_tokens: int
     timeout: float
     """For joining the groups, and as a last resort for a collective."""
+    link_timeout: float = 20.0
+    """NCCL reads its own limit once, before any link exists."""
 
 
 class Allocate(Message, frozen=True):

@@ -1,7 +1,6 @@
 """What the cluster tests ask after a fault."""
 
 import asyncio
-import contextlib
 import itertools
 
 from tests.support.cluster import Answer, hand_off, prompts
@@ -53,42 +52,3 @@ async def in_mid_stream(start):
     await until(lambda: len(answer.tokens) > 1 or task.done(), "the first tokens")
     assert not answer.done, answer
     return task, answer
-
-
-class Traffic:
-    """Steady requests through the router, each of which must give reference tokens."""
-
-    def __init__(self, cluster, clients=3):
-        self._cluster, self._clients, self._stopping = cluster, clients, False
-        self._prompts = prompts(16, seed=7)
-        self._expected = reference(cluster.model).greedy_batch(self._prompts, 12, ignore_eos=True)
-        self.answers = []
-
-    async def _client(self):
-        for prompt, tokens in itertools.cycle(zip(self._prompts, self._expected, strict=True)):
-            answer = await self._cluster.complete(prompt, 12)
-            assert (answer.error, answer.tokens) == (None, tokens)
-            self.answers.append(answer)
-            if self._stopping:
-                return
-
-    async def goes_on(self, count=10):
-        target = len(self.answers) + count
-        await until(lambda: self._check() and len(self.answers) >= target, "more answers")
-
-    def _check(self):
-        for task in self._tasks:
-            if task.done():
-                task.result()
-        return True
-
-    @contextlib.asynccontextmanager
-    async def running(self):
-        self._tasks = [asyncio.create_task(self._client()) for _ in range(self._clients)]
-        try:
-            await self.goes_on()
-            yield self
-            self._stopping = True
-            await asyncio.gather(*self._tasks)
-        finally:
-            await cancel(*self._tasks)

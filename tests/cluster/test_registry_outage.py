@@ -2,7 +2,7 @@
 
 import signal
 
-from tests.cluster.checks import Traffic
+from tests.support.traffic import Traffic
 from tests.support.waiting import until
 
 
@@ -42,4 +42,4 @@ async def test_no_request_fails_or_moves_while_the_registry_is_killed_or_frozen(
 
     assert workers[0].leader.log.count("cannot be reached") >= 2
     assert await router.metric("pdgate_router_retries_total") == 0
-    assert await workers[1].metric("pdgate_kv_handoffs_total") == len(traffic.answers)
+    assert await workers[1].metric("pdgate_kv_handoffs_total") == traffic.answered

@@ -1,4 +1,4 @@
-"""When a peer or a link goes, the other side keeps its processes, frees what it held, and relinks."""
+"""When a peer or a link goes, the other side lives on, frees what it held, and links again."""
 
 import asyncio
 import contextlib
@@ -201,3 +201,35 @@ async def test_a_drain_ends_by_its_deadline_and_tells_those_it_cuts_off(cluster)
     assert answer.done and answer.error["code"] == "draining"
     assert await worker.leader.exited() == 0
     assert (await registry.get("/incidents")).json()["incidents"] == []
+
+
+async def test_kv_that_was_committed_reaches_its_pages_though_the_link_goes_first(cluster):
+    prefill, decode = cluster.add_worker("prefill"), cluster.add_worker("decode")
+    await cluster.ready()
+    prompt, pid = fresh_prompt(), await decode.arm(0, "hold", at="scatter")
+    answer = asyncio.create_task(complete(decode.url, prompt, **(room := prefill.room())))
+    await complete(prefill.url, prompt, **room)
+    await decode.hit(pid)
+
+    prefill.kill()
+    await link_of(decode, "broken")
+    decode.disarm(pid)
+
+    assert (await answer).tokens == expected(prompt, 8)
+
+
+async def test_a_worker_that_was_given_up_while_frozen_serves_again_when_it_thaws(cluster):
+    cluster.add_router()
+    worker = cluster.add_worker("null")
+    await cluster.ready()
+    await worker.arm(0, "slow:0.005")
+    running, answer = await in_mid_stream(partial(cluster.complete, fresh_prompt(), ENDLESS))
+
+    worker.leader.signal(signal.SIGSTOP)
+    await running
+    worker.leader.signal(signal.SIGCONT)
+
+    assert answer.error["incident"]["cause"]["kind"] == "silent"
+    await cluster.listed(worker, "ready")
+    prompt = fresh_prompt()
+    assert (await cluster.complete(prompt)).tokens == expected(prompt, 8)

@@ -211,6 +211,7 @@ class Cluster(Services):
         async def check():
             with contextlib.suppress(httpx.TransportError):
                 source = self.router or self.registries[0]
+                assert source.status is None, f"{source.url} exited:\n{source.log[-3000:]}"
                 reply = await source.get(f"/workers/{worker.id}", headers=headers)
                 entry = reply.json() if reply.status_code == 200 else {"state": None}
                 if entry["state"] == state and pids in (None, [r["pid"] for r in entry["ranks"]]):

@@ -125,8 +125,12 @@ class Services(contextlib.AbstractContextManager):
     def start(self, command, *flags, **options):
         return self.make(command, *flags, **options).start()
 
-    def __exit__(self, *_):
+    def stop(self):
         for service in self.all:
             service.kill()
+
+    def __exit__(self, *_):
+        self.stop()
+        for service in self.all:
             if service.log_path.exists():  # pytest shows this if the test failed
                 print(f"--- {' '.join(service.arguments)}\n{service.log[-3000:]}")

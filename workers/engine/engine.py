@@ -183,6 +183,12 @@ class Engine:
 
     # Accounts
 
+    @property
+    def link_may_block(self) -> bool:
+        """Whether ranks may be waiting for a peer, and so be still through no fault of theirs."""
+        end = self.end
+        return bool(end and end.serial and any(link.awaited for link in end.links.values()))
+
     def load(self) -> Load:
         scheduler, pool = self.scheduler, self.scheduler.pool
         prompts = (s for s in scheduler.live if s.leg != "decode" and s.fresh and not s.first)

@@ -1,13 +1,25 @@
 """Health from progress, and blame: which rank is the first cause of a worker's end."""
 
+import math
 from dataclasses import dataclass
+from typing import Protocol
 
 from bootstrap.records import RankState, RankStatus
 from pdcore.errors import Cause, CauseKind
-from workers.messages import Beat, Done, Failed, Loaded, Ready, Report
+from workers.messages import Beat, Done, Failed, Ready, Report
 from workers.settings import WorkerSettings
 
 _NO_BEAT = Beat("start-up", 0, 0, 0, False)
+
+
+class Demands(Protocol):
+    """What the engine has asked of the ranks."""
+
+    @property
+    def plans_sent(self) -> int: ...
+
+    @property
+    def link_may_block(self) -> bool: ...
 
 
 @dataclass(slots=True)
@@ -31,8 +43,7 @@ class Watchdog:
         self._primary: Cause | None = None
         self._secondary: dict[int, Cause] = {}
         self._secondary_at = 0.0
-        self._builds_block = False
-        """NCCL builds a link on the compute thread, and that time is the link's to account for."""
+        self._held_up_at = -math.inf
 
     def started(self, rank: int, pid: int | None) -> None:
         """A rank's node has joined, or with no `pid` has left again before the start."""
@@ -48,8 +59,6 @@ class Watchdog:
             case Done():
                 rank.done = report.plan
                 rank.moved_at = self._moved_at = now
-            case Loaded():
-                self._builds_block = report.backend.startswith("nccl")
             case Ready():
                 rank.state = "ready"
                 rank.moved_at = self._moved_at = now
@@ -71,9 +80,12 @@ class Watchdog:
         elif cause.rank is not None:
             self._secondary.setdefault(cause.rank, cause)
 
-    def verdict(self, plans_sent: int, now: float) -> Cause | None:
+    def verdict(self, demands: Demands | None, now: float) -> Cause | None:
         """The first cause, once there is one. It never changes."""
         if self._primary is None:
+            if demands and demands.link_may_block:
+                self._held_up_at = now
+            plans_sent = demands.plans_sent if demands else 0
             self._primary = self._silent(now) or self._stuck(plans_sent, now) or self._behind(now)
         if self._primary and self._primary.rank is not None:
             self._ranks[self._primary.rank].state = "failed"
@@ -103,10 +115,9 @@ class Watchdog:
         if not busy:
             self._moved_at = now
             return None
-        limit = self._settings.watchdog_timeout
-        if self._builds_block and any(rank.beat.phase == "connect" for rank in busy):
+        rank, limit = min(busy, key=lambda rank: rank.moved_at), self._settings.watchdog_timeout
+        if self._held_up_at >= rank.moved_at:  # that time is the link's to account for
             limit += self._settings.link_timeout
-        rank = min(busy, key=lambda rank: rank.moved_at)
         if now - rank.moved_at < limit:
             if now - self._moved_at < limit:
                 return None

@@ -94,6 +94,8 @@ class LinkEnd(ABC):
         self.me, self.settings, self.scheduler, self.wires = me, settings, scheduler, wires
         self.ops = ops
         """Goes out with the next plan."""
+        self.serial = "nccl" in me.kv_format
+        """A build or a transfer can hold up whatever its rank does next, until the peer comes."""
         self.links: dict[int, Link] = {}
         self.rooms = Rooms()
         self.counts: Counter[str] = Counter()

@@ -102,15 +102,22 @@ class PrefillEnd(LinkEnd):
         """The staging buffers are free again, which the next `step` sees."""
 
     def step(self, now: float) -> None:
-        if not self.first_in(Phase.BUILDING) and (link := self.first_in(Phase.ASKED)):
+        may_build = not (self.first_in(Phase.BUILDING) or (self.serial and self._is_busy()))
+        if may_build and (link := self.first_in(Phase.ASKED)):
             self.send(link, protocol.Grant())
             self.build(link, now)
-        # One transfer at a time, from its offer on. NCCL runs a device's sends and receives in
-        # turn, so with more, two prefills and two decodes could wait in a circle.
-        while not any(link.offer and link.phase is Phase.UP for link in self.links.values()):
-            if not (due := self._due()):
-                return
+        while not self._is_busy() and (due := self._due()):
             self._offer(self.links[due[0].link or 0], due, now)
+
+    def _is_busy(self) -> bool:
+        """One transfer at a time, from its offer on; and on NCCL a build counts as one.
+
+        NCCL runs a device's work in turn, so with more, two prefills and two decodes could wait
+        for each other in a circle.
+        """
+        if self.serial and self.first_in(Phase.BUILDING):
+            return True
+        return any(link.offer and link.phase is Phase.UP for link in self.links.values())
 
     def _due(self) -> list[Room]:
         """The rooms with something to send, oldest first."""

@@ -170,8 +170,8 @@ class Leader(Node):
     # Ending
 
     def judge(self) -> None:
-        plans_sent = self.decider.engine.plans_sent if self.decider else 0
-        if not self.ended and (cause := self.watchdog.verdict(plans_sent, self.clock())):
+        engine = self.decider.engine if self.decider else None
+        if not self.ended and (cause := self.watchdog.verdict(engine, self.clock())):
             self.fail(cause)
 
     def fail(self, cause: Cause) -> None:

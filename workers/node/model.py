@@ -86,6 +86,7 @@ class Model:
             max_links=0 if settings.role == "both" else settings.max_links,
             piece_tokens=settings.handoff_piece_tokens,
             timeout=settings.dist_timeout,
+            link_timeout=settings.link_timeout,
         )
 
     def chunk_tokens(self, device: str) -> int:

@@ -1,0 +1,29 @@
+"""What the runs on real processes share."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import uvloop
+
+from pdcore.serving import raise_file_limit
+from tests.support.cluster import Cluster
+
+
+def run_with_cluster(work):
+    """Run `await work(cluster)`. The services' logs are kept if it fails."""
+    raise_file_limit()
+    folder = Path(tempfile.mkdtemp(prefix="pdgate-"))
+    cluster = Cluster(folder)
+    try:
+        uvloop.run(work(cluster))
+    except BaseException:
+        print(f"The logs are in {folder}")
+        raise
+    finally:
+        cluster.stop()
+    shutil.rmtree(folder)
+
+
+async def incidents(cluster):
+    return (await cluster.router.get("/incidents")).json()["incidents"]

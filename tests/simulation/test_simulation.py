@@ -1,0 +1,47 @@
+"""To see a failing seed's history: python -m benchmarks.promises.simulation --replay SEED."""
+
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.simulation.bugs import BUGS, first_seed_to_catch
+from tests.simulation.scenario import FAULTS, PHASES, simulate
+
+
+@pytest.fixture(autouse=True)
+def no_logs():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def test_three_hundred_histories_keep_every_promise():
+    faults = []
+    for seed in range(300):
+        try:
+            faults += simulate(seed).faults
+        except Exception as error:
+            error.add_note(f"in seed {seed}")
+            raise
+
+    assert {fault.kind for fault in faults} == set(FAULTS)
+    assert {fault.phase for fault in faults} == set(PHASES)
+
+
+def test_a_seed_replays_exactly_even_in_another_process():
+    program = "from tests.simulation.scenario import simulate as s; print(s(11).world.digest)"
+    environment = os.environ | {"PYTHONHASHSEED": "12345"}
+
+    other = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, check=True
+    )
+
+    assert int(other.stdout) == simulate(11).world.digest != simulate(12).world.digest
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_the_checker_catches_a_planted_bug(name):
+    assert first_seed_to_catch(name, range(300)) is not None
