@@ -35,7 +35,9 @@ async def test_its_counts_are_the_workers_own(cluster, workers, tmp_path):
     rows = [json.dumps(row | {"hash_ids": [0, number]}) for number in range(1, 11)]
     (trace := tmp_path / "trace.jsonl").write_text("\n".join(rows))
     async with counting(*workers) as (prefill, decode):
-        report = await bench(cluster, trace=trace, length_scale=1 / 8, vocab_size=320)
+        report = await bench(
+            cluster, trace=trace, length_scale=1 / 8, vocab_size=320, max_concurrency=1
+        )
     assert (report.completed, report.short, report.prompt_tokens) == (10, 0, 1000)
     assert report.cached_tokens == 1000 - prefill.computed == 9 * 64
     assert report.output_tokens == prefill.generated + decode.generated == 100
