@@ -87,6 +87,7 @@ class Entry:
             model=spec.model_id,
         )
         worker = _with(worker, state=checkup.state, reason=checkup.reason, load=checkup.load)
+        worker = _with(worker, api_key=spec.api_key)
         if self.is_follower:
             return self._as_follower(worker)
         if checkup.described:
@@ -97,7 +98,6 @@ class Entry:
                 ranks=tuple(rank.model_copy(update={"state": rank_state}) for rank in blank),
                 nodes=self._nodes((Node(node_rank=0, url=self.url),)),
                 dialect=self.dialect_of_peers or worker.dialect,
-                api_key=spec.api_key,
             )
         if checkup.state != "dead":
             return worker

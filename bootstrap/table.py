@@ -291,7 +291,7 @@ class Table:
             entry.deleted, entry.draining = False, entry.draining and old is None
             self.unprobed.discard(entry.id)
             self._schedule.plan(entry.id, now + LEASE_S)
-            self._regroup |= bool(entry.listings)
+            self._regroup = True
         assert entry.lease
         entry.lease.renew(beat, now, pushed=pushed)
         return entry.lease
