@@ -44,7 +44,7 @@ async def run(cluster, count):
     report = await send(f"Bursts at 0.8 times that, {0.8 * capacity:.0f} a second", bursty)
     assert report.completed == count
 
-    excess = load_of(cluster, 4 * RUNNING, 3, request_rate=2 * capacity, burstiness=0.1)
+    excess = load_of(cluster, 5 * RUNNING, 3, request_rate=2 * capacity, burstiness=0.1)
     report = await send("Bursts at twice the capacity", excess)
     assert report.failures and all(cause.startswith("HTTP 429") for cause in report.failures)
     waits = spread(outcome.ended - outcome.sent for outcome in excess.outcomes if outcome.failure)

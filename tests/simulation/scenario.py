@@ -82,7 +82,7 @@ class Cluster:
         self._soon(self._rng.choice([0.05, 0.5, 2]), self._start, worker.settings)
 
     def _soon(self, delay, action, *arguments):
-        """The run does not end before this has happened, and the registry has had time to see it."""
+        """The run lasts until this has happened, and the registry has had time to see it."""
         self._quiet_from = max(self._quiet_from, self.world.now + delay + 3.5)
         self.world.after(delay, action, *arguments)
 

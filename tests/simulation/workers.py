@@ -5,7 +5,7 @@ import itertools
 from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, Identity
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError, Incident
-from tests.simulation.ranks import Rank
+from tests.simulation.ranks import VOCABULARY, Rank
 from tests.simulation.world import Pipe, Process
 from workers import messages as m
 from workers.engine.engine import Engine
@@ -63,7 +63,7 @@ class Worker(Process):
         me = protocol.Hello(self.url, self.id, boot_id, backend, self.layout, piece)
         pool = PagePool(settings.max_total_tokens // settings.page_size, settings.page_size)
         running, chunk = settings.max_running_requests, settings.chunked_prefill_size
-        scheduler = Scheduler(pool, Limits(1000, running, chunk, settings.pp_size))
+        scheduler = Scheduler(pool, Limits(1000, running, chunk, settings.pp_size, VOCABULARY))
         self.engine, self.watchdog = Engine(me, settings, scheduler, self), Watchdog(settings)
         self.ranks = [Rank(self, self.layout.shard(rank)) for rank in range(self.layout.size)]
         for rank in range(self.layout.size):
@@ -114,6 +114,8 @@ class Worker(Process):
     # Ranks
 
     def to_ranks(self, plan):
+        if isinstance(plan, m.StorePut):  # simulated pairs need no store
+            return
         for rank in self.ranks:
             rank.orders.send(rank.ordered, plan)
         for op in plan.ops:

@@ -33,10 +33,8 @@ class Traffic:
     async def _client(self, rng):
         while not self._stopping:
             prompt, tokens = rng.choice(self._cases)
-            if rng.random() < 0.5:  # a salt makes a prompt new to every prefix cache
-                salt = {"cache_salt": f"{rng.getrandbits(64):x}"}
-            else:
-                salt = {}
+            # A salt makes a prompt new to every prefix cache.
+            salt = rng.choice([{}, {"cache_salt": f"{rng.getrandbits(64):x}"}])
             answer = await self._cluster.complete(prompt, len(tokens), **salt)
             assert (answer.error, answer.done, answer.tokens) == (None, True, tokens), answer
             assert answer.usage["completion_tokens"] == len(tokens)

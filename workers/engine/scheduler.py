@@ -15,7 +15,8 @@ class Limits:
     max_model_len: int
     max_running: int
     chunk_tokens: int
-    pp_size: int = 1
+    pp_size: int
+    vocab_size: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -206,6 +206,8 @@ class DecodeEnd(LinkEnd):
     def _commit(self, link: Link, room: Room, first: protocol.First) -> None:
         if self.rooms.on_link(room.id, link.number) is None:
             raise LinkError(f"room {room.id} had two last pieces")
+        if not 0 <= first.token.id < self.scheduler.limits.vocab_size:
+            raise LinkError(f"the first token of room {room.id} is not in the vocabulary")
         self.rooms.advance(room, "commit")
         self.counts["handoffs"] += 1
         self.send(link, protocol.Commit(room.id))

@@ -36,6 +36,10 @@ class Layout(msgspec.Struct, frozen=True):
     def size(self) -> int:
         return self.tp_size * self.pp_size
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.layers, self.heads, self.kv_heads
+
     def shard(self, rank: int) -> Shard:
         pp_rank, tp_rank = divmod(rank, self.tp_size)
         heads, kv_heads = self._heads(tp_rank)

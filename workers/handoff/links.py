@@ -237,9 +237,7 @@ class LinkEnd(ABC):
 
     def greeted(self, link: Link, peer: Hello, now: float) -> None:
         link.name = peer.url
-        mine, theirs = self.me.layout, peer.layout
-        same_shape = (mine.layers, mine.kv_heads) == (theirs.layers, theirs.kv_heads)
-        if peer.kv_format != self.me.kv_format or not same_shape:
+        if peer.kv_format != self.me.kv_format or peer.layout.shape != self.me.layout.shape:
             ours = f"the {self.side} has KV of {self.me.kv_format}"
             raise LinkError(f"{ours}, the {self.other} of {peer.kv_format}")
         if sum(other.peer is not None for other in self.links.values()) >= self.settings.max_links:

@@ -27,7 +27,7 @@ class Message(msgspec.Struct, frozen=True, tag=True):
 class Fault(msgspec.Struct, frozen=True):
     """An error on its way to the other leg, with its owner and first cause."""
 
-    status: int
+    status: Annotated[int, msgspec.Meta(ge=400, le=599)]
     code: str
     message: str
     owner: Owner | None = None

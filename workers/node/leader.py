@@ -98,7 +98,8 @@ class Leader(Node):
         settings, identity = self.settings, self.identity
         pool = PagePool(pages, settings.page_size, caching=not settings.disable_radix_cache)
         chunk_tokens, running = model.chunk_tokens(device), settings.max_running_requests
-        limits = Limits(model.max_model_len, running, chunk_tokens, settings.pp_size)
+        vocab_size = model.checkpoint.config.vocab_size
+        limits = Limits(model.max_model_len, running, chunk_tokens, settings.pp_size, vocab_size)
         me = Hello(
             url=self.url,
             worker_id=identity.id,
