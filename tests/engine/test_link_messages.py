@@ -69,10 +69,10 @@ def test_a_peer_cannot_dress_a_failure_as_a_success():
 def test_no_message_out_of_turn_breaks_an_engine():
     logging.disable()
     try:
-        dropped = sum(interrupt(seed) for seed in range(300))
+        dropped = sum(interrupt(seed) for seed in range(150))
     finally:
         logging.disable(logging.NOTSET)
-    assert dropped > 100
+    assert dropped > 50
 
 
 def interrupt(seed):

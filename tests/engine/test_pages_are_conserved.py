@@ -42,7 +42,8 @@ class Walk:
         digest = 0
         for slot in slots[:start]:
             owner, token, stored = self.memory[slot]
-            assert (owner, stored) == (salt, digest := extend(digest, token))
+            digest = extend(digest, token)
+            assert (owner, stored) == (salt, digest)
         for slot, token in zip(slots[start:], tokens, strict=True):
             self.memory[slot] = (salt, token, digest := extend(digest, token))
         return Token(digest % VOCABULARY)

@@ -1,0 +1,4 @@
+.PHONY: docs
+
+docs: $(VENV)/.test
+	$(BIN)/python -m tests.docs.configuration
