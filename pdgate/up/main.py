@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import io
 import signal
 import sys
@@ -59,6 +60,7 @@ def _fetch_model(model_path: str) -> bool:
 
     _say(f"Opening {model_path}")
     checkpoint = open_checkpoint(model_path)
+    gc.collect()  # the hub's client leaves its progress bars open, to be drawn again at any time
     return load_text(checkpoint.folder, checkpoint.config.vocab_size).template is not None
 
 
