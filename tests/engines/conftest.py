@@ -3,12 +3,16 @@
 `@pytest.mark.dialects(...)` narrows the dialects; with `real=False`, to their fakes.
 """
 
+import ssl
 from pathlib import Path
 
+import openai
 import pytest
 
 from tests.engines.fleet import RECIPES, Fleet
+from tests.engines.front import Router, listing
 
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, and quick to make
 NEEDS_A_GPU = {"trtllm"}
 REAL = [pytest.mark.engines, pytest.mark.timeout(1800)]
 
@@ -58,6 +62,22 @@ def fleet(request, _fleets, tmp_path_factory):
     yield _fleets[kind]
     for engine in _fleets[kind].engines:  # pytest shows this if the test failed
         print(f"--- {engine.log_path}, exit status {engine.status}\n{engine.log[-1000:]}")
+
+
+@pytest.fixture
+async def front(fleet, services):
+    """Starts a router with these engines in its flags, and by default waits until all are ready."""
+    async with openai.DefaultAsyncHttpxClient(verify=_TLS, trust_env=False) as http:
+
+        async def start(*engines, flags=(), wait=True):
+            listed = [word for engine in engines for word in listing(engine)]
+            router = Router(services.folder, http, engines[0].fleet, *listed, *flags)
+            services.all.append(router.start())
+            await router.answers("/liveness")
+            await router.finds("ready", *engines if wait else ())
+            return router
+
+        yield start
 
 
 def _has_only_loopback():

@@ -109,7 +109,7 @@ class Engine(Service):
     """One node of a third-party engine. `side_port` is its bootstrap or side-channel port."""
 
     def __init__(self, fleet, role, *flags, env=None):
-        self.dialect, self.real, self.role = fleet.dialect, fleet.real, role
+        self.fleet, self.dialect, self.real, self.role = fleet, fleet.dialect, fleet.real, role
         self.program, self.side_port = self.dialect.split("-")[0], free_port()
         checkpoint = open_checkpoint(fleet.model).folder if self.real else MODEL
         recipe, variables = RECIPES[self.dialect](role, checkpoint, self.side_port)
@@ -134,13 +134,30 @@ class Engine(Service):
             figures |= {k: n for k, n in load["disaggregation"].items() if k.endswith("_reqs")}
         else:
             (stats,) = (await self.get("/metrics")).json()
-            figures = {"requests": stats["numActiveRequests"]}
+            figures = {"running": stats["numActiveRequests"]}
             figures |= {"blocks": stats["kvCacheStats"]["usedNumBlocks"]}
         return {name: figure for name, figure in figures.items() if figure}
+
+    async def kv_moved(self):
+        """In its own unit. SGLang counts this on the prefill, the others on the decode."""
+        if self.program == "vllm":
+            name = "vllm:prompt_tokens_by_source_total"
+            return await self.metric(name, source="external_kv_transfer")
+        if self.program == "sglang":
+            return await self.metric("sglang:kv_transfer_total_mb_sum")
+        return (await self.get("/metrics")).json()[0]["kvCacheStats"]["receivedNumBlocks"]
 
     async def loads(self):
         """SGLang's figures for each data-parallel rank."""
         return (await self.get("/v1/loads?include=core,disagg")).json()["loads"]
+
+    async def has_running(self, count):
+        async def has():
+            return (
+                sum(n for name, n in (await self.holdings()).items() if "running" in name) == count
+            )
+
+        await until(has, f"the {self.role} to be running {count} requests")
 
     async def at_rest(self):
         async def holds_nothing():
@@ -155,13 +172,16 @@ class Engine(Service):
         """What a fake has been sent: the `path`, `headers` and `body` of each POST."""
         return (await self.get("/fake/requests")).json()
 
-    async def pause_answers(self, after):
-        """Makes a fake's answers wait after that many tokens, or with None go on.
-
-        A real engine needs no such help to be caught in mid-stream.
-        """
-        if not self.real and self.status is None:
-            await self.post("/fake/pause", {"after": after})
+    @contextlib.asynccontextmanager
+    async def slowed(self):
+        """A fake's answers wait after their tenth token. A real engine is slow enough as it is."""
+        if not self.real:
+            await self.post("/fake/pause", {"after": 10})
+        try:
+            yield
+        finally:
+            if not self.real and self.status is None:
+                await self.post("/fake/pause", {"after": None})
 
     @contextlib.contextmanager
     def frozen(self, but_for_http=False):
@@ -195,6 +215,13 @@ class Fleet(contextlib.AbstractContextManager):
     @property
     def reference(self):
         return models.reference(self.model) if self.real else model.Reference()
+
+    @property
+    def health_flags(self):
+        """For a test that waits until the router finds a freeze. Real engines get the defaults."""
+        flags = "--health-check-interval-secs 0.1 --health-check-timeout-secs 0.5"
+        flags += " --health-failure-threshold 2 --worker-startup-check-interval 0.05"
+        return [] if self.real else flags.split()
 
     def start(self, role, *flags, env=None):
         """An engine of the caller's own."""

@@ -26,9 +26,9 @@ def body(prompt="The capital of France is", **fields):
 
 
 def twins(number):
-    """Two prompts of one length that fill a block of KV, and that no other test uses."""
-    line = "{}. The capital of {} is a large and famous city. "
-    return [line.format(number, land) * 4 + "Its name is" for land in ("Italy", "Japan")]
+    """Two prompts of one length, which differ only in their first block of KV and their answers."""
+    line = "{}. The password is {}. " + "It was a very long way, and the weather was fine. " * 3
+    return [line.format(number, word) + "The password is" for word in ("Italy", "Japan")]
 
 
 def text(reply, index=0):
@@ -128,7 +128,9 @@ async def test_vllm_frees_blocks_on_a_refusal_but_not_on_the_schemas(fleet):
     prefill, decode = await fleet.get()
     params = await prefilled(prefill)
     assert (await decode.post(COMPLETIONS, body(min_tokens="x", **params))).status_code == 400
-    assert text(await decode.post(COMPLETIONS, body())) == fleet.reference.text(body()["prompt"], 4)
+    # By the end of a whole hand-off, a notice would have come. NIXL's first also needs a handshake.
+    reply = await decode.post(COMPLETIONS, body(**await prefilled(prefill)))
+    assert text(reply) == fleet.reference.text(body()["prompt"], 4)
     assert await prefill.holdings()
     assert (await decode.post(COMPLETIONS, body(model="none", **params))).status_code == 404
     await prefill.at_rest()

@@ -28,11 +28,11 @@ _TYPES = {
 
 
 class Refusal(Exception):
-    def __init__(self, status, message, kind=None):
+    def __init__(self, status, message, kind=None, param=None):
         super().__init__(message)
         kind = kind or ("BadRequestError" if status < 500 else "InternalServerError")
         self.status = status
-        self.fields = {"message": message, "type": kind, "param": None, "code": status}
+        self.fields = {"message": message, "type": kind, "param": param, "code": status}
 
 
 def parser():
@@ -170,6 +170,10 @@ class Fake:
         headers = {name.lower(): value for name, value in request.headers.items()}
         self.requests.append({"path": request.path, "headers": headers, "body": body})
         return body
+
+    async def tokenize(self, request):
+        ids = model.encode((await self.read(request))["prompt"])
+        return web.json_response({"tokens": ids, "count": len(ids)})
 
     async def _requests(self, request):
         return web.json_response(self.requests)

@@ -91,6 +91,7 @@ class Sglang(Fake):
             web.get("/ready", self.ready),
             web.get("/v1/loads", self.loads),
             web.get("/metrics", self.metrics),
+            web.post("/tokenize", self.tokenize),
             web.post("/abort_request", self.abort),
             web.route("*", "/flush_cache", constant()),
         ]
@@ -151,12 +152,15 @@ class Sglang(Fake):
         order = await self.read(request)
         rid = order.get("rid")
         if order.get("abort_all") or rid in self.live:
-            for name, work in self.live.items():
-                if name.startswith(rid or ""):
-                    work.cancel()
+            self.cancel(rid or "")
         elif rid:
             self.aborted_early.add(rid)
         return web.Response()
+
+    def cancel(self, prefix):
+        for name, work in self.live.items():
+            if name.startswith(prefix) and not work.cancelling():
+                work.cancel()
 
     async def generate(self, request):
         body = await self.read(request)
@@ -182,7 +186,8 @@ class Sglang(Fake):
         except asyncio.CancelledError:
             # A hang-up is noticed at once only by a stream that has begun; else by a poll.
             poll = int(os.environ.get("SGLANG_REQUEST_STATE_WAIT_TIMEOUT", 4))
-            asyncio.get_running_loop().call_later(0 if job.response.prepared else poll, work.cancel)
+            delay = 0 if job.response.prepared else poll
+            asyncio.get_running_loop().call_later(delay, self.cancel, job.id)
             raise
 
     async def work(self, job, rank):
@@ -252,7 +257,17 @@ class Sglang(Fake):
 class OpenAiJob(Job):
     """Sends no header before its first chunk, and the first two tokens as one."""
 
-    _held = ""
+    _held, _echoed = "", False
+
+    def choice(self, index, text, finish=None, role=False):
+        """Only the leg that computed the prompt has its logprobs."""
+        echo, self._echoed = self.body.get("echo") and not self._echoed, True
+        prompt = model.decode(self.prompts[0]) if echo else ""
+        choice = super().choice(index, prompt + text, finish, role)
+        if self.body.get("logprobs") and not self.chat:
+            scored = list(prompt * self.computes_prompt + text)
+            choice["logprobs"] = {"tokens": scored, "token_logprobs": [-1.0] * len(scored)}
+        return choice
 
     async def begin(self):
         pass

@@ -19,8 +19,8 @@ _FIELDS = {
     CHAT: f"""{_COMMON} messages max_completion_tokens prompt_token_ids tools tool_choice
         add_generation_prompt""".split(),
 }
-_OLD_PARAMS = {"request_type", "first_gen_tokens", "ctx_request_id", "encoded_opaque_state"}
-_PARAMS = _OLD_PARAMS | {"disagg_request_id", "ctx_info_endpoint", "ctx_usage"}
+_PARAMS = """request_type first_gen_tokens ctx_request_id encoded_opaque_state disagg_request_id
+    ctx_info_endpoint ctx_usage"""
 
 
 def main(arguments):
@@ -30,11 +30,11 @@ def main(arguments):
 
 
 class Trtllm(Fake):
-    """The variables stand for settings in the engine's YAML file, and for its release."""
+    """The variables stand for settings in the engine's YAML file."""
 
     def __init__(self, flags):
         super().__init__(flags)
-        self.key, self.old = os.environ.get("FAKE_AUTH_KEY"), "FAKE_OLD_RELEASE" in os.environ
+        self.key = os.environ.get("FAKE_AUTH_KEY")
         self.side_port, self.held = int(os.environ["FAKE_TRANSCEIVER_PORT"]), {}
 
     async def start(self):
@@ -65,7 +65,7 @@ class Trtllm(Fake):
         body = await self.read(request)
         params = body.get("disaggregated_params") or {}
         unknown = body.keys() - _FIELDS[request.path]
-        unknown |= params.keys() - (_OLD_PARAMS if self.old else _PARAMS)
+        unknown |= params.keys() - _PARAMS.split()
         if unknown or "model" not in body:
             problem = f"extra_forbidden: {sorted(unknown)}" if unknown else "missing: model"
             return web.json_response({"error": problem}, status=400)
@@ -81,8 +81,8 @@ class Trtllm(Fake):
             return await self.generation(job, params)
 
     async def context(self, job, params):
-        number = params.get("disagg_request_id", len(self.requests))
-        if number in self.held or not (self.old or 2**40 <= number < 2**63):
+        number = params["disagg_request_id"]
+        if number in self.held or not 2**40 <= number < 2**63:
             raise Refusal(400, f"disagg_request_id {number} is in use or out of range")
         kv = model.kv_of(job.prompts[0])
         output = model.generate(kv, 1, job.body)
@@ -93,8 +93,7 @@ class Trtllm(Fake):
             state = base64.b64encode(f"{self.flags.host}:{self.side_port}".encode()).decode()
             offer |= {"ctx_request_id": number, "encoded_opaque_state": state}
             offer |= {"first_gen_tokens": model.encode(output.text)}
-        if not self.old:
-            offer |= {"disagg_request_id": offer["ctx_request_id"], "ctx_usage": None}
+        offer |= {"disagg_request_id": offer["ctx_request_id"], "ctx_usage": None}
         reply = job.whole([output]) | {"prompt_token_ids": job.prompts[0]}
         reply["choices"][0]["disaggregated_params"] = offer
         return web.json_response(reply)

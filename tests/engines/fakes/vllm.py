@@ -46,6 +46,7 @@ class Vllm(Fake):
         card |= {"max_model_len": self.flags.max_model_len}
         return [
             *(web.post(path, self.generate) for path in (COMPLETIONS, CHAT)),
+            web.post("/tokenize", self.tokenize),
             web.get("/health", constant()),
             web.get("/health_generate", self.health_generate),
             web.get("/version", constant({"version": "0.35.0"})),
@@ -143,7 +144,7 @@ class Vllm(Fake):
 def _check_schema(body):
     check_types(body)
     if body.get("stream_options") and not body.get("stream"):
-        raise Refusal(400, "Stream options can only be defined when `stream=True`.")
+        raise Refusal(400, "Stream options need `stream=True`.", param="stream_options")
     if body.get("continue_final_message") and body.get("add_generation_prompt", True):
         raise Refusal(400, "Cannot set both `continue_final_message` and `add_generation_prompt`")
 
@@ -152,7 +153,13 @@ class Nixl(Vllm):
     PORT_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_PORT"
 
     async def start(self):
+        self.met, self.owed = set(), []
         await self.listen(self.side_port, [web.get("/read", self.read_blocks)])
+
+    async def run(self, job, params):
+        while self.owed:
+            await self.fetch(self.owed.pop())
+        return await super().run(job, params)
 
     def hold(self, engine_id, params, kvs, outputs):
         """Holds every output's blocks, but names only the first's."""
@@ -175,6 +182,9 @@ class Nixl(Vllm):
     async def fetch(self, params, notify_only=False):
         if not params.get("remote_block_ids"):
             return None if notify_only else crash("assert num_external_tokens == 0")
+        if notify_only and params["remote_engine_id"] not in self.met:
+            return self.owed.append(params)  # after the handshake, which waits for the next step
+        self.met.add(params["remote_engine_id"])
         url = f"http://{params['remote_host']}:{params['remote_port']}/read"
         return await self.ask_peer(url, name=params["remote_request_id"])
 

@@ -1,0 +1,100 @@
+"""Each engine behind a router that was given nothing but URLs."""
+
+import asyncio
+
+import openai
+import pytest
+
+from tests.engines.front import CHAT, TEXT
+from tests.support.waiting import until
+
+PROMPTS = [f"Day {day}. " + "We walked along the river. " * day + "Then" for day in range(1, 9)]
+
+
+async def test_the_dialect_is_detected_and_answers_equal_the_reference(fleet, front):
+    engines = await fleet.get()
+    router = await front(*engines)
+    for engine in engines:
+        worker = await router.worker(engine)
+        assert (worker["dialect"], worker["worker_type"]) == (fleet.dialect, engine.role)
+
+    async def moved():
+        return sum([await engine.kv_moved() for engine in engines])
+
+    # New prompts, since a decode pulls nothing of one that it has cached.
+    for stream in False, True:
+        for prompt in f"{stream}. {TEXT}", [{"role": "user", "content": f"{stream}? Why?"}]:
+            before = await moved()
+            await router.serves(prompt, 12, stream)
+
+            async def kv_has_moved(before=before):
+                return await moved() > before
+
+            await until(kv_has_moved, "the engine to count a transfer")
+    assert not await router.blamed()
+
+
+async def test_eight_at_once_and_lists_of_prompts(fleet, front):
+    router = await front(*await fleet.get())
+    await asyncio.gather(*(router.serves(p, stream=i % 2) for i, p in enumerate(PROMPTS)))
+    as_ids = [fleet.reference.encode(prompt) for prompt in PROMPTS[:2]]
+    for prompts, stream in (PROMPTS[:3], False), (PROMPTS[:3], True), (as_ids, False):
+        (await router.ask(prompts, 6, stream)).check(fleet.reference, prompts, 6)
+    assert not await router.blamed()
+
+
+async def test_three_samples(fleet, front):
+    router = await front(*await fleet.get())
+    for prompt, stream in (TEXT, False), (CHAT, True):
+        options = {"n": 3, "temperature": 1.5, "extra_body": {"ignore_eos": True}}
+        answer = await router.ask(prompt, 8, stream, **options)
+        assert answer.finishes == dict.fromkeys(range(3), "length")
+        assert len(set(answer.texts.values())) > 1
+        given = len(fleet.reference.encode(prompt))
+        assert answer.usage == (given, 24, given + 24)
+
+
+async def test_answers_that_end_with_the_prefills_token(fleet, front):
+    engines = await fleet.get()
+    router = await front(*engines)
+    for prompt in TEXT, CHAT:
+        first, given = fleet.reference.greedy(prompt, 1), len(fleet.reference.encode(prompt))
+        for stream in False, True:
+            await router.serves(prompt, 1, stream)
+            for ending in {"stop": fleet.reference.decode(first)}, {"stop_token_ids": first}:
+                answer = await router.ask(prompt, 6, stream, extra_body=ending)
+                assert answer.finishes == {0: "stop"}
+                assert answer.usage == (given, 1, given + 1)
+    for engine in engines:
+        await engine.at_rest()
+
+
+async def test_limits_are_the_decodes_alone(fleet, front):
+    router = await front(*await fleet.get())
+    await router.serves(TEXT, 6, extra_body={"min_tokens": 5})
+    answer = await router.ask(CHAT, openai.omit, max_completion_tokens=6)
+    answer.check(fleet.reference, [CHAT], 6)
+
+
+async def test_an_engines_refusal_reaches_the_client_and_leaves_nothing_behind(fleet, front):
+    engines = await fleet.get()
+    router = await front(*engines)
+    await router.serves()
+    # The first leg of vLLM has neither field, so only the decode refuses.
+    for fields in {"max_tokens": 5000}, {"extra_body": {"min_tokens": "many"}}:
+        for stream in False, True:
+            with pytest.raises(openai.BadRequestError):
+                await router.ask(CHAT, stream=stream, **fields)
+    await router.serves()
+    for engine in engines:
+        await engine.at_rest()
+    assert not await router.blamed()
+
+
+@pytest.mark.dialects(real=False)
+async def test_a_worker_that_does_both_is_routed_too(fleet, front):
+    whole = await fleet.start("both").ready()
+    router = await front(whole)
+    await router.serves(CHAT, stream=True)
+    (await router.ask(PROMPTS[:2])).check(fleet.reference, PROMPTS[:2], 6)
+    whole.kill()
