@@ -11,7 +11,7 @@ from pdgate.bench.workload import make_workload
 from tests.support.ranks import LAST_WORDS
 from tests.support.waiting import until
 
-RUNNING, INPUT, OUTPUT = 2048, 128, 100
+INPUT, OUTPUT = 128, 100
 
 
 def load_of(cluster, count, seed, **shape):
@@ -30,21 +30,21 @@ async def send(title, load):
     return report
 
 
-async def run(cluster, count):
-    cluster.add_router("--max-concurrent-requests", RUNNING)
-    pool = ("--max-running-requests", RUNNING, "--max-total-tokens", RUNNING * 256)
+async def run(cluster, count, running):
+    cluster.add_router("--max-concurrent-requests", running, "--queue-size", running // 2)
+    pool = ("--max-running-requests", running, "--max-total-tokens", running * 256)
     workers = [cluster.add_worker(role, *pool, pp=4) for role in ("prefill", "decode")]
     await cluster.ready()
     pids = [await worker.rank_pids() for worker in workers]
 
-    closed = load_of(cluster, 3 * RUNNING, 1, max_concurrency=RUNNING)
+    closed = load_of(cluster, 3 * running, 1, max_concurrency=running)
     capacity = (await send("A closed loop, for the capacity", closed)).requests_per_s
 
     bursty = load_of(cluster, count, 2, request_rate=0.8 * capacity, burstiness=0.1)
     report = await send(f"Bursts at 0.8 times that, {0.8 * capacity:.0f} a second", bursty)
     assert report.completed == count
 
-    excess = load_of(cluster, 5 * RUNNING, 3, request_rate=2 * capacity, burstiness=0.1)
+    excess = load_of(cluster, 5 * running, 3, request_rate=2 * capacity, burstiness=0.1)
     report = await send("Bursts at twice the capacity", excess)
     assert report.failures and all(cause.startswith("HTTP 429") for cause in report.failures)
     waits = spread(outcome.ended - outcome.sent for outcome in excess.outcomes if outcome.failure)
@@ -54,12 +54,12 @@ async def run(cluster, count):
     for worker in workers:
         await worker.at_rest()
 
-    doomed = load_of(cluster, 2 * RUNNING, 4, request_rate=2 * capacity, burstiness=0.1)
+    doomed = load_of(cluster, 2 * running, 4, request_rate=2 * capacity, burstiness=0.1)
     sending = asyncio.create_task(send("The decode's rank 0 aborts in mid-burst", doomed))
-    await until(lambda: doomed.open >= RUNNING // 2, "the burst to build up", timeout=300)
+    await until(lambda: doomed.open >= running // 2, "the burst to build up", timeout=300)
     await workers[1].arm(0, "abort")
     report = await sending
-    assert report.requests == 2 * RUNNING and "cut stream" not in report.failures
+    assert report.requests == 2 * running and "cut stream" not in report.failures
     [incident] = await incidents(cluster)
     assert incident["cause"]["rank"] == 0 and LAST_WORDS in incident["cause"]["error"]
     told = sum(
@@ -72,5 +72,6 @@ async def run(cluster, count):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--running", type=int, default=2048, help="the most at once")
     options = parser.parse_args()
-    run_with_cluster(lambda cluster: run(cluster, options.requests))
+    run_with_cluster(lambda cluster: run(cluster, options.requests, options.running))

@@ -2,6 +2,7 @@
 
 import signal
 
+import psutil
 import pytest
 
 from tests.cluster.checks import expected, fresh_prompt
@@ -99,26 +100,35 @@ async def test_nodes_that_disagree_are_refused_and_told_how(cluster):
     await worker.ready()
 
 
-async def test_a_follower_that_leaves_before_the_start_may_come_again(cluster):
+async def test_a_follower_that_fails_before_the_start_may_come_again(cluster):
+    cluster.add_registry()
     worker = cluster.add_worker("null", pp=3, nnodes=3, start=False)
     leader, first, second = worker.nodes
     leader.start(), first.start()
     await until(lambda: "node 1 has joined" in leader.log)
 
-    first.kill()
+    [rank] = psutil.Process(first.pid).children()
+    rank.kill()
 
+    assert await first.exited() == 1
     await until(lambda: "waiting for it again" in leader.log)
     first.start(), second.start()
-    await worker.ready()
+    await cluster.listed(worker, "ready")
 
 
 async def test_a_node_that_never_comes_ends_the_wait_by_name(cluster):
-    worker = cluster.add_worker("null", "--dist-timeout", 1, tp=2, nnodes=2, start=False)
+    worker = cluster.add_worker("null", pp=3, nnodes=3, start=False)
+    leader, follower, _ = worker.nodes
+    follower.start()
+    await until(lambda: "cannot join the leader" in follower.log)
+    leader.arguments += ["--dist-timeout", "3"]
 
-    assert await worker.leader.start().exited() == 1
+    leader.start()
 
-    last_line = worker.leader.log.splitlines()[-1]
-    assert "rank 1 on node 1 (missing)" in last_line and "--dist-timeout" in last_line
+    for node in (leader, follower):
+        assert await node.exited() == 1
+        last_line = node.log.splitlines()[-1]
+        assert "rank 2 on node 2 (missing)" in last_line and "--dist-timeout" in last_line
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

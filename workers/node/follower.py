@@ -145,7 +145,8 @@ class Follower(Node):
         return self.leader.reason if self.leader else self._trouble
 
     def heartbeat(self) -> Heartbeat | None:
-        if self.leader is None:
+        # Before the start, its own failure is not the worker's: the leader waits for another.
+        if self.leader is None or (self.incident and not self._started):
             return None
         return Heartbeat(
             worker=self.leader.worker,

@@ -195,7 +195,7 @@ class Leader(Node):
 
     async def wind_down(self) -> None:
         if self.incident:
-            await asyncio.sleep(CONSEQUENCES_S)
+            await asyncio.sleep(CONSEQUENCES_S if self.loaded else 0)
             consequences = self.watchdog.consequences()
             self.incident = self.incident.model_copy(update={"consequences": consequences})
         self._tell_followers()

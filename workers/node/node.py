@@ -38,7 +38,8 @@ class Node(ABC):
         self.state: NodeState = "starting"
         self.incident: Incident | None = None
         self.sequence: Iterator[int] = itertools.count(1)
-        self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._ended = asyncio.Event()
+        self._refusal: FatalError | None = None
 
     @abstractmethod
     async def start(self) -> None:
@@ -84,12 +85,14 @@ class Node(ABC):
                 await self.ranks.start()
                 starting = self.tasks.start(self._start(), "start")
                 self.tasks.start(self._keep_ticking(), "tick")
-                await self._ended
+                await self._ended.wait()
                 starting.cancel()
                 await self.wind_down()
             finally:
                 await self.ranks.end()
                 await self.heartbeats.flush()
+        if self._refusal:
+            raise self._refusal
 
     async def _start(self) -> None:
         try:
@@ -104,7 +107,7 @@ class Node(ABC):
 
     @property
     def ended(self) -> bool:
-        return self._ended.done()
+        return self._ended.is_set()
 
     def enter(self, state: NodeState) -> None:
         """`stopped` and `failed` are for good."""
@@ -113,14 +116,13 @@ class Node(ABC):
         self.state = state
         self.heartbeats.wake()
         if state in ("stopped", "failed"):
-            self._ended.set_result(None)
+            self._ended.set()
 
     def refuse(self, error: FatalError) -> None:
-        """End for a reason that the operator must put right, which the registry is told too."""
+        """End for a reason that the operator must put right, which is told like any other."""
         if not self.ended:
-            self.incident = self.incident_of(self.own_cause(str(error), "start-up"))
-            self.state = "failed"
-            self._ended.set_exception(error)
+            self._refusal = error
+            self.fail(self.own_cause(str(error), "start-up"))
 
     def crashed(self, error: BaseException) -> None:
         """A fault in this process's own code. To go on would be to look alive and not be."""
