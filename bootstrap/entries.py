@@ -63,13 +63,13 @@ class Entry:
 
     def _native(self, lease: Lease, now: float) -> Worker:
         worker = lease.worker(now)
+        if self.followers:
+            worker = _with(worker, nodes=self._nodes(worker.nodes))
         if not self.listings:
             return worker
         spec = self.spec
         if spec.bootstrap_port and spec.bootstrap_port != worker.bootstrap_port:
             worker = _with(worker, bootstrap_port=spec.bootstrap_port)
-        if self.followers:
-            worker = _with(worker, nodes=self._nodes(worker.nodes))
         if spec.worker_type in (None, worker.role) or worker.state == "dead":
             return worker
         reason = wrong_role(spec, worker)

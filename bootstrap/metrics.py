@@ -90,6 +90,8 @@ def _of_workers(workers: Mapping[str, Worker]) -> Iterator[Metric]:
             for rank in worker.ranks
         ),
     )
+    strays = (([w.url], 1) for w in workers.values() if w.node_rank != 0 and not w.leader)
+    yield _gauge("stray_follower", "1 for a follower whose leader is unknown.", ["worker"], strays)
     links = {(link.prefill, link.decode, link.state) for link in links_of(workers)}
     text = "1 for the state that each link is in."
     yield _gauge("link_state", text, ["prefill", "decode", "state"], ((key, 1) for key in links))

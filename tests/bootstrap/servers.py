@@ -22,14 +22,14 @@ _TLS = httpx.create_ssl_context()
 class Server:
     """Can be stopped, and started again on the same port."""
 
-    def __init__(self):
-        self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+    def __init__(self, host="127.0.0.1", port=None):
+        self.host, self.port = host, port or free_port()
+        self.url = f"http://{host}:{self.port}"
         self._stack = contextlib.AsyncExitStack()
 
     async def start(self):
         app = await self.app()
-        await self._stack.enter_async_context(serving(app, listen("127.0.0.1", self.port)))
+        await self._stack.enter_async_context(serving(app, listen(self.host, self.port)))
         return self
 
     async def stop(self):
@@ -78,8 +78,8 @@ class RouterSide(Listed):
 class Scripted(Server):
     """`routes` maps a path to JSON, text, a status, HANG, or a function of the request."""
 
-    def __init__(self, routes):
-        super().__init__()
+    def __init__(self, routes, *address):
+        super().__init__(*address)
         self.routes, self.requests, self._hanging = routes, [], set()
 
     async def app(self):

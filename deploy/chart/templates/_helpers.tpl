@@ -1,0 +1,103 @@
+{{- define "pdgate.name" -}}
+{{- $name := contains "pdgate" .Release.Name | ternary .Release.Name (printf "%s-pdgate" .Release.Name) -}}
+{{- $name | trunc 32 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "pdgate.release" -}}
+app.kubernetes.io/name: pdgate
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* Takes (list $ component). */}}
+{{- define "pdgate.selector" -}}
+{{ include "pdgate.release" (first .) }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "pdgate.labels" -}}
+{{ include "pdgate.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{- define "pdgate.tokenSecret" -}}
+{{ .Values.secrets.clusterToken | default (printf "%s-token" (include "pdgate.name" .)) }}
+{{- end }}
+
+{{/* Takes (list variable secret key). Gives nothing if no Secret is named. */}}
+{{- define "pdgate.fromSecret" -}}
+{{- if index . 1 -}}
+- name: {{ index . 0 }}
+  valueFrom:
+    secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 }}}
+{{- end }}
+{{- end }}
+
+{{- define "pdgate.tokenEnv" -}}
+{{ include "pdgate.fromSecret" (list "PDGATE_CLUSTER_TOKEN" (include "pdgate.tokenSecret" .) "token") }}
+{{- end }}
+
+{{- define "pdgate.commonArgs" -}}
+- {{ printf "--host=%s" .Values.listenHost | quote }}
+- --log-format={{ .Values.logFormat }}
+{{- end }}
+
+{{- define "pdgate.registryArgs" -}}
+{{- $name := printf "%s-registry" (include "pdgate.name" .) }}
+{{- range until (int .Values.registry.replicas) }}
+- --registry=http://{{ $name }}-{{ . }}.{{ $name }}.{{ $.Release.Namespace }}.svc:8990
+{{- end }}
+{{- end }}
+
+{{- define "pdgate.extraArgs" -}}
+{{- range . }}
+- {{ . | toString | quote }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list $ values), where the values have a nodeSelector and tolerations. */}}
+{{- define "pdgate.pod" -}}
+# A Service named pdgate would otherwise set PDGATE_PORT, which is read as --port.
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+imagePullSecrets: {{ toJson (first .).Values.images.pullSecrets }}
+nodeSelector: {{ toJson (last .).nodeSelector }}
+tolerations: {{ toJson (last .).tolerations }}
+{{- end }}
+
+{{- define "pdgate.container" -}}
+imagePullPolicy: {{ .Values.images.pullPolicy }}
+# The last line of the log is the first cause, so `kubectl describe pod` shows it.
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "pdgate.spread" -}}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "pdgate.selector" . | nindent 8 }}
+{{- end }}
+
+{{- define "pdgate.budget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "pdgate.name" (first .) }}-{{ last . }}
+  labels: {{- include "pdgate.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "pdgate.selector" . | nindent 6 }}
+{{- end }}

@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: pdgate
+    type: file
+    options: {path: /etc/pdgate}
