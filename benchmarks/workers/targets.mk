@@ -1,0 +1,10 @@
+.PHONY: bench-workers bench-gpu
+
+# ARGS go to the comparison of speeds, such as --llama-server PATH.
+bench-workers: $(VENV)/.test
+	$(BIN)/python -m benchmarks.workers.speed $(ARGS)
+	$(BIN)/python -m benchmarks.workers.handoff
+	$(BIN)/python -m benchmarks.workers.gaps
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.workers.speed --device cuda --dtype bfloat16 --model random-qwen3-4b
