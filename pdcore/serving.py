@@ -101,7 +101,7 @@ def server_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | N
 @contextlib.asynccontextmanager
 async def serving(
     app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None = None
-) -> AsyncIterator[None]:
+) -> AsyncIterator[web.Server]:
     """Serve until the block ends. A handler is cancelled when its client hangs up.
 
     Drain inside the block: handlers still running at its end get only a second.
@@ -116,7 +116,8 @@ async def serving(
     await runner.setup()
     try:
         await web.SockSite(runner, listener, ssl_context=tls, backlog=4096).start()
-        yield
+        assert runner.server is not None
+        yield runner.server
     finally:
         await runner.cleanup()
 
