@@ -65,7 +65,7 @@ def new_room(dp_rank: int, dp_size: int) -> int:
 class Attempt:
     """A dialect starts the legs. The rest is the same for every engine, and is done here.
 
-    A dialect reads `body`, `prefill`, `decode`, `room`, `dp_rank` and `is_first`, and calls the
+    A dialect reads `body`, `prefill`, `decode`, `room` and `dp_rank`, and calls the
     methods in the first section. Any wait raises the attempt's `Failure` as soon as it has one.
     """
 
@@ -77,9 +77,7 @@ class Attempt:
         self.prefill, self.decode = first.worker, booking.decode.worker
         """With no hand-off, both are the one worker."""
         self.dp_rank = first.dp_rank
-        self.room = call.room = new_room(first.dp_rank, max(1, first.worker.dp_size))
-        self.is_first = True
-        """False for a retry, and for each part of a split request."""
+        self.room = call.room = new_room(first.dp_rank, first.worker.dp_size or 1)
         self.fresh = False
         self.amends: list[Amend] = []
         """Applied to the JSON of the decode's reply, or of each of its events."""
@@ -196,13 +194,14 @@ class Attempt:
             self._relay.stop()
         if abandon:
             abandon()
-        left = [leg for leg in self._legs.values() if leg.on_end]
-        for leg in left:
-            if succeeded:
+        left = []
+        for leg in self._legs.values():
+            if leg.on_end and succeeded:
                 leg.on_end = discard
-            else:
+                left.append(leg)
+            elif leg.on_end:
                 leg.close()
-        return left if succeeded else []
+        return left
 
     def check(self, now: float) -> None:
         """Enforce the deadlines. One sweep calls this for all, so that none needs a timer."""

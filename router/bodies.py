@@ -94,14 +94,13 @@ class Body:
 
     def get(self, name: str, kind: Any, default: T) -> T:
         """One field, read as leniently as engines do: "2" is a number. Raises ApiError."""
-        raw = self.fields.get(name)
-        if raw is None or raw == _NULL:
+        if (raw := self.fields.get(name)) is None:
             return default
         try:
-            value: T = _decoder(kind).decode(raw)
+            value: T | None = _decoder(kind).decode(raw)
         except ValueError as error:
-            raise bad_request(f"{name}: {error}", name) from None
-        return value
+            raise bad_request(f"{name}: {str(error).replace(' | null', '')}", name) from None
+        return default if value is None else value
 
     def asks_for(self, name: str) -> bool:
         """Whether a field is there and is not null, false or empty."""
@@ -119,8 +118,7 @@ class Body:
 
     def parts(self, put: Mapping[str, object] = _NOTHING, drop: Collection[str] = ()) -> Parts:
         """The JSON to send, with these fields set and those removed."""
-        names = self.fields.keys()
-        if self._opening and names.isdisjoint(put) and names.isdisjoint(drop):
+        if self._opening and self.fields.keys().isdisjoint([*put, *drop]):
             return [self._opening, b"," + _encode(put)[1:] if put else b"}"]
         parts: Parts = [b"{"]
         for name, value in self.edited(put, drop).fields.items():
@@ -130,7 +128,7 @@ class Body:
 
 @functools.cache
 def _decoder(kind: Any) -> "msgspec.json.Decoder[Any]":
-    return msgspec.json.Decoder(kind, strict=False)
+    return msgspec.json.Decoder(kind | None, strict=False)
 
 
 def _scan(raw: bytes) -> dict[str, Raw]:

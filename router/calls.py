@@ -1,8 +1,9 @@
 """What the attempts at one client request share."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from router.metrics import Tally
 from router.placement.seats import Booking
@@ -25,10 +26,14 @@ def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     """The client's header lines that go on to workers."""
     lines = b""
     for name, value in headers:
-        name = name.lower()
-        if name not in _KEPT_BACK and not name.startswith(_OVERRIDES):
+        if _goes_on(name):
             lines += b"%b: %b\r\n" % (name, value)
     return lines
+
+
+@functools.lru_cache(maxsize=256)
+def _goes_on(name: bytes) -> bool:
+    return name.lower() not in _KEPT_BACK and not name.lower().startswith(_OVERRIDES)
 
 
 @dataclass(slots=True)
@@ -65,7 +70,5 @@ class Sink(Protocol):
     def when_drained(self, resume: Callable[[], None]) -> None: ...
 
 
-class Answer(NamedTuple):
-    booking: Booking
-    data: bytes
-    """A whole reply; or a stream's last events, without `[DONE]`."""
+Answer = tuple[Booking, bytes]
+"""Who served a sample; and its whole reply, or its stream's last events without `[DONE]`."""

@@ -12,7 +12,7 @@ from bootstrap.records import Worker
 from pdcore.errors import ApiError, Incident
 from router import resume
 from router.attempts import Attempt, Means
-from router.bodies import Body
+from router.bodies import Body, Route
 from router.calls import Answer, Call, Sink
 from router.dialects import DIALECTS, PLAIN
 from router.failures import Failure, Kind
@@ -44,7 +44,7 @@ class Dispatcher:
         self._live: dict[Attempt, None] = {}
         self._lingering: deque[tuple[float, Leg]] = deque()
 
-    async def serve(self, call: Call, body: Body, sink: Sink, is_part: bool = False) -> Answer:
+    async def serve(self, call: Call, body: Body, sink: Sink) -> Answer:
         """Raises ApiError. A stream's events, all but its last, go to `sink` meanwhile."""
         facts = Facts(call.model, prompt_of(body), call.routing_key, request_id=call.id)
         facts.pairs = call.unsplit == 1
@@ -52,12 +52,14 @@ class Dispatcher:
         if booking is None:
             raise self.unserved(call.model)
         self._budget.earn()
-        progress = Progress(call.unsplit == 1 and self._rules.attempts > 1) if body.stream else None
+        progress = None
+        if body.stream:
+            usable = call.unsplit == 1 and self._rules.attempts > 1
+            progress = Progress(usable, cumulative=body.route is Route.GENERATE)
         recovery = None
         while True:
             dialect = DIALECTS.get(booking.decode.worker.dialect, PLAIN)
             attempt = Attempt(self._means, call, body, booking, dialect)
-            attempt.is_first = recovery is None and not is_part
             attempt.fresh = recovery is not None and recovery.distrusts_idle
             try:
                 return await self._run(attempt, sink, progress)
@@ -91,12 +93,12 @@ class Dispatcher:
             tally.add_usage(usage)
         elif progress:
             tally.counts["tokens", "completion"] += progress.events + 1
-        return Answer(booking, data)
+        return booking, data
 
     def _can_repeat(self, body: Body, progress: Progress | None) -> bool:
         if progress is None or not progress.events:
             return True
-        progress.fold()
+        progress.read()
         if progress.dialect == "native":
             return progress.usable
         plain = progress.usable and progress.is_plain and resume.is_plain(body)

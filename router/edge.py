@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from time import monotonic
 
 from aiohttp import web
@@ -31,13 +31,13 @@ _NO_MODEL = ("", "default", "unknown")
 _MOST_LISTED = 8
 
 
-def require_key(request: web.Request, settings: RouterSettings) -> None:
+def require_key(request: web.BaseRequest, settings: RouterSettings) -> None:
     if settings.api_key and not presents(request, settings.api_key):
         message = "this route needs the API key: send 'Authorization: Bearer KEY'"
         raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 
 
-def cors_headers(request: web.Request, settings: RouterSettings) -> dict[str, str]:
+def cors_headers(request: web.BaseRequest, settings: RouterSettings) -> dict[str, str]:
     origin, allowed = request.headers.get("Origin", ""), settings.cors_allowed_origins
     if not origin or not (origin in allowed or "*" in allowed):
         return {}
@@ -63,9 +63,21 @@ class Edge:
         self.open_requests = 0
         self.draining = False
 
-    async def generate(self, route: Route, request: web.Request) -> web.StreamResponse:
+    def attach(self, server: web.Server) -> None:
+        """Take plain generation requests before aiohttp's routing, a tenth of their cost."""
+        routed, routes = server.request_handler, {route.value: route for route in Route}
+
+        def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+            route = routes.get(request.raw_path)
+            if route and request.method == "POST" and "Expect" not in request.headers:
+                return self.generate(route, request)
+            return routed(request)
+
+        server.request_handler = handle
+
+    async def generate(self, route: Route, request: web.BaseRequest) -> web.StreamResponse:
         if request.transport is None:
-            raise ConnectionResetError
+            raise asyncio.CancelledError  # as aiohttp does when a client leaves a moment later
         settings, call = self._settings, self._call(request)
         headers = b"x-request-id: %b\r\n" % call.id.encode()
         if settings.cors_allowed_origins:
@@ -77,10 +89,10 @@ class Edge:
             await self._read_and_serve(route, request, call, reply)
         except ApiError as error:
             reply.fail(failed := error)
-        except (asyncio.CancelledError, ConnectionError):
+        except (asyncio.CancelledError, ConnectionError) as error:
             why = "the client read nothing for too long" if reply.too_slow else "the client left"
             failed = ApiError(408 if reply.too_slow else CLIENT_LEFT, "cancelled", why)
-            raise
+            raise asyncio.CancelledError from error
         except Exception:
             log.exception("a request failed", extra=call.log_fields())
             message = "internal error; see the log"
@@ -91,7 +103,7 @@ class Edge:
             del failed  # its traceback holds this frame, and with it the body
         return reply.response
 
-    def _call(self, request: web.Request) -> Call:
+    def _call(self, request: web.BaseRequest) -> Call:
         settings, headers, now = self._settings, request.headers, monotonic()
         named: Mapping[str, str] = headers
         for name in settings.request_id_headers:
@@ -108,7 +120,7 @@ class Edge:
         return call
 
     async def _read_and_serve(
-        self, route: Route, request: web.Request, call: Call, reply: Reply
+        self, route: Route, request: web.BaseRequest, call: Call, reply: Reply
     ) -> None:
         require_key(request, self._settings)
         if self.draining:
@@ -157,7 +169,7 @@ class Edge:
 
         async def serve(index: int, sample: Body) -> bytes:
             sink = SampleSink(joiner, index, reply)
-            booking, data = await self._dispatcher.serve(call, sample, sink, is_part=True)
+            booking, data = await self._dispatcher.serve(call, sample, sink)
             sink.begin(booking)
             if body.stream:
                 sink.send(data)

@@ -95,12 +95,11 @@ class Outcome(Struct, gc=False):
     @property
     def finishes(self) -> list[str]:
         """The reasons of the choices that end here."""
-        endings = (self.meta_info,) if self.meta_info else self.choices or ()
-        return [
-            reason if isinstance(reason, str) else reason.type
-            for ending in endings
-            if (reason := ending.finish_reason)
-        ]
+        reasons = []
+        for ending in (self.meta_info,) if self.meta_info else self.choices or ():
+            if reason := ending.finish_reason:
+                reasons.append(reason if isinstance(reason, str) else reason.type)
+        return reasons
 
     def is_failure(self, finishes: list[str]) -> bool:
         """Engines report failures inside a 200, some of them only as a finish reason."""

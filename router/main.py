@@ -72,7 +72,7 @@ class Router:
         )
         admission = _admission(settings)
         metrics = Metrics(self._placer, admission, settings.prometheus_duration_buckets)
-        self._edge = Edge(settings, self._placer.fleet, admission, self.dispatcher, metrics, tasks)
+        self.edge = Edge(settings, self._placer.fleet, admission, self.dispatcher, metrics, tasks)
         self._collectors = CollectorRegistry()
         self._collectors.register(metrics)
         ProcessCollector(registry=self._collectors)
@@ -80,7 +80,7 @@ class Router:
     def app(self) -> web.Application:
         app = self.metrics_app()
         unserved = self.dispatcher.unserved
-        Routes(self._settings, self._edge, self._placer, self._upstreams, unserved).add_to(app)
+        Routes(self._settings, self.edge, self._placer, self._upstreams, unserved).add_to(app)
         self.directory.mount(app, self._collectors)
         return app
 
@@ -112,9 +112,9 @@ class Router:
     async def drain(self) -> None:
         """Turn unready, let open requests finish, and give the rest an error at the deadline."""
         grace = self._settings.shutdown_grace_period_secs
-        log.info("draining %d requests, for at most %g s", self._edge.open_requests, grace)
-        self._edge.draining, deadline = True, monotonic() + grace
-        while self._edge.open_requests and monotonic() < deadline + 1:
+        log.info("draining %d requests, for at most %g s", self.edge.open_requests, grace)
+        self.edge.draining, deadline = True, monotonic() + grace
+        while self.edge.open_requests and monotonic() < deadline + 1:
             if monotonic() > deadline:
                 message = f"this router shut down, after a grace period of {grace:g} s"
                 self.dispatcher.cut_short(ApiError(503, "draining", message))
@@ -145,11 +145,12 @@ async def run(settings: RouterSettings) -> int:
             host = settings.prometheus_host or settings.host
             second = listen(host, settings.prometheus_port or 0, "--prometheus-port")
             await stack.enter_async_context(serving(router.metrics_app(), second))
-        await stack.enter_async_context(serving(router.app(), listener, tls))
+        router.edge.attach(await stack.enter_async_context(serving(router.app(), listener, tls)))
         # Without the sweep no deadline holds, and a router that could hang must not stay up.
         sweep = tasks.start(router.dispatcher.sweep_forever(), "sweep")
         sweep.add_done_callback(lambda _: stop.set())
         gc.freeze()  # what start-up made lives for ever, and need not be scanned again
+        gc.set_threshold(10_000)  # above what a few hundred open requests hold
         address = join_host_port(settings.host, settings.port)
         log.info("serving on %s://%s", "https" if tls else "http", address)
         await stop.wait()

@@ -1,7 +1,7 @@
 """The router's metrics. They are plain numbers until a scrape: the library's take a lock each."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from time import monotonic
@@ -62,16 +62,16 @@ class Tally:
     def __init__(self, duration_bounds: Sequence[float]) -> None:
         self.duration, self.between_tokens = Histogram(duration_bounds), Histogram(GAPS)
         self.queue, self.first_token, self.prefill = (Histogram(WAITS) for _ in range(3))
-        self.counts: Counter[tuple[object, ...]] = Counter()
+        self.counts: defaultdict[tuple[object, ...], int] = defaultdict(int)
         """By a counter's name and its label values."""
         zeros = [("retries",), ("fallbacks",), ("handoffs_skipped",)]  # so that rate() sees a first
         self.counts.update(dict.fromkeys([*zeros, ("resumes", "ids"), ("resumes", "text")], 0))
 
     def add_usage(self, usage: Usage) -> None:
         counts = self.counts
-        counts["tokens", "prompt"] += max(0, usage.prompt_tokens or 0)
-        counts["tokens", "completion"] += max(0, usage.completion_tokens or 0)
-        counts["tokens", "cached"] += max(0, usage.cached)
+        counts["tokens", "prompt"] += usage.prompt_tokens or 0
+        counts["tokens", "completion"] += usage.completion_tokens or 0
+        counts["tokens", "cached"] += usage.cached
 
 
 class Metrics(Collector):

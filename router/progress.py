@@ -1,69 +1,72 @@
 """What a client has been sent of a stream, kept so that another worker can go on from there."""
 
+import zlib
 from array import array
 
 from bootstrap.records import Dialect
 from router.events import Content, MalformedReply, Splitter, content_of, data_of
 
-FOLD_BYTES = 2**14
-MOST_CHARACTERS = 2**22
+PILE_BYTES = 2**14
+MOST_PACKED_BYTES = 2**22
+_RAW_SMALL_WINDOW = -11
 
 
 class Progress:
-    """Events are only piled up as they pass. The pile is read when it is large, or is needed."""
+    """Events are piled up unread as they pass, and are read only if their stream breaks."""
 
     __slots__ = (
-        *("_blank_steps", "_characters", "_pile", "_steps", "_texts", "cached_tokens", "created"),
-        *("dialect", "events", "id", "ids", "is_plain", "usable"),
+        *("_blank_steps", "_cumulative", "_packed", "_packed_bytes", "_steps", "cached_tokens"),
+        *("created", "dialect", "events", "id", "ids", "is_plain", "pile", "text", "usable"),
     )
 
-    def __init__(self, usable: bool) -> None:
+    def __init__(self, usable: bool, cumulative: bool = False) -> None:
+        """`cumulative` is for /generate, where each event repeats the whole answer."""
         self.usable = usable
         """False once it is known that no resume is possible; nothing is kept then."""
-        self.is_plain = True
-        """Whether all that was sent is text, with no reasoning or tool call."""
         self.dialect: Dialect | None = None
         """That of the worker that sent the first token."""
         self.events = 0
+        self.pile = bytearray()
+        """Whole events. Whoever adds to it calls `pack` once it is over PILE_BYTES."""
+        self._cumulative = cumulative
+        self._packed: list[bytes] = []
+        self._packed_bytes = self._steps = self._blank_steps = 0
+        # What `read` brings up to date.
         self.id, self.created, self.cached_tokens = "", 0, 0
-        self.ids = array("q")
-        self._pile = bytearray()
-        self._texts: list[str] = []
-        self._characters = self._steps = self._blank_steps = 0
+        self.text, self.ids = "", array("q")
+        self.is_plain = True
+        """Whether all that was sent is text, with no reasoning or tool call."""
 
-    def add(self, events: bytes, count: int) -> None:
-        self.events += count
-        if self.usable:
-            self._pile += events
-            if len(self._pile) > FOLD_BYTES:
-                self.fold()
-
-    @property
-    def text(self) -> str:
-        return "".join(self._texts)
+    def pack(self) -> None:
+        """Events differ in a few bytes each, so they shrink about twentyfold."""
+        if self.usable and self._cumulative:
+            self._packed = [bytes(self.pile)]
+        elif self.usable:
+            self._packed.append(zlib.compress(self.pile, 1, _RAW_SMALL_WINDOW))
+            self._packed_bytes += len(self._packed[-1])
+            self.usable = self._packed_bytes < MOST_PACKED_BYTES
+        self.pile.clear()
 
     @property
     def steps(self) -> int:
         """The events with text, up to the last that was not blank. Each was a token or more."""
         return self._steps - self._blank_steps
 
-    def fold(self) -> None:
-        """Bring the other attributes up to date with the pile."""
-        pile, self._pile = bytes(self._pile), bytearray()
+    def read(self) -> None:
+        piles = self._packed
+        if not self._cumulative:
+            piles = [zlib.decompress(packed, _RAW_SMALL_WINDOW) for packed in piles]
+        sent, self._packed = b"".join([*piles, self.pile]), []
+        self.pile.clear()
         try:
-            events = [data for event in Splitter().feed(pile) if (data := data_of(event))]
-            if events and (last := content_of(events[-1])).meta_info:
-                # Each event of /generate repeats the whole answer.
+            events = [data for event in Splitter().feed(sent) if (data := data_of(event))]
+            if not self._cumulative:
+                self.text += "".join([self._take(content_of(data)) for data in events])
+            elif events and (last := content_of(events[-1])).meta_info:
                 self.id, self.cached_tokens = last.meta_info.id or "", last.meta_info.cached
                 self.ids = array("q", last.output_ids or ())
-                return
-            text = "".join([self._take(content_of(data)) for data in events])
         except (MalformedReply, OverflowError):
             self.usable = False
-            return
-        self._texts.append(text)
-        self._characters += len(text)
-        self.usable &= self._characters < MOST_CHARACTERS
 
     def _take(self, content: Content) -> str:
         if not self.id:

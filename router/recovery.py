@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from pdcore.errors import ApiError
+from bootstrap.records import Worker
+from pdcore.errors import ApiError, Incident
 from router.failures import Failure, Kind
 from router.placement.placer import Placer
 from router.placement.seats import Booking, Facts, Link, Seat
 
 MOST_CRASHES = 2
 """A request that was aboard this many is ended, lest it be their cause."""
+MOST_LOSSES = 5
+"""The same for native workers that vanish. Their leader reports a rank's crash, so one that says
+nothing was most likely killed from outside, and its neighbours often go with it."""
 MOST_FREE_MOVES = 32
 
 
@@ -53,7 +57,7 @@ class Recovery:
         self._rules, self._budget, self._placer = rules, budget, placer
         self._failures: list[Failure] = []
         self._charged = 0
-        self._crashed: set[str] = set()
+        self._crashed: dict[str, bool] = {}  # by worker: whether a request could be the cause
         self._closed_on: list[Seat] = []
         self._gone: set[str] = set()
         self._tried: set[str | Link] = set()
@@ -86,8 +90,10 @@ class Recovery:
         if len(self._tried) > tried:
             self._placer.judge(booking, failure, now)
         # A crash can look like the close of an idle connection, until the worker is found dead.
-        self._crashed.update(s.worker.id for s in self._closed_on if s.worker.state == "dead")
-        if len(self._crashed) >= MOST_CRASHES:
+        for seat in self._closed_on:
+            if seat.worker.state == "dead":
+                self._note_crash(seat.worker, seat.worker.incident)
+        if sum(self._crashed.values()) >= MOST_CRASHES or len(self._crashed) >= MOST_LOSSES:
             raise self._suspected()
         if not can_repeat or (self._rules.attempts <= 1 and failure.kind != Kind.STALE):
             raise self.cause
@@ -119,12 +125,16 @@ class Recovery:
             # When both legs are silent either worker may be stuck, not only the link.
             self._tried.update(link if failure.kind == Kind.STALLED else [link])
             return
-        worker_id = (seat or booking.decode).worker.id
-        self._tried.add(worker_id)
+        worker = (seat or booking.decode).worker
+        self._tried.add(worker.id)
         if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE):
-            self._gone.add(worker_id)
+            self._gone.add(worker.id)
         if failure.kind == Kind.CRASHED:
-            self._crashed.add(worker_id)
+            self._note_crash(worker, failure.error.incident)
+
+    def _note_crash(self, worker: Worker, incident: Incident | None) -> None:
+        in_a_rank = incident is not None and incident.cause.rank is not None
+        self._crashed[worker.id] = in_a_rank or worker.dialect != "native"
 
     def _suspected(self) -> ApiError:
         cause = self.cause

@@ -1,5 +1,6 @@
 """One attempt's stream on its way to the client: whole events, and none before a token."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
@@ -16,7 +17,7 @@ from router.events import (
     outcomes_of,
 )
 from router.metrics import Histogram
-from router.progress import Progress
+from router.progress import PILE_BYTES, Progress
 
 Amend = Callable[[bytes], bytes]
 """Rewrites the JSON of a reply or an event. It drops an event by returning nothing."""
@@ -48,7 +49,7 @@ class Relay:
 
     __slots__ = (
         *("_gaps", "_held", "_marker", "_owed", "_progress", "_sink", "_splitter", "_watcher"),
-        *("amends", "flowing", "heard_at", "is_shut", "usage"),
+        *("_spelling", "amends", "flowing", "heard_at", "is_shut", "usage"),
     )
 
     def __init__(
@@ -59,7 +60,8 @@ class Relay:
         self._owed = choices  # finishes still to come
         self._splitter = Splitter()
         self._held = bytearray()
-        self._marker = b""  # how this engine spells "unfinished", once events may pass unread
+        self._spelling = b""  # how this engine says "unfinished", while events may pass unread
+        self._marker = b""  # the same, while the next read also starts an event
         self.amends: list[Amend] = []
         self.is_shut = False
         """While true, even tokens are held back."""
@@ -68,30 +70,27 @@ class Relay:
         self.usage: Usage | None = None
 
     def feed(self, data: bytes) -> None:
+        """The hot path, where a read is nearly always one event that says it is unfinished."""
         marker = self._marker
-        if (
-            marker
-            and data[-2:] == b"\n\n"
-            and not self._splitter.partial
-            and (count := data.count(marker)) == data.count(b"\n\n")
-        ):
-            self._pass(data, count)
+        if marker and marker in data and data.find(b"\n\n") == len(data) - 2:
+            self._pass(data)
             return
         try:
             for event in self._splitter.feed(data):
                 if self._watcher is None:
                     break
-                if self._marker and self._marker in event:
-                    self._pass(event, 1)
+                if self._spelling and self._spelling in event:
+                    self._pass(event)
                 else:
                     self._read(event, self._watcher)
         except MalformedReply as problem:
             if self._watcher:
                 self._watcher.on_malformed(str(problem))
+        self._marker = b"" if self._splitter.partial else self._spelling
 
     def stop(self) -> None:
         """Ignore whatever else arrives."""
-        self._watcher, self._marker = None, b""
+        self._watcher, self._marker, self._spelling = None, b"", b""
 
     def tail(self) -> bytes:
         """What is still to be sent of a stream that is done."""
@@ -100,12 +99,17 @@ class Relay:
             return held
         return b"".join(map(self._amended, Splitter().feed(held)))
 
-    def _pass(self, events: bytes, count: int) -> None:
-        keeps_up = self._sink.send(events)
-        now = monotonic()
-        self._gaps.observe(now - self.heard_at)
-        self.heard_at = now
-        self._progress.add(events, count)
+    def _pass(self, event: bytes) -> None:
+        keeps_up = self._sink.send(event)
+        # Histogram and Progress are updated in place, since calls are much of a token's cost.
+        now, gaps, progress = monotonic(), self._gaps, self._progress
+        gap, self.heard_at = now - self.heard_at, now
+        gaps.counts[bisect_left(gaps.bounds, gap)] += 1
+        gaps.total += gap
+        progress.events += 1
+        progress.pile += event
+        if len(progress.pile) > PILE_BYTES:
+            progress.pack()
         if not keeps_up and self._watcher:
             self._watcher.on_slow_reader()
 
@@ -128,7 +132,7 @@ class Relay:
             self._owed -= len(finishes)
             self.usage = outcome.usage or outcome.meta_info or self.usage
         self._held += event
-        self._marker = b""
+        self._spelling = b""
         if len(self._held) > 2 * MAX_EVENT_BYTES:
             raise MalformedReply("it sent too much that is no token")
         if self._owed > 0 and not self.is_shut and (self.flowing or content_of(data).has_token):
@@ -140,15 +144,16 @@ class Relay:
             self.flowing, self.heard_at = True, monotonic()
             watcher.on_first_token()
             if events:
-                self._progress.add(events, 1)
+                self._progress.events += 1
+                self._progress.pile += events
                 if not self._sink.send(events):
                     watcher.on_slow_reader()
         elif events:
-            self._pass(events, 1)
+            self._pass(events)
         else:
             self.heard_at = monotonic()
         if not self.amends:
-            self._marker = next((marker for marker in _UNFINISHED if marker in event), b"")
+            self._spelling = next((words for words in _UNFINISHED if words in event), b"")
 
     def _amended(self, event: bytes) -> bytes:
         data = data_of(event)

@@ -48,7 +48,9 @@ class Reply:
         *("_transport", "keep_alive", "started", "too_slow"),
     )
 
-    def __init__(self, request: web.Request, headers: bytes, tasks: Tasks, timeout: float) -> None:
+    def __init__(
+        self, request: web.BaseRequest, headers: bytes, tasks: Tasks, timeout: float
+    ) -> None:
         self._request, self._headers, self._tasks, self._timeout = request, headers, tasks, timeout
         self._transport = cast(asyncio.Transport, request.transport)
         self._chunked = request.version >= HttpVersion11
@@ -136,5 +138,5 @@ class Reply:
             headers += pair.encode()
         if not self.keep_alive:
             headers += b"connection: close\r\n"
-        reason = responses.get(status, "Error").encode()
+        reason = b"OK" if status == 200 else responses.get(status, "Error").encode()
         return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (status, reason, self._headers, headers)

@@ -1,5 +1,7 @@
 """The workers as seats and pools, with the breakers of workers and links."""
 
+from collections.abc import Collection
+
 from bootstrap.records import Worker
 from pdcore.errors import Incident
 from router.placement.breaker import Breaker, BreakerRules
@@ -8,6 +10,8 @@ from router.placement.seats import Link, Others, Pace, Pool, Seat
 
 UNKNOWN_CACHE_TOKENS = 1_500_000
 """The cache assumed of a worker that does not report its size."""
+MOST_MARKS, MOST_MARKS_EACH = 400_000, 16_384
+"""Bounds on the prefix indexes. A mark takes about 90 bytes."""
 _MOST_DP_RANKS = 256
 _MOST_NAMED = 4
 
@@ -23,6 +27,7 @@ class Fleet:
         """By worker id."""
         self.links: dict[Link, Breaker] = {}
         """Only links that have failed are listed."""
+        self.marks_each = MOST_MARKS_EACH
         self._rules = rules
         self._pools: dict[str, Pool] = {}
         self._stale = False
@@ -36,6 +41,8 @@ class Fleet:
 
     def _regroup(self) -> None:
         old, self._pools, self._stale = self._pools, {}, False
+        count = sum(map(len, self.seats.values()))
+        self.marks_each = min(MOST_MARKS_EACH, MOST_MARKS // max(1, count))
         for pool in old.values():
             pool.clear()
         for _, seats in sorted(self.seats.items()):
@@ -82,6 +89,12 @@ class Fleet:
         if link[0] in self.seats and link[1] in self.seats:
             self.links[link] = breaker
         return breaker
+
+    def cut_off(self, prefill_id: str, avoid: Collection[str | Link], now: float) -> set[str]:
+        """The decodes whose link to this prefill is to be avoided, or has an open breaker."""
+        links = [link for link, breaker in self.links.items() if breaker.is_open(now)]
+        links += [link for link in avoid if isinstance(link, tuple)]
+        return {decode for prefill, decode in links if prefill == prefill_id}
 
     def trouble(self, model: str, now: float) -> tuple[str, Incident | None]:
         """In words, why a model cannot be served; and the earliest incident behind that."""

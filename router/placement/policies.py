@@ -34,8 +34,8 @@ class Choice:
     """What a policy is given."""
 
     seats: list[Seat]
-    depths: list[int]
-    """How many of the prompt's marks each has cached; empty when a decode is being chosen."""
+    uncached: list[int]
+    """How many of the prompt's tokens each lacks; empty when a decode is being chosen."""
     facts: Facts
     now: float
     rate: float
@@ -53,13 +53,14 @@ def rendezvous(key: int, seat: Seat) -> float:
 
 def least_work(choice: Choice) -> list[float]:
     """For a prefill, the tokens to be computed before this prompt's first token."""
-    prompt, now, rate = choice.facts.prompt, choice.now, choice.rate
-    if not choice.depths:
-        return [decode_pressure(seat, prompt.tokens) for seat in choice.seats]
     scores = []
-    for seat, depth in zip(choice.seats, choice.depths, strict=True):
-        new = prompt.tokens_after(depth)
-        score = (seat.backlog(now, rate) + new) / seat.speed + REUSE_WEIGHT * new
+    if not choice.uncached:
+        for seat in choice.seats:
+            scores.append(decode_pressure(seat, choice.facts.prompt.tokens))
+        return scores
+    for index, seat in enumerate(choice.seats):
+        new = choice.uncached[index]
+        score = (seat.backlog(choice.now, choice.rate) + new) / seat.speed + REUSE_WEIGHT * new
         scores.append(score + TOKENS_PER_STREAM * seat.load if seat.held else score)
     return scores
 
@@ -68,8 +69,8 @@ def decode_pressure(seat: Seat, tokens: int) -> float:
     """Its load with this request, made steeper as its KV pool fills."""
     held = seat.held + seat.others.held + tokens
     total = seat.worker.load.total_tokens
-    free = max(0.02, 1 - held / total) if total else 1.0
-    return (seat.load + 1 + held * STREAMS_PER_TOKEN) / free
+    pressure = len(seat.bookings) + seat.others.requests + 1 + held * STREAMS_PER_TOKEN
+    return pressure / max(0.02, 1 - held / total) if total else pressure
 
 
 def round_robin(choice: Choice) -> list[float]:
@@ -104,7 +105,7 @@ class CacheAware:
         least, most, prompt = min(loads), max(loads), choice.facts.prompt
         if most - least > self.balance_abs_threshold and most > least * self.balance_rel_threshold:
             return loads
-        missing = [prompt.tokens_after(depth) / prompt.tokens for depth in choice.depths]
+        missing = [new / prompt.tokens for new in choice.uncached]
         return missing if 1 - min(missing, default=1) > self.cache_threshold else loads
 
 

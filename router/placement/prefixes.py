@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import pairwise
 from zlib import crc32
 
 
@@ -14,6 +15,7 @@ def _cuts() -> list[int]:
 
 
 _CUTS = _cuts()
+_SPANS = [slice(start, end) for start, end in pairwise([0, *_CUTS])]
 
 
 @dataclass(slots=True)
@@ -27,57 +29,63 @@ class Prompt:
     @classmethod
     def of(cls, text: bytes | memoryview, tokens: int, salt: int = 0) -> "Prompt":
         """`salt` stands for whatever else decides a cache hit, such as the tools."""
-        marks, start, size = [], 0, len(text)
-        for end in _CUTS[: bisect_left(_CUTS, size) + 1]:
-            salt = crc32(text[start:end], salt)
+        marks, size = [], len(text)
+        for span in _SPANS[: bisect_left(_CUTS, size) + 1]:
+            salt = crc32(text[span], salt)
             marks.append(salt)
-            start = end
-        return cls(marks, size, max(1, tokens))
+        return cls(marks, size, tokens or 1)
 
-    def tokens_after(self, depth: int) -> int:
-        """How many tokens follow the first `depth` marks. The last is always computed."""
-        if depth == 0:
-            return self.tokens
-        return max(1, self.tokens - self.tokens * _CUTS[depth - 1] // max(1, self.size))
+    def mark_after(self, cached_tokens: int) -> int:
+        """The first mark that lies beyond so many tokens, or else the last."""
+        depth = bisect_left(_CUTS, (cached_tokens + 1) * self.size // self.tokens + 1)
+        return self.marks[depth if depth < len(self.marks) else -1]
 
 
 class PrefixIndex:
     """The marks that one worker has seen, forgotten roughly as its own cache evicts them."""
 
-    __slots__ = ("_purged", "_seen", "_written", "capacity")
+    __slots__ = ("_evicted", "_purged", "_seen", "_written", "capacity")
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         """The worker's cache, in tokens."""
         self._written = self._purged = 0  # new tokens so far: the clock by which marks age
+        self._evicted = 0  # a mark last seen at this time or before is taken to be gone
         self._seen: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self._seen)
 
-    def depth(self, prompt: Prompt) -> int:
-        """How many leading marks are cached. A prefix is never older than what follows it."""
-        seen, marks, oldest = self._seen.get, prompt.marks, max(0, self._written - self.capacity)
-        if seen(marks[0], 0) <= oldest:
-            return 0
+    def uncached(self, prompt: Prompt) -> int:
+        """How many of its tokens are not cached. The last is always computed."""
+        seen, marks, evicted = self._seen, prompt.marks, self._evicted
+        if seen.get(marks[0], 0) <= evicted:
+            return prompt.tokens
         low, high = 1, len(marks)
-        while low < high:
+        while low < high:  # a prefix is never older than what follows it
             middle = (low + high) // 2
-            if seen(marks[middle], 0) > oldest:
+            if seen.get(marks[middle], 0) > evicted:
                 low = middle + 1
             else:
                 high = middle
-        return low
+        if low == len(marks):
+            return 1
+        return prompt.tokens - prompt.tokens * _CUTS[low - 1] // prompt.size
 
-    def add(self, prompt: Prompt, new_tokens: int, most_marks: int) -> None:
-        self._written += new_tokens
-        self._seen.update(dict.fromkeys(prompt.marks, self._written))
-        if len(self._seen) > most_marks or self._written - self._purged > self.capacity:
-            oldest = self._written - self.capacity
-            if len(self._seen) > most_marks:
-                oldest = max(oldest, sorted(self._seen.values())[-most_marks // 2 - 1])
-            self._seen = {mark: at for mark, at in self._seen.items() if at > oldest}
-            self._purged = self._written
+    def add(self, prompt: Prompt, most_marks: int) -> int:
+        """Note that the worker will have the prompt, and return how many tokens it lacked."""
+        new, seen = self.uncached(prompt), self._seen
+        self._written = written = self._written + new
+        for mark in prompt.marks:
+            seen[mark] = written
+        if written - self.capacity > self._evicted:
+            self._evicted = written - self.capacity
+        if len(seen) > most_marks:
+            self._evicted = max(self._evicted, sorted(seen.values())[-most_marks // 2 - 1])
+        if len(seen) > most_marks or written - self._purged > self.capacity:
+            self._seen = {mark: at for mark, at in seen.items() if at > self._evicted}
+            self._purged = written
+        return new
 
     def clear(self) -> None:
         self._seen = {}

@@ -87,7 +87,8 @@ class Seat:
         if not self.queued:
             return self.others.queued
         done = (now - self.busy_since) * mean_rate * self.speed
-        return self.others.queued + self.queued - min(done, 0.9 * next(iter(self.bookings)).work)
+        most = 0.9 * next(iter(self.bookings)).work
+        return self.others.queued + self.queued - (done if done < most else most)
 
 
 @dataclass(slots=True, eq=False)
@@ -99,6 +100,7 @@ class Booking:
     tokens: int
     work: int
     """The uncached tokens that are still booked as queued."""
+    pool: "Pool"
     fallback: bool = False
     """Whether the decode prefills only because no prefill could."""
 
@@ -139,14 +141,13 @@ class Pool:
     def partners_of(self, prefill: Worker) -> list[Seat]:
         """The decodes that can take KV from this prefill."""
         dialect, kv_format = key = prefill.dialect, prefill.kv_format
-        if key not in self.partners:
-            self.partners[key] = [
-                seat
-                for seat in self.decodes
-                if seat.worker.dialect == dialect
-                and (not kv_format or seat.worker.kv_format in ("", kv_format))
-            ]
-        return self.partners[key]
+        if (partners := self.partners.get(key)) is None:
+            partners = self.partners[key] = []
+            for seat in self.decodes:
+                same_format = not kv_format or seat.worker.kv_format in ("", kv_format)
+                if seat.worker.dialect == dialect and same_format:
+                    partners.append(seat)
+        return partners
 
     def learn(self, seat: Seat, tokens: int, seconds: float) -> None:
         """Note a finished prefill. Every seat's record fades in turn, used or not: one that
