@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -77,7 +78,9 @@ class Router(Service):
         if is_chat(prompt):
             reply = await self.client.chat.completions.create(messages=prompt, **options)
         else:
-            reply = await self.client.completions.create(prompt=prompt, **options)
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                request = self.client.completions.create(prompt=prompt, **options)
+            reply = await request
         if stream:
             async for chunk in reply:
                 answer.add(chunk)

@@ -91,6 +91,17 @@ async def test_an_engines_refusal_reaches_the_client_and_leaves_nothing_behind(f
     assert not await router.blamed()
 
 
+@pytest.mark.dialects("vllm-nixl", "vllm-mooncake")
+async def test_vllms_decode_computes_the_prompts_logprobs_alone(fleet, front):
+    router = await front(*await fleet.get())
+    body = {"prompt": TEXT, "max_tokens": 2, "temperature": 0, "prompt_logprobs": 1}
+    (choice,) = (await router.post("/v1/completions", body)).json()["choices"]
+    assert choice["text"] == fleet.reference.text(TEXT, 2)
+    scored = zip(fleet.reference.encode(TEXT), choice["prompt_logprobs"], strict=True)
+    assert all(str(token) in scores for token, scores in list(scored)[1:])
+    assert await router.metric("pdgate_router_prefill_seconds_count") == 0
+
+
 @pytest.mark.dialects(real=False)
 async def test_a_worker_that_does_both_is_routed_too(fleet, front):
     whole = await fleet.start("both").ready()

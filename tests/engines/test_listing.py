@@ -75,11 +75,3 @@ async def test_the_workers_key_is_sent_and_signs_tensorrt_llms_hand_off(fleet, f
         router = await front(*ready, flags=["--worker-api-key", "sesame"])
         await router.serves(CHAT)
         assert "sesame" not in router.log
-
-
-@pytest.mark.dialects("vllm-nixl", real=False)
-async def test_vllms_decode_computes_the_prompts_logprobs_alone(fleet, front):
-    prefill, decode = await fleet.get()
-    router, before = await front(prefill, decode), await prefill.requests()
-    await router.serves(extra_body={"prompt_logprobs": 1})
-    assert await prefill.requests() == before

@@ -48,10 +48,15 @@ async def test_followers_listed_beside_their_leaders(tiny, front):
     await router.finds("ready", prefill, decode)
     await router.finds("follower", prefill_follower, decode_follower)
     for leader, follower in (prefill, prefill_follower), (decode, decode_follower):
+
+        async def leader_of(follower=follower):
+            return (await router.worker(follower))["leader"]
+
+        leader_id = await until(leader_of, "the follower's leader to be known")
         worker = await router.worker(leader)
+        assert leader_id == worker["id"]
         assert [node["url"] for node in worker["nodes"]] == [leader.url, follower.url]
         assert [rank["node_rank"] for rank in worker["ranks"]] == [0, 1]
-        assert (await router.worker(follower))["leader"] == worker["id"]
     await all_succeed(router, tiny, 12)
     assert not await router.blamed()
 

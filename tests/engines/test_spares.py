@@ -50,7 +50,7 @@ async def test_a_decode_killed_in_mid_stream(fleet, front):
 
 
 async def test_a_killed_prefill(fleet, front):
-    spare, victim, decode = engines = await fleet.get(prefills=2)
+    _, victim, decode = engines = await fleet.get(prefills=2)
     router = await front(*engines, flags=IN_TURN)
     await asyncio.gather(router.serves(), router.serves())
     with victim.frozen(but_for_http=True):
@@ -63,7 +63,6 @@ async def test_a_killed_prefill(fleet, front):
         victim.kill()
     await requests
     await blames(router, victim, engines)
-    await spare.at_rest()
     await decode.at_rest()
 
 

@@ -97,14 +97,19 @@ async def test_sglang_hides_the_refusal_of_a_stream_in_a_200(fleet):
 
 
 @sglang
-async def test_sglang_words_an_abort_as_a_failed_transfer(fleet):
+async def test_sglang_aborts_by_prefix_and_words_that_as_a_failed_transfer(fleet):
     prefill, _ = await fleet.get()
-    waiting = asyncio.create_task(prefill.post(COMPLETIONS, body(rid="lonely", **room(prefill))))
-    await until(prefill.holdings)
-    await prefill.post("/abort_request", {"rid": "lonely"})
-    reply = await waiting
-    assert reply.status_code == 500
-    assert reply.json()["message"].startswith("Prefill bootstrap failed")
+    legs = (prefill.post(COMPLETIONS, body(rid=rid, **room(prefill))) for rid in ("r1", "r10"))
+    waiting = asyncio.gather(*legs)
+
+    async def both_wait():
+        return 2 in (await prefill.holdings()).values()
+
+    await until(both_wait)
+    await prefill.post("/abort_request", {"rid": "r1"})
+    for reply in await waiting:
+        assert reply.status_code == 500
+        assert reply.json()["message"].startswith("Prefill bootstrap failed")
 
 
 @sglang

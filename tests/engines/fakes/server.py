@@ -117,6 +117,19 @@ class Job:
         return self.response
 
 
+def _close_late(connection):
+    """Like uvicorn, start on a request that came whole even if its sender has hung up."""
+
+    def close(turns):
+        if turns:
+            asyncio.get_running_loop().call_soon(close, turns - 1)
+        elif connection.transport:
+            connection.transport.close()
+
+    close(10)
+    return True
+
+
 class Fake:
     """`POST /fake/pause` and `GET /fake/requests` are for tests; the rest is the engine's."""
 
@@ -129,6 +142,7 @@ class Fake:
         self._pause_after = math.inf
 
     def main(self, leader=None):
+        web.RequestHandler.eof_received = _close_late
         return asyncio.run(self._serve(start_rank(leader)))
 
     async def _serve(self, rank):

@@ -101,7 +101,7 @@ class Vllm(Fake):
                 if job.streams:
                     await job.open()
                 await self.scheduler.step()
-        except (Refusal, asyncio.CancelledError):
+        except (Refusal, ConnectionError, asyncio.CancelledError):
             if params.get("do_remote_prefill"):
                 self.chores.add(asyncio.create_task(self.fetch(params, notify_only=True)))
             raise
@@ -130,7 +130,11 @@ class Vllm(Fake):
             rank = job.request.headers.get("x-data-parallel-rank", len(self.requests))
             engine_id = self.engine_ids[int(rank) % len(self.engine_ids)]
             offer = self.hold(engine_id, params, kvs, outputs)
-        return web.json_response(job.whole(outputs) | {"kv_transfer_params": offer})
+        reply = job.whole(outputs) | {"kv_transfer_params": offer}
+        if job.body.get("prompt_logprobs"):
+            scores = [{token: {"logprob": -1.0}} for token in job.prompts[0][1:]]
+            reply["choices"][0]["prompt_logprobs"] = [None, *scores]
+        return web.json_response(reply)
 
     async def pull(self, job, params):
         """Every prompt is given the same KV, and the prefix cache believes it."""

@@ -1,7 +1,7 @@
 """The `vllm` command on a machine with no GPU. Runs in vLLM's own environment.
 
 vLLM's wheel has no CPU kernels, so the few that its CPU runner calls are written here in plain
-torch. They are slow, and they leave out `allowed_token_ids` and `prompt_logprobs`.
+torch. They are slow, and they leave out `allowed_token_ids`.
 
 Each kernel gets a batch as `slots` (the row of each request in the runner's tables, negative for
 padding) and `starts` (where each request's tokens start in the flattened batch).
@@ -55,6 +55,15 @@ def compute_slot_mapping_cpu(block_tables, out, slots, starts, positions, block_
 def prepare_prefill_inputs_cpu(input_ids, _next_ids, slots, starts, tokens, _lengths, computed):
     for _place, slot, span in requests(slots, starts):
         input_ids[span] = tokens[slot, computed[slot] : computed[slot] + size(span)]
+
+
+@kernel
+def get_prompt_logprobs_token_ids_cpu(count, starts, slots, computed, tokens):
+    """The token that follows each one in the batch."""
+    following = torch.zeros(count, dtype=torch.long)
+    for _place, slot, span in requests(slots, starts):
+        following[span] = tokens[slot, computed[slot] + 1 : computed[slot] + 1 + size(span)]
+    return following
 
 
 @kernel
