@@ -19,6 +19,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 # Uses the Python that it finds: a GPU machine comes with its own torch.
 test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
+	$(MAKE) bench-gpu
 
 include $(wildcard */targets.mk */*/targets.mk)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -58,3 +59,9 @@ def usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return max(1, min(cores, quota // period))
     return cores
+
+
+def settle_heap() -> None:
+    """Call when start-up is over. What it made lives for ever, and need not be scanned again."""
+    gc.freeze()
+    gc.set_threshold(10_000)  # above what a few hundred open requests hold

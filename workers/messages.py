@@ -20,8 +20,8 @@ Span = tuple[int, int]
 """From the first up to, but not including, the second."""
 
 
-class Record(msgspec.Struct, frozen=True, array_like=True):
-    pass
+class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Thousands are made for each step and none is in a cycle, so the collector skips them."""
 
 
 class Message(Record, frozen=True, tag=True):

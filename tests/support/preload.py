@@ -1,5 +1,7 @@
 """What the fork server imports once, so that no test process has to."""
 
+import gc
+
 import aiohttp.web  # noqa: F401
 import httpx  # noqa: F401
 import pytest  # noqa: F401
@@ -15,3 +17,5 @@ import workers.main
 import workers.node.app
 import workers.rank.executor
 import workers.rank.main  # noqa: F401
+
+gc.freeze()  # or each child's first collection would copy the whole heap

@@ -50,9 +50,11 @@ class Sequence:
     sampled_at: float | None = None
     """When it got `first`."""
     _keys: list[bytes] = field(default_factory=list)
+    _plain_draw: Draw = field(init=False)
 
     def __post_init__(self) -> None:
         self.tokens = self.job.prompt + self.job.output
+        self._plain_draw = Draw(self.job.sampling)
 
     @property
     def generated(self) -> int:
@@ -96,4 +98,4 @@ class Sequence:
         banned = sorted(job.stop_ids) if self.generated < job.min_tokens else []
         if job.sampling.penalised:
             return Draw(job.sampling, banned, job.prompt, self.tokens[len(job.prompt) :])
-        return Draw(job.sampling, banned)
+        return Draw(job.sampling, banned) if banned else self._plain_draw

@@ -8,6 +8,7 @@ from bootstrap.leases import waiting_for
 from bootstrap.records import Heartbeat, Identity, Load, RankStatus, new_boot_id
 from pdcore import VERSION
 from pdcore.errors import ApiError, Cause, FatalError
+from pdcore.processes import settle_heap
 from workers.engine.pages import PagePool
 from workers.engine.scheduler import Limits, Scheduler
 from workers.engine.watchdog import Watchdog
@@ -78,6 +79,7 @@ class Leader(Node):
         self._to_ranks(Allocate(pages := model.pool_pages(loaded)))
         await self._until(lambda: all(rank.state == "ready" for rank in self.rank_statuses()))
         self.decider = self._decider(model, pages, loaded[0].device)
+        settle_heap()
         self.enter("ready")
         self._tell_followers()
         log.info(
