@@ -55,7 +55,9 @@ class Reply:
 def _explain(error: Exception) -> CallError:
     if isinstance(error, aiohttp.ClientSSLError):
         cause = getattr(error, "certificate_error", None) or error.os_error
-        return CallError("misconfigured", f"TLS failed: {cause} (check --worker-ca-file)")
+        return CallError(
+            "misconfigured", f"TLS failed: {cause} (see --worker-ca-file or SSL_CERT_FILE)"
+        )
     number = getattr(error, "errno", None) or 0
     if number in _OUR_OWN_LIMITS:
         return CallError("void", f"this process cannot connect: {os.strerror(number)}")

@@ -1,5 +1,6 @@
 """`pdgate bootstrap`: a standalone registry."""
 
+import gc
 import logging
 
 from aiohttp import web
@@ -16,6 +17,7 @@ from pdcore.serving import (
     json_response,
     listen,
     metrics_response,
+    server_tls,
     serving,
     stop_signal,
 )
@@ -43,8 +45,13 @@ def build_app(registry: Registry, settings: RegistrySettings) -> web.Application
 
 
 async def run(settings: RegistrySettings) -> None:
+    tls = server_tls(settings.tls_cert_path, settings.tls_key_path)
     stop, listener = stop_signal(), listen(settings.host, settings.port)
     registry = Registry(settings, Journal().note)
-    async with registry, serving(build_app(registry, settings), listener):
-        log.info("the registry is at %s", Endpoint(settings.host, settings.port))
+    async with registry, serving(build_app(registry, settings), listener, tls):
+        # Records replace one another without cycles, so frequent collections would find nothing.
+        gc.freeze()
+        gc.set_threshold(50_000)
+        address = Endpoint(settings.host, settings.port, "https" if tls else "http")
+        log.info("the registry is at %s", address)
         await stop.wait()

@@ -48,6 +48,7 @@ class Registry:
         self.discovery_problem = ""
         self._settings, self._on_change = settings, on_change
         self._state_file = StateFile(settings.state_file) if settings.state_file else None
+        self._saved_drains: set[str] = set()
         self._changing = asyncio.Lock()
         self._awaits_discovery = settings.service_discovery
         self._caller, self._tasks = Caller(settings.worker_tls), Tasks()
@@ -65,6 +66,8 @@ class Registry:
             for worker_id in state.drained & self.table.workers.keys():
                 with contextlib.suppress(ApiError):
                     self.table.drain(worker_id, now)
+            self._saved_drains = set(state.drained)
+            self._tasks.start(self._save_ended_drains(), "saving ended drains")
         if settings.service_discovery:
             from bootstrap.kubernetes import connect  # its library is large, and an extra
 
@@ -134,7 +137,17 @@ class Registry:
                 drained = self.table.drained() - {*remove, undrain} | ({drain} if drain else set())
                 specs |= {add.id: add} if add else {}
                 await self._state_file.save(list(specs.values()), drained)
+                self._saved_drains = drained
             yield
+
+    async def _save_ended_drains(self) -> None:
+        """An engine's restart ends its drain, and our own restart must not bring that back."""
+        while True:
+            await asyncio.sleep(10 * TICK_S)
+            if self._saved_drains and not self._saved_drains <= self.table.drained():
+                with contextlib.suppress(ApiError):  # it is tried again
+                    async with self._saved():
+                        pass
 
     def _changed(self, worker_id: str, worker: Worker | None) -> None:
         self.feed.note(worker_id, worker)

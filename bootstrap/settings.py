@@ -9,10 +9,10 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, SecretStr, ValidationError, model_validator
 
 from bootstrap.policy import Policy
-from bootstrap.records import Dialect
+from bootstrap.records import Dialect, Url
 from bootstrap.specs import Word, WorkerSpec
 from pdcore.errors import FatalError, first_problem
-from pdcore.settings import Flag, Port, Seconds, Secret, ServiceSettings, Url
+from pdcore.settings import Flag, Port, Seconds, Secret, ServiceSettings
 
 
 def _check_prefill(words: list[str]) -> list[str]:
@@ -189,3 +189,5 @@ class RegistrySettings(TableSettings):
     """Run a standalone registry: the list of workers, and which of them may get traffic."""
 
     port: Port = Field(default=8990, description="Port to listen on.")
+    tls_cert_path: Path | None = Field(default=None, description="Serve https with this chain.")
+    tls_key_path: Path | None = Field(default=None, description="Its private key.")

@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -16,6 +17,7 @@ from pdcore.bodies import parse_object
 from pdcore.errors import ApiError, FatalError, first_problem
 
 VERSION = 1
+WRITE_TIMEOUT_S = 10.0
 
 
 class State(Record):
@@ -27,6 +29,7 @@ class State(Record):
 class StateFile:
     def __init__(self, path: Path) -> None:
         self._path = Path(os.path.realpath(path.expanduser()))
+        self._writer = ThreadPoolExecutor(1)  # a write that was given up cannot overtake the next
 
     def load(self) -> State:
         """Raises FatalError for a file that cannot be used, and leaves that file as it is."""
@@ -45,16 +48,18 @@ class StateFile:
         raise FatalError(f"--state-file: cannot use {self._path}: {problem}")
 
     async def save(self, workers: Sequence[WorkerSpec], drained: set[str]) -> None:
-        """Raises ApiError, and then the file is as it was."""
+        """Raises ApiError. The file is replaced whole or not at all."""
         state = {
             "version": VERSION,
             "workers": [spec.revealed() for spec in workers],
             "drained": sorted(drained),
         }
+        written = self._writer.submit(self._write, json.dumps(state, indent=2) + "\n")
         try:
-            await asyncio.to_thread(self._write, json.dumps(state, indent=2) + "\n")
+            await asyncio.wait_for(asyncio.wrap_future(written), WRITE_TIMEOUT_S)
         except OSError as error:
-            message = f"nothing was changed, since {self._path} cannot be written: {error.strerror}"
+            why = error.strerror or "the disk does not answer"
+            message = f"nothing was changed, since {self._path} cannot be written: {why}"
             raise ApiError(507, "state_file_unwritable", message) from None
 
     def _write(self, text: str) -> None:

@@ -15,4 +15,5 @@ scrape_configs:
       - url: http://router:30000/targets
         refresh_interval: 10s
         authorization:
+          type: Bearer
           credentials_file: /run/secrets/cluster_token

@@ -91,6 +91,7 @@ async def test_bad_input_is_refused_by_name_and_changes_nothing(start):
         ('{"url": 5}', "url: "),
         ('{"url": "ftp://worker"}', "http or https"),
         ('{"url": "worker:99999"}', "url: "),
+        (json.dumps({"url": f"{url}/{'x' * 400}"}), "at most 400 characters"),
         ('{"url": "http://me:hunter2@worker"}', "give the key separately"),
         (json.dumps({"url": url, "worker_type": "encode"}), "'prefill', 'decode' or 'both'"),
         (json.dumps({"url": url, "bootstrap_port": 0}), "bootstrap_port: "),

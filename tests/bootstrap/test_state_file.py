@@ -9,6 +9,7 @@ from bootstrap.state_file import StateFile
 from pdcore.errors import FatalError
 from tests.bootstrap.servers import RegistryServer, Scripted, sglang
 from tests.bootstrap.virtual import id_of
+from tests.support.waiting import until
 
 CLEAN = json.dumps({"version": 1, "workers": [{"url": "http://d:1", "worker_type": "decode"}]})
 
@@ -30,6 +31,16 @@ async def test_what_was_done_by_hand_survives_a_restart_and_nothing_else_is_kept
         drained.url: "draining",
     }
     assert list(path.parent.iterdir()) == [path]
+
+
+async def test_a_drain_that_the_engines_restart_has_ended_does_not_come_back(start, tmp_path):
+    engine, path = await start(Scripted(sglang())), tmp_path / "state.json"
+    flags = ("--decode", engine.url, "--health-check-interval-secs", 0.1)
+    registry = await start(RegistryServer("--state-file", path, *flags))
+    await registry.call("POST", f"/workers/{id_of(engine.url)}/drain")
+    assert StateFile(path).load().drained == {id_of(engine.url)}
+    await engine.stop()
+    await until(lambda: not StateFile(path).load().drained)
 
 
 async def test_a_change_that_cannot_be_saved_is_not_made(start, tmp_path):

@@ -26,7 +26,7 @@ async def page():
         browser = await playwright.chromium.launch(
             executable_path=program("chromium"), args=offline
         )
-        page = await browser.new_page(viewport={"width": 1280, "height": 640})
+        page = await browser.new_page(viewport={"width": 1280, "height": 460})
         page.set_default_timeout(90_000)
         page.errors, page.fetched = [], []
         page.on("pageerror", lambda error: page.errors.append(error))

@@ -1,0 +1,1 @@
+"""What a large fleet costs the registry and a router that follows it."""

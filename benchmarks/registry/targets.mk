@@ -1,0 +1,4 @@
+.PHONY: bench-registry
+
+bench-registry: $(VENV)/.test
+	$(BIN)/python -m benchmarks.registry $(ARGS)
