@@ -181,14 +181,16 @@ class Lease:
     def fail(self, incident: Incident | None, reason: str = "", *, by_leader: bool) -> None:
         """The leader's first cause stands, as it is the one that clients are given.
 
-        A follower's will do until then. A later account can only add what followed.
+        A follower's will do until then, and stands too if it found the leader frozen: one that
+        thaws sees only that its followers have left. A later account can only add what followed.
         """
         first, self.ended = self.told.incident, True
         if incident is None:
             if first is None:
                 self.told = stopped(self.told, reason or "failed")
             return
-        overrules = first is None or (by_leader and not self._leader_has_blamed)
+        was_frozen = first is not None and first.cause.kind == "silent"
+        overrules = first is None or (by_leader and not (self._leader_has_blamed or was_frozen))
         adds = (
             first is not None
             and incident.cause == first.cause

@@ -5,7 +5,7 @@ import pytest
 from bootstrap.findings import Finding
 from bootstrap.incidents import MAX_INCIDENTS
 from bootstrap.records import LinkStatus, Load
-from pdcore.errors import ApiError
+from pdcore.errors import ApiError, Cause
 from tests.bootstrap.virtual import SILENT, D, P, World, beat, engine, id_of, incident, native
 
 ALIAS = "http://alias:1"
@@ -143,6 +143,17 @@ def test_the_leaders_account_replaces_a_probes_and_a_followers(world):
     world.hear(**shape, state="failed", incident=incident(1))
     assert world.incidents == (incident(1),)
     assert [rank.state for rank in world[P].ranks] == ["stopped", "failed"]
+
+
+def test_a_leader_that_thaws_cannot_blame_the_follower_that_gave_up_on_it(world):
+    shape = {"tp": 2, "nnodes": 2}
+    world.hear(**shape)
+    silence = Cause(kind="silent", rank=0, node_rank=0, error="silent for 3 s")
+    world.hear(
+        **shape, node=1, state="failed", incident=incident(0).model_copy(update={"cause": silence})
+    )
+    world.hear(**shape, state="failed", incident=incident(1, "its node is gone"))
+    assert [each.cause for each in world.incidents] == [silence]
 
 
 def test_an_incident_that_a_router_saw_ends_that_start_alone(world):
