@@ -83,8 +83,7 @@ class ScriptedBackend:
 async def edge(backend, role="decode", text=None):
     app, listener = web.Application(middlewares=[json_errors]), listen("127.0.0.1", 0)
     options = {"default_bootstrap_port": 8998, "max_body_bytes": BODY_LIMIT}
-    text = text or tiny_text()
-    add_routes(app, backend, lambda: text, model_name="org/tiny", role=role, **options)
+    add_routes(app, backend, text or tiny_text, model_name="org/tiny", role=role, **options)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     client = httpx.AsyncClient(base_url=url, verify=_TLS, trust_env=False, timeout=60)
     async with serving(app, listener), client:

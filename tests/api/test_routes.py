@@ -87,7 +87,7 @@ async def test_every_sampling_parameter_reaches_the_engine(http, backend):
 
 async def test_the_models_defaults_fill_only_what_a_request_leaves_out(backend):
     text = tiny_text(temperature=0.6, top_k=20, top_p=0.8, max_new_tokens=3)
-    async with edge(backend, text=text) as http:
+    async with edge(backend, text=lambda: text) as http:
         await http.post(CHAT, json={"messages": HELLO, "top_p": 1, "temperature": None})
     (job,) = backend.jobs
     assert (job.sampling.temperature, job.sampling.top_k, job.sampling.top_p) == (0.6, 20, 1)
@@ -254,12 +254,34 @@ async def test_hanging_up_cancels_every_job(http, backend, stream, tokens):
     await until(lambda: backend.open == 0, "both jobs to be cancelled")
 
 
+async def test_the_routes_answer_before_the_text_is_loaded(backend):
+    loaded = []
+
+    def text():
+        if not loaded:
+            raise ApiError(503, "not_ready", "still loading")
+        return loaded[0]
+
+    async with edge(backend, text=text) as http:
+        early = await http.post(COMPLETIONS, json={"prompt": "a"})
+        assert (early.status_code, early.json()["error"]["code"]) == (503, "not_ready")
+        loaded.append(tiny_text())
+        assert (await http.post(COMPLETIONS, json={"prompt": "a"})).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (GENERATE, {"text": "a", "sampling_params": {"max_new_tokens": 10**5}}),
+        (CHAT, {"messages": HELLO, "logprobs": True, "top_logprobs": 20}),
+    ],
+    ids=["large events", "small events"],
+)
 async def test_a_reader_that_stops_is_not_written_to_and_is_then_dropped(
-    http, backend, monkeypatch
+    http, backend, monkeypatch, path, body
 ):
     monkeypatch.setattr(replies, "WRITE_TIMEOUT_S", 0.2)
     backend.context = 10**6, 10**6
-    backend.script = [9] * 20_000 + [asyncio.Event()]  # 800 MB of events, were they all written
-    body = {"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 10**5}}
-    with await post_and_read_nothing(http, GENERATE, body):
+    backend.script = [9] * 50_000 + [asyncio.Event()]  # far more than the sockets can hold
+    with await post_and_read_nothing(http, path, body | {"stream": True}):
         await until(lambda: backend.jobs and not backend.open, "the job to be cancelled")

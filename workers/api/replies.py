@@ -16,6 +16,8 @@ from workers.engine.jobs import Backend, Job, Step
 log = logging.getLogger(__name__)
 
 WRITE_TIMEOUT_S = 60.0
+_NEVER_PAUSED_BYTES = 8192
+"""Under a transport's low-water mark, so that writing is not paused and will not be."""
 Progress = Callable[[Sample], Awaitable[None]]
 
 
@@ -105,7 +107,8 @@ class EventStream:
 
     async def _send_all(self) -> None:
         try:
-            await self._run.finish(self._progress)
+            alone = len(self._run.samples) == 1
+            await self._run.finish(self._progress if alone else self._progress_in_turn)
         except Exception as error:
             if not self._response.prepared or isinstance(error, ConnectionError | TimeoutError):
                 raise
@@ -114,16 +117,23 @@ class EventStream:
                 error = ApiError(500, "internal_error", "internal error; see the log")
             await self._write([error.body()], last=True)
 
-    async def _progress(self, sample: Sample) -> None:
+    async def _progress_in_turn(self, sample: Sample) -> None:
+        """One sample's events must not overtake another's that wait for the reader."""
         async with self._turn:
-            events = self._run.form.events(sample)
-            self._unfinished -= sample.transcript.finish is not None
-            if not self._unfinished:
-                events += self._run.form.last_events(self._run.samples)
-            await self._write(events, last=not self._unfinished)
+            await self._progress(sample)
+
+    async def _progress(self, sample: Sample) -> None:
+        events = self._run.form.events(sample)
+        self._unfinished -= sample.transcript.finish is not None
+        if not self._unfinished:
+            events += self._run.form.last_events(self._run.samples)
+        await self._write(events, last=not self._unfinished)
 
     async def _write(self, events: list[Json], last: bool) -> None:
-        data = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events)
+        data = b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])
+        if not last and self._cannot_wait(data):  # a timer would cost as much as the write
+            await self._response.write(data)
+            return
         async with asyncio.timeout(WRITE_TIMEOUT_S):
             if not self._response.prepared:
                 await self._response.prepare(self._request)
@@ -131,6 +141,12 @@ class EventStream:
                 await self._response.write_eof(data + b"data: [DONE]\n\n")
             else:
                 await self._response.write(data)
+
+    def _cannot_wait(self, data: bytes) -> bool:
+        transport = self._request.transport
+        if transport is None or not self._response.prepared:
+            return False
+        return transport.get_write_buffer_size() + len(data) < _NEVER_PAUSED_BYTES
 
 
 async def send_whole(request: web.Request, response: web.Response) -> web.StreamResponse:
