@@ -3,15 +3,17 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from aiohttp import web
 
 from pdcore.errors import ApiError, FatalError
 from pdcore.serving import json_errors, listen, serving
-from pdcore.settings import load
+from pdcore.settings import flag_name, load
 from pdgate.bench import BenchSettings, run
 from tests.bench.test_figures import DONE, event
 from tests.support.waiting import free_port, until
@@ -169,3 +171,14 @@ async def test_ctrl_c_closes_what_is_open_and_reports_what_has_ended(server, ben
     status, report = await running
     assert (status, report["interrupted"], report["requests"]) == (130, True, 2)
     await until(lambda: server.open == 0)
+
+
+async def test_the_examples_in_the_docs_work(server):
+    page = (Path(__file__).parents[2] / "docs/bench.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert (await names["measure"](server.url)).completed == 8
+    for line in re.findall(r"^pdgate bench (.*)", page, re.MULTILINE):
+        load(BenchSettings, "bench", line.split(), {})
+    flags = {flag_name(name) for name in BenchSettings.model_fields}
+    assert set(re.findall(r"--[a-z-]+\b", page)) - flags == {"--help", "--format", "--dtype"}
