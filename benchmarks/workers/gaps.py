@@ -53,7 +53,7 @@ async def main():
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--prompts", type=int, default=8)
-    parser.add_argument("--interval", type=float, default=2.5, help="seconds between prompts")
+    parser.add_argument("--interval", type=float, default=3.0, help="seconds between prompts")
     options, rows = parser.parse_args(), []
     for name, layout in LAYOUTS.items():
         async with Services() as services:

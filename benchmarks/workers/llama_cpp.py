@@ -2,7 +2,6 @@
 
 import json
 
-import torch
 from safetensors.torch import load_file
 
 from benchmarks.workers.harness import CORES, NAME, complete, fresh_prompt
@@ -12,12 +11,12 @@ from workers.rank.rope import pair_up
 _SLOT_TOKENS = 256
 
 
-async def start(services, program, folder, dtype, slots):
-    path, cache = services.folder / "model.gguf", {"float32": "f32", "bfloat16": "f16"}[dtype]
-    _convert(folder, path, dtype)
+async def start(services, program, folder, slots):
+    """With float32 weights, and its own defaults for the rest, which keep the KV in float16."""
+    path = services.folder / "model.gguf"
+    _convert(folder, path)
     command = [program, "--model", path, "--alias", NAME, "--threads", len(CORES)]
     command += ["--parallel", slots, "--ctx-size", slots * _SLOT_TOKENS, "--cache-ram", 0]
-    command += ["--cache-type-k", cache, "--cache-type-v", cache]
     return await services.start(command, "/health")
 
 
@@ -30,7 +29,7 @@ async def check_conversion(session, url, ours):
     assert tokens == expected, f"llama.cpp gives {tokens}, and we give {expected}"
 
 
-def _convert(folder, path, dtype):
+def _convert(folder, path):
     import gguf
 
     config = open_checkpoint(str(folder)).config
@@ -58,11 +57,7 @@ def _convert(folder, path, dtype):
             if name.endswith(("q_proj.weight", "k_proj.weight")):
                 tensor = pair_up(tensor, config.head_dim)  # it pairs dimensions as we do
             theirs = names.get_name(name, try_suffixes=(".weight",))
-            if dtype == "bfloat16" and tensor.dim() == 2:
-                raw = tensor.bfloat16().view(torch.uint8).numpy()
-                writer.add_tensor(theirs, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
-            else:
-                writer.add_tensor(theirs, tensor.float().numpy())
+            writer.add_tensor(theirs, tensor.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -63,10 +63,9 @@ async def compare(model, dtype, options):
         flags = ("--max-total-tokens", 16384)
         url = await services.worker(folder, dtype, *flags, device=options.device)
         contenders["pdgate"] = over_http(services.session, url)
-        if options.llama_server:
-            peer = await llama_cpp.start(services, options.llama_server, folder, dtype, BATCH)
-            if dtype == "float32":
-                await llama_cpp.check_conversion(services.session, peer, url)
+        if options.llama_server and dtype == "float32":
+            peer = await llama_cpp.start(services, options.llama_server, folder, BATCH)
+            await llama_cpp.check_conversion(services.session, peer, url)
             contenders["llama.cpp"] = over_http(services.session, peer)
         for generate in contenders.values():
             await generate([fresh_prompt(TOKENS_IN) for _ in range(4)], 4)
@@ -94,7 +93,7 @@ async def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--dtype", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--llama-server", help="the program's path, to measure llama.cpp too")
+    parser.add_argument("--llama-server", help="the program's path, to add llama.cpp in float32")
     options = parser.parse_args()
     torch.set_num_threads(len(CORES))
     logging.disable_progress_bar()

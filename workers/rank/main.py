@@ -7,6 +7,7 @@ import traceback
 from queue import SimpleQueue
 
 from pdcore.errors import FatalError, describe
+from pdcore.processes import settle_heap
 from workers.messages import Allocate, Disconnect, Failed, Order, Plan, Ready, Setup, StorePut
 from workers.rank.mailboxes import Mailboxes
 from workers.rank.node import CollectiveError, Node, Progress, start_thread
@@ -60,6 +61,7 @@ def _serve(
         match orders.get():
             case Allocate(pages):
                 executor.allocate(pages)
+                settle_heap()
                 node.report(Ready())
             case Plan() as plan:
                 node.report(executor.run(plan))

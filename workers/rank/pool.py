@@ -18,7 +18,7 @@ def slots_of(pages: list[int], tokens: Span, page_size: int) -> NDArray[np.int64
 
 
 class Pool:
-    """Slots start out as garbage, and attention reads only those that its sequence has written."""
+    """Any slot may hold garbage, so attention reads only those that its sequence has written."""
 
     def __init__(self, device: Device, pages: int) -> None:
         setup, self._device = device.setup, device

@@ -43,6 +43,7 @@ class Runner:
 
     def allocate(self, pages: int) -> None:
         self.pool = Pool(self.device, pages)
+        self.pool.kv.zero_()  # the kernel maps memory when it is first touched, which stalls a step
         self.rehearse([self.dummy(0, 1), self.dummy(0, 2)])
 
     def notify(self, text: str) -> None:
