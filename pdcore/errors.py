@@ -38,7 +38,7 @@ class Incident(BaseModel):
     worker: str = Field(max_length=500)
     """The URL of the worker's leader."""
     boot_id: str = Field(default="", max_length=64)
-    at: float
+    at: float = Field(allow_inf_nan=False)
     """Seconds since the Unix epoch."""
     cause: Cause
     consequences: tuple[Cause, ...] = Field(default=(), max_length=256)

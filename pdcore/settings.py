@@ -167,7 +167,9 @@ def load(
     values: dict[str, object] = {}
     for name, field in model.model_fields.items():
         _add_flag(parser, name, field)
-        if text := environ.get(variable_name(name)):
+        text = environ.get(variable_name(name), "")
+        # Kubernetes sets PDGATE_PORT=tcp://... in every pod, if a Service is named pdgate.
+        if text and not (name.endswith("port") and text.startswith("tcp://")):
             values[name] = _from_variable(field, text)
     given = vars(parser.parse_args(argv))
     try:

@@ -42,6 +42,10 @@ def test_a_wrong_flag_is_named(flags, message):
         worker(*flags)
 
 
+def test_the_variable_that_kubernetes_sets_for_a_service_is_not_our_port():
+    assert worker(PDGATE_PORT="tcp://10.0.0.1:30000").port == worker().port
+
+
 def test_a_wrong_variable_is_named():
     with pytest.raises(FatalError, match="PDGATE_PAGE_SIZE: "):
         worker(PDGATE_PAGE_SIZE="0")
