@@ -70,6 +70,9 @@ class Checkup:
             self.lost_followers.clear()
         progressed = self._note_progress(finding, now)
         verdict = finding.verdict
+        if verdict in ("busy", "unready", "failing") and not self._is_an_engine():
+            verdict, progressed = "failing", False
+            finding = Finding(verdict, finding.reason)
         if verdict == "misconfigured":
             self.state, self.reason, self.cause, self._streak = verdict, finding.reason, None, 0
         elif verdict in ("healthy", "follower"):
@@ -88,6 +91,9 @@ class Checkup:
     def die(self, cause: Cause | None, *, unheard: bool = False) -> None:
         self.state, self.reason = "dead", str(cause) if cause else "stopped"
         self.cause, self.unheard, self._streak = cause, unheard, 0
+
+    def _is_an_engine(self) -> bool:
+        return self.described is not None and self.described.node_rank == 0
 
     def _learn(self, finding: Finding, now: float) -> bool:
         self.load = finding.load or self.load
@@ -136,7 +142,7 @@ class Checkup:
             self.die(Cause(kind="stuck", error=error[:2000]))
         elif finding.verdict == "unready":
             self.state, self.reason = "draining", finding.reason
-        elif self.state != "follower":
+        else:
             self.state, self.reason = "ready", finding.reason and f"busy: {finding.reason}"
 
     def _fail(self, finding: Finding) -> None:

@@ -227,7 +227,7 @@ class Table:
 
     def _require(self, worker_id: str) -> Entry:
         entry = self._entries.get(self.resolve(worker_id))
-        if entry is None or entry.deleted:
+        if entry is None or entry.id not in self.workers:
             raise not_found(worker_id)
         return entry
 
