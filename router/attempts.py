@@ -20,6 +20,7 @@ from router.failures import (
     Kind,
     LegRole,
     broken_leg,
+    death,
     failure,
     hidden_failure,
     read_failure,
@@ -57,7 +58,7 @@ class Means:
 
 
 def new_room(dp_rank: int, dp_size: int) -> int:
-    """From 2^61 to below 2^63, which every engine takes. SGLang reads its rank as room % size."""
+    """Near 2^62, which every engine takes. SGLang reads its rank as room % size."""
     room = 2**62 + (int.from_bytes(os.urandom(8)) >> 3)
     return room - room % dp_size + dp_rank
 
@@ -79,6 +80,7 @@ class Attempt:
         self.dp_rank = first.dp_rank
         self.room = call.room = new_room(first.dp_rank, first.worker.dp_size or 1)
         self.fresh = False
+        """Whether its legs must have new connections."""
         self.amends: list[Amend] = []
         """Applied to the JSON of the decode's reply, or of each of its events."""
         self._means, self._started = means, monotonic()
@@ -86,8 +88,8 @@ class Attempt:
         self._origins = {"prefill": origins[self.prefill.id], "decode": origins[self.decode.id]}
         self._legs: dict[LegRole, Leg] = {}
         self._relay: Relay | None = None
-        self._stream: tuple[Sink, Progress] | None = None
         self._answer: bytes | None = None
+        self._usage: Usage | None = None
         self._failure: Failure | None = None
         self._doubt: tuple[Failure, float] | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -122,7 +124,7 @@ class Attempt:
         if self._relay:
             self._relay.feed(b"".join(map(as_event, (*documents, b"[DONE]"))))
         else:
-            self._answer = documents[0]
+            self._take_reply(documents[0])
 
     def on_abandon(self, action: Callable[[], object]) -> None:
         """Called if the attempt ends in any other way than success, before its legs are closed."""
@@ -161,11 +163,8 @@ class Attempt:
     # For the dispatcher.
 
     def stream_to(self, sink: Sink, progress: Progress) -> None:
-        gaps = self.call.tally.between_tokens
-        self._stream, self._relay = (
-            (sink, progress),
-            Relay(self, sink, progress, gaps, self.call.unsplit),
-        )
+        gaps, choices = self.call.tally.between_tokens, self.call.unsplit
+        self._relay = Relay(self, sink, progress, gaps, choices)
         self._relay.amends, self._relay.is_shut = self.amends, True
 
     async def run(self) -> tuple[bytes, Usage | None]:
@@ -222,13 +221,7 @@ class Attempt:
     def worker_died(self, worker: Worker) -> None:
         role: LegRole = "decode" if worker.id == self.decode.id else "prefill"
         if role == "decode" or (self._is_open("prefill") and self._needs_prefill):
-            why = str(worker.incident.cause) if worker.incident else worker.reason
-            news = f"is dead: {why}" if worker.state == "dead" else "was restarted"
-            message = f"{role} {worker.url} {news}"
-            error = ApiError(503, "worker_crashed", message, incident=worker.incident)
-            self._end(
-                Failure(Kind.CRASHED if role in self._legs else Kind.UNREACHABLE, role, error)
-            )
+            self._end(death(role, worker, aboard=role in self._legs))
 
     def cut_short(self, error: ApiError) -> None:
         self._end(Failure(Kind.FINAL, "router", error))
@@ -236,21 +229,20 @@ class Attempt:
     # For the relay.
 
     def on_first_token(self) -> None:
-        assert self._stream is not None
-        (sink, progress), call, now = self._stream, self.call, monotonic()
-        progress.dialect = progress.dialect or self.decode.dialect
-        self._doubt = None
-        sink.begin(self.booking)
+        assert self._relay is not None
+        call, now, self._doubt = self.call, monotonic(), None
+        self._relay.progress.dialect = self.decode.dialect
+        self._relay.sink.begin(self.booking)
         self._means.placer.prefilled(self.booking, now)
         if not call.has_token:
             call.has_token = True
             call.tally.first_token.observe(now - call.arrived)
 
     def on_slow_reader(self) -> None:
-        if self._stream and not self._paused and (leg := self._legs.get("decode")):
+        if self._relay and not self._paused and (leg := self._legs.get("decode")):
             self._paused = True
             leg.pause()
-            self._stream[0].when_drained(self._resume)
+            self._relay.sink.when_drained(self._resume)
 
     def on_done(self) -> None:
         assert self._relay is not None
@@ -302,22 +294,30 @@ class Attempt:
         if leg.broke or leg.status != 200:
             self._fail("decode", self._failure_of("decode", leg))
         elif self._relay is None:
-            self._answer, self._doubt = leg.body, None
-            self._wake()
+            self._take_reply(leg.body)
         else:
             self.on_malformed("its stream ended before [DONE]")
+
+    def _take_reply(self, reply: bytes) -> None:
+        try:
+            outcomes = outcomes_of(reply)
+        except MalformedReply as problem:
+            self.on_malformed(str(problem))
+            return
+        for outcome in outcomes:
+            if outcome.is_failure(outcome.finishes):
+                self.on_error_event(reply)
+                return
+            self._usage = outcome.usage or outcome.meta_info
+        self._answer, self._doubt = reply, None
+        self._wake()
 
     def _result(self, answer: bytes) -> tuple[bytes, Usage | None]:
         if self._relay:
             return self._relay.tail(), self._relay.usage
-        usage = None
-        for outcome in outcomes_of(answer):
-            if outcome.is_failure(outcome.finishes):
-                raise self.dialect.blame(self, "decode", self._refusal("decode", 200, answer))
-            usage = outcome.usage or outcome.meta_info
         for amend in self.amends:
             answer = amend(answer)
-        return answer, usage
+        return answer, self._usage
 
     def _resume(self) -> None:
         if self._relay:

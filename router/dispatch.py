@@ -16,9 +16,9 @@ from router.bodies import Body, Route
 from router.calls import Answer, Call, Sink
 from router.dialects import DIALECTS, PLAIN
 from router.failures import Failure, Kind
+from router.placement.prefixes import Prompt
 from router.placement.seats import Booking, Facts
 from router.progress import Progress
-from router.prompts import prompt_of
 from router.recovery import Recovery, RetryBudget, RetryRules
 from router.upstream import Leg
 
@@ -44,9 +44,9 @@ class Dispatcher:
         self._live: dict[Attempt, None] = {}
         self._lingering: deque[tuple[float, Leg]] = deque()
 
-    async def serve(self, call: Call, body: Body, sink: Sink) -> Answer:
+    async def serve(self, call: Call, body: Body, prompt: Prompt, sink: Sink) -> Answer:
         """Raises ApiError. A stream's events, all but its last, go to `sink` meanwhile."""
-        facts = Facts(call.model, prompt_of(body), call.routing_key, request_id=call.id)
+        facts = Facts(call.model, prompt, call.routing_key, request_id=call.id)
         facts.pairs = call.unsplit == 1
         booking = self._placer.place(facts, monotonic())
         if booking is None:

@@ -20,6 +20,7 @@ from router.dispatch import Dispatcher
 from router.events import MalformedReply
 from router.metrics import Metrics
 from router.placement.fleet import Fleet
+from router.prompts import prompt_of
 from router.replies import Reply, header_lines
 from router.settings import RouterSettings
 
@@ -115,7 +116,8 @@ class Edge:
         call.routing_key = headers.get("x-smg-routing-key", "")
         if "traceparent" in headers:
             call.trace_id = trace_id(headers)
-        if not settings.api_key and (given := headers.get("Authorization")):
+        given, token = headers.get("Authorization"), settings.cluster_token
+        if given and not settings.api_key and not (token and presents(request, token)):
             call.authorization = b"authorization: %b\r\n" % given.encode(errors="replace")
         return call
 
@@ -157,7 +159,7 @@ class Edge:
                 data = await self._serve_split(body, batch, call, reply)
             else:
                 call.unsplit = weight
-                booking, data = await self._dispatcher.serve(call, body, reply)
+                booking, data = await self._dispatcher.serve(call, body, prompt_of(body), reply)
                 reply.begin(booking)
             reply.keep_alive &= not self.draining
             reply.end_stream(data) if body.stream else reply.end_whole(data)
@@ -166,10 +168,13 @@ class Edge:
 
     async def _serve_split(self, body: Body, batch: Batch, call: Call, reply: Reply) -> bytes:
         joiner, samples = Joiner(body.route, batch.n), batch.split()
+        prompts = [prompt_of(sample) for sample in samples[:: batch.n]]
 
         async def serve(index: int, sample: Body) -> bytes:
             sink = SampleSink(joiner, index, reply)
-            booking, data = await self._dispatcher.serve(call, sample, sink)
+            booking, data = await self._dispatcher.serve(
+                call, sample, prompts[index // batch.n], sink
+            )
             sink.begin(booking)
             if body.stream:
                 sink.send(data)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 from pydantic import ValidationError
 
+from bootstrap.records import Worker
 from pdcore.errors import ApiError, Incident, Owner
 from router.events import MalformedReply, Splitter, data_of, outcomes_of
 
@@ -75,6 +76,14 @@ def broken_leg(role: LegRole, url: str, broke: str, why: str) -> Failure:
     return failure(kind, role, 502, f"{role}_{code}", f"{role} {url}: {why}")
 
 
+def death(role: LegRole, worker: Worker, aboard: bool) -> Failure:
+    """The failure of an attempt whose worker the registry found dead, or started anew."""
+    why = str(worker.incident.cause) if worker.incident else worker.reason
+    news = f"is dead: {why}" if worker.state == "dead" else "was restarted"
+    error = ApiError(503, "worker_crashed", f"{role} {worker.url} {news}", incident=worker.incident)
+    return Failure(Kind.CRASHED if aboard else Kind.UNREACHABLE, role, error)
+
+
 def hidden_failure(body: bytes) -> bytes | None:
     """The reply or event that reports a failure inside a 200, if there is one."""
     if b'"error"' not in body and b'"abort"' not in body:
@@ -113,7 +122,7 @@ def read_failure(role: LegRole, url: str, status: int, body: bytes) -> Failure:
     error = ApiError(
         status if status == 429 or 500 <= status < 600 else 502,
         code or ("overloaded" if status == 429 else f"{role}_failed"),
-        f"{role} {url}: {message}",
+        message if url in message else f"{role} {url}: {message}",
         incident=_incident(fields.get("incident")),
     )
     return Failure(kind, owner if owner in ("prefill", "decode", "link") else role, error)

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
+import socket
 from random import Random
 from time import monotonic
 
@@ -14,6 +14,7 @@ from bootstrap.directory import Directory
 from bootstrap.records import Worker
 from pdcore.addresses import is_loopback, join_host_port
 from pdcore.errors import ApiError
+from pdcore.processes import settle_heap
 from pdcore.serving import json_errors, listen, metrics_response, server_tls, serving, stop_signal
 from pdcore.tasks import Tasks
 from router.admission import Admission
@@ -130,10 +131,18 @@ def _warn(settings: RouterSettings) -> None:
         log.warning("anyone who can reach %s may generate: consider --api-key", settings.host)
 
 
+def _drop_silent_clients(listener: socket.socket, write_timeout: float) -> None:
+    """The end of a reply is left to the kernel, which would wait for its reader for ever."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        milliseconds = min(int((2 * write_timeout + 10) * 1000), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
 async def run(settings: RouterSettings) -> int:
     _warn(settings)
     tls = server_tls(settings.tls_cert_path, settings.tls_key_path)
     listener = listen(settings.host, settings.port)
+    _drop_silent_clients(listener, settings.write_timeout_secs)
     if settings.ca_cert_paths or settings.client_cert_path or settings.worker_ca_file:
         settings.worker_tls()  # a bad file is reported now, not by the first request
     stop = stop_signal()
@@ -149,8 +158,7 @@ async def run(settings: RouterSettings) -> int:
         # Without the sweep no deadline holds, and a router that could hang must not stay up.
         sweep = tasks.start(router.dispatcher.sweep_forever(), "sweep")
         sweep.add_done_callback(lambda _: stop.set())
-        gc.freeze()  # what start-up made lives for ever, and need not be scanned again
-        gc.set_threshold(10_000)  # above what a few hundred open requests hold
+        settle_heap()
         address = join_host_port(settings.host, settings.port)
         log.info("serving on %s://%s", "https" if tls else "http", address)
         await stop.wait()

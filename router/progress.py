@@ -8,7 +8,7 @@ from router.events import Content, MalformedReply, Splitter, content_of, data_of
 
 PILE_BYTES = 2**14
 MOST_PACKED_BYTES = 2**22
-_RAW_SMALL_WINDOW = -11
+_NO_CHECKSUM = -15  # with a smaller window, sliding it takes ten times as long
 
 
 class Progress:
@@ -42,7 +42,7 @@ class Progress:
         if self.usable and self._cumulative:
             self._packed = [bytes(self.pile)]
         elif self.usable:
-            self._packed.append(zlib.compress(self.pile, 1, _RAW_SMALL_WINDOW))
+            self._packed.append(zlib.compress(self.pile, 1, _NO_CHECKSUM))
             self._packed_bytes += len(self._packed[-1])
             self.usable = self._packed_bytes < MOST_PACKED_BYTES
         self.pile.clear()
@@ -55,7 +55,7 @@ class Progress:
     def read(self) -> None:
         piles = self._packed
         if not self._cumulative:
-            piles = [zlib.decompress(packed, _RAW_SMALL_WINDOW) for packed in piles]
+            piles = [zlib.decompress(packed, _NO_CHECKSUM) for packed in piles]
         sent, self._packed = b"".join([*piles, self.pile]), []
         self.pile.clear()
         try:

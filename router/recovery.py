@@ -97,7 +97,7 @@ class Recovery:
             raise self._suspected()
         if not can_repeat or (self._rules.attempts <= 1 and failure.kind != Kind.STALE):
             raise self.cause
-        if len(self._failures) - self._charged <= MOST_FREE_MOVES and _is_free(
+        if len(self._failures) - self._charged <= MOST_FREE_MOVES and self._is_free(
             booking, failure, now
         ):
             return
@@ -115,6 +115,15 @@ class Recovery:
         rules = self._rules
         wait = rules.first_backoff_s * rules.multiplier ** min(len(self._failures) - 1, 64)
         return min(wait, rules.longest_backoff_s) * (1 + rules.jitter * (2 * dice - 1))
+
+    def _is_free(self, booking: Booking, failure: Failure, now: float) -> bool:
+        """Moving off a worker or link known to be dead or leaving adds no load to the living."""
+        if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE, Kind.STALE):
+            return True
+        if seat := booking.seat_of(failure.owner):
+            return not seat.worker.routable or seat.breaker.is_open(now)
+        breaker = self._placer.fleet.links.get(link) if (link := booking.link) else None
+        return breaker is not None and breaker.is_open(now)
 
     def _note(self, booking: Booking, failure: Failure) -> None:
         seat, link = booking.seat_of(failure.owner), booking.link
@@ -147,11 +156,3 @@ class Recovery:
             incident=cause.incident,
             headers={"x-should-retry": "false"},  # OpenAI's clients obey this
         )
-
-
-def _is_free(booking: Booking, failure: Failure, now: float) -> bool:
-    """Moving off a worker known to be dead or leaving adds no load to the living."""
-    if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE, Kind.STALE):
-        return True
-    seat = booking.seat_of(failure.owner)
-    return seat is not None and (not seat.worker.routable or seat.breaker.is_open(now))

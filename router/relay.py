@@ -48,15 +48,15 @@ class Relay:
     """
 
     __slots__ = (
-        *("_gaps", "_held", "_marker", "_owed", "_progress", "_sink", "_splitter", "_watcher"),
-        *("_spelling", "amends", "flowing", "heard_at", "is_shut", "usage"),
+        *("_gaps", "_held", "_marker", "_owed", "_spelling", "_splitter", "_watcher", "amends"),
+        *("flowing", "heard_at", "is_shut", "progress", "sink", "usage"),
     )
 
     def __init__(
         self, watcher: Watcher, sink: Sink, progress: Progress, gaps: Histogram, choices: int
     ) -> None:
         self._watcher: Watcher | None = watcher
-        self._sink, self._progress, self._gaps = sink, progress, gaps
+        self.sink, self.progress, self._gaps = sink, progress, gaps
         self._owed = choices  # finishes still to come
         self._splitter = Splitter()
         self._held = bytearray()
@@ -72,10 +72,10 @@ class Relay:
     def feed(self, data: bytes) -> None:
         """The hot path, where a read is nearly always one event that says it is unfinished."""
         marker = self._marker
-        if marker and marker in data and data.find(b"\n\n") == len(data) - 2:
-            self._pass(data)
-            return
         try:
+            if marker and data.rfind(marker) > 0 and data.find(b"\n\n") == len(data) - 2:
+                self._pass(data)
+                return
             for event in self._splitter.feed(data):
                 if self._watcher is None:
                     break
@@ -100,9 +100,9 @@ class Relay:
         return b"".join(map(self._amended, Splitter().feed(held)))
 
     def _pass(self, event: bytes) -> None:
-        keeps_up = self._sink.send(event)
+        keeps_up = self.sink.send(event)
         # Histogram and Progress are updated in place, since calls are much of a token's cost.
-        now, gaps, progress = monotonic(), self._gaps, self._progress
+        now, gaps, progress = monotonic(), self._gaps, self.progress
         gap, self.heard_at = now - self.heard_at, now
         gaps.counts[bisect_left(gaps.bounds, gap)] += 1
         gaps.total += gap
@@ -121,7 +121,7 @@ class Relay:
             watcher.on_done()
             return
         if not data:  # a comment keeps a connection alive, but is no progress
-            if self.flowing and not self._sink.send(event):
+            if self.flowing and not self.sink.send(event):
                 watcher.on_slow_reader()
             return
         for outcome in outcomes_of(data):
@@ -144,9 +144,9 @@ class Relay:
             self.flowing, self.heard_at = True, monotonic()
             watcher.on_first_token()
             if events:
-                self._progress.events += 1
-                self._progress.pile += events
-                if not self._sink.send(events):
+                self.progress.events += 1
+                self.progress.pile += events
+                if not self.sink.send(events):
                     watcher.on_slow_reader()
         elif events:
             self._pass(events)

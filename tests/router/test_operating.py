@@ -121,6 +121,12 @@ async def test_without_keys_of_its_own_the_router_leaves_the_check_to_the_engine
     assert (await stage.router.post("/flush_cache", headers=page)).status_code == 403
 
 
+async def test_the_cluster_token_is_not_passed_on_to_an_engine(stage):
+    (worker,) = await stage.start("--cluster-token", "hush", layout="B")
+    assert (await stage.ask(headers=bearer("hush"))).text == "ok"
+    assert "authorization" not in worker.legs[0].headers
+
+
 async def test_tls_to_clients_and_mutual_tls_to_workers(stage, tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     make = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"

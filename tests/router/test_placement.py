@@ -201,6 +201,18 @@ def test_retries_have_a_budget_but_leaving_a_dead_worker_is_free():
     assert len(fail_all(placer, Kind.UNREACHABLE, "decode", RetryBudget(most=0))[0]) == 8
 
 
+def test_everyone_leaves_a_broken_link_though_the_budget_is_spent():
+    placer = placer_of("p1", "d1")
+    booking, recovery = (
+        placer.place(facts(), 0),
+        Recovery(RetryRules(), RetryBudget(most=0), placer),
+    )
+    broken = LinkStatus(peer="p1:1", peer_id="p1", state="broken")
+    placer.fleet.update(worker("d1", links=(broken,)), 0)
+    recovery.failed(booking, failure(Kind.FAILED, "link", 503, "link_broken", "cut"), 0, True)
+    assert names(recovery.place(facts(), 0)) == (None, "d1")
+
+
 def test_one_request_that_fails_everywhere_opens_no_breaker():
     placer = placer_of("b1")
     assert len(fail_all(placer, Kind.FAILED, "decode", rules=RetryRules(attempts=30))[0]) == 30
