@@ -87,6 +87,7 @@ async def test_data_parallel_prefill_ranks_share_the_work(tiny, front):
     async def received():
         return [load["total_received_reqs"] for load in await prefill.loads()]
 
+    await all_succeed(router, tiny, 2)  # a rank's figures are as old as its last batch
     before = await received()
     await all_succeed(router, tiny, 16)
 
