@@ -40,6 +40,20 @@ async def test_a_hand_off_changes_nothing(shared, alone, name):
     assert prefill.generated == decode.handoffs == 2 * len(expected["choices"])
 
 
+@pytest.mark.parametrize("name", ["n with a prompt list", "chat with n", "/generate"])
+async def test_a_router_that_splits_nothing_may_give_all_choices_one_room(shared, alone, name):
+    body, expected = alone[name]
+    body = body | shared.prefill.room()
+    async with counting(shared.decode) as (decode,):
+        legs = (ask(worker.leader, body) for worker in (shared.prefill, shared.decode))
+        first_tokens, answer = await asyncio.gather(*legs)
+    assert answer == nearly(expected)
+    assert [choice["token_ids"] for choice in first_tokens["choices"]] == [
+        choice["token_ids"][:1] for choice in expected["choices"]
+    ]
+    assert (decode.handoffs, decode.computed) == (len(expected["choices"]), 0)
+
+
 class Stream:
     """A reply that can be watched as it grows."""
 

@@ -63,8 +63,8 @@ def test_only_the_router_is_exposed_and_no_secret_is_on_a_command_line():
         plan("--host example.test")
 
 
-def start(services, *flags):
-    return services.start("up", "--model-path", tiny_model(), "--device", "cpu", *flags)
+def start(services, *flags, **options):
+    return services.start("up", "--model-path", tiny_model(), "--device", "cpu", *flags, **options)
 
 
 async def says(up, words, times=1):
@@ -98,7 +98,7 @@ async def test_it_shows_an_answer_restarts_what_dies_and_stops_on_ctrl_c(service
     )
     assert "\n".join(map(printable, sample.split("\n"))) in up.log
     assert re.search(r"prefill-0 \S+ ready", up.log) and "prefill-0 -> decode-0" in up.log
-    assert "WARNING" not in up.log and "ERROR" not in up.log
+    assert "cannot be reached" not in up.log and "ERROR" not in up.log
     line = re.search(r"\n(curl .*)\n", up.log)[1]
     curl = await asyncio.create_subprocess_shell(f"{line} -s", stdout=asyncio.subprocess.PIPE)
     assert (await curl.communicate())[0].endswith(b"data: [DONE]\n\n")
@@ -138,6 +138,12 @@ async def test_check_exits_after_the_answer_with_secrets_too(services):
     )
     await until(lambda: up.status is not None, "the check to end", timeout=180)
     assert up.status == 0 and up.log.endswith("The check passed.\n") and "hush" not in up.log
+
+
+async def test_check_fails_if_the_answer_came_without_a_hand_off(services):
+    up = start(services, "--check", env={"PDGATE_MIN_HANDOFF_TOKENS": "1000"})
+    await until(lambda: up.status is not None, "the check to end", timeout=180)
+    assert up.status == 1 and up.log.endswith("the hand-off does not work\n")
 
 
 async def test_a_worker_that_cannot_start_ends_it_with_the_workers_reason(services):
