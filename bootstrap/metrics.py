@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from bootstrap.findings import Verdict
 from bootstrap.following import Following
-from bootstrap.records import Role, Worker, WorkerState
+from bootstrap.records import RankState, Role, Worker, WorkerState
 from bootstrap.registry import Registry
 from bootstrap.status import links_of, models_of
 from pdcore.errors import CauseKind
@@ -39,6 +39,7 @@ class Collector(registry.Collector):
         source = self._source
         own = source if isinstance(source, Registry) else source.own
         yield from _of_workers(source.workers)
+        yield from _of_ranks_and_links(source.workers)
         yield _gauge("settled", "0 while workers may be unknown.", [], [([], source.settled)])
         if isinstance(source, Following):
             text = "1 while this router follows a settled registry."
@@ -80,20 +81,30 @@ def _of_workers(workers: Mapping[str, Worker]) -> Iterator[Metric]:
         ["worker", "role", "model", "state"],
         (([w.url, w.role, w.model, w.state], 1) for w in workers.values()),
     )
-    yield _gauge(
-        "rank_state",
-        "1 for the state that each rank is in.",
-        ["worker", "rank", "node_rank", "state"],
-        (
-            ([worker.url, str(rank.rank), str(rank.node_rank), rank.state], 1)
-            for worker in workers.values()
-            for rank in worker.ranks
-        ),
-    )
     strays = (([w.url], 1) for w in workers.values() if w.node_rank != 0 and not w.leader)
     yield _gauge("stray_follower", "1 for a follower whose leader is unknown.", ["worker"], strays)
-    links = {(link.prefill, link.decode, link.state) for link in links_of(workers)}
-    text = "1 for the state that each link is in."
-    yield _gauge("link_state", text, ["prefill", "decode", "state"], ((key, 1) for key in links))
     served = (([model.name], model.serving) for model in models_of(workers.values()))
     yield _gauge("model_serving", "1 if a model's ready workers can serve it.", ["model"], served)
+
+
+def _of_ranks_and_links(workers: Mapping[str, Worker]) -> Iterator[Metric]:
+    """Those that are well are only counted: naming thousands would stall a router's streams."""
+    ranks = Counter(rank.state for worker in workers.values() for rank in worker.ranks)
+    counts = (([state], ranks[state]) for state in typing.get_args(RankState))
+    yield _gauge("ranks", "Ranks of listed workers.", ["state"], counts)
+    unready = (
+        ([worker.url, str(rank.rank), str(rank.node_rank), rank.state], 1)
+        for worker in workers.values()
+        for rank in worker.ranks
+        if rank.state != "ready"
+    )
+    labels = ["worker", "rank", "node_rank", "state"]
+    yield _gauge("rank_state", "1 for each rank that is not ready.", labels, unready)
+    live = (worker for worker in workers.values() if worker.state != "dead")
+    up = sum(link.state == "up" for worker in live for link in worker.links)
+    yield _gauge("links_up", "Links that are up.", [], [([], up)])
+    down = {(each.prefill, each.decode, each.state) for each in links_of(workers, with_up=False)}
+    labels = ["prefill", "decode", "state"]
+    yield _gauge(
+        "link_state", "1 for each link that is not up.", labels, ((key, 1) for key in down)
+    )

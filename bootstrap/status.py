@@ -61,14 +61,15 @@ def status_of(
     )
 
 
-def links_of(workers: Mapping[str, Worker]) -> tuple[Link, ...]:
+def links_of(workers: Mapping[str, Worker], *, with_up: bool = True) -> tuple[Link, ...]:
     """A link to a dead worker is broken as a matter of course, and would hide the cause."""
     links = []
     for decode in workers.values():
         for link in decode.links if decode.state != "dead" else ():
             prefill = workers.get(link.peer_id)
             gone = prefill.state == "dead" if prefill else bool(link.peer_id)
-            if not (gone and link.state != "up"):
+            shown = with_up if link.state == "up" else not gone
+            if shown:
                 ends = {"prefill": prefill.url if prefill else link.peer, "decode": decode.url}
                 links.append(Link(**ends, state=link.state, epoch=link.epoch, reason=link.reason))
     return tuple(sorted(links, key=lambda link: (link.prefill, link.decode)))

@@ -283,4 +283,5 @@ async def test_incidents_metrics_and_targets_follow_the_table(start):
     metrics = (await registry.call("GET", "/metrics")).text
     assert f'rank_state{{node_rank="1",rank="1",state="failed",worker="{prefill.url}"}}' in metrics
     assert 'pdgate_registry_incidents_total{kind="exception"} 1.0' in metrics
+    assert 'pdgate_registry_ranks{state="ready"} 1.0' in metrics
     assert broken not in metrics
