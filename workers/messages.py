@@ -88,8 +88,9 @@ class Draw(Record, frozen=True):
     sampling: Sampling
     banned: list[int] = []
     prompt: list[int] = []
-    """Sent only if `sampling.penalised`, as is `output`."""
+    """Its distinct tokens, sent only for a repetition penalty."""
     output: list[int] = []
+    """Sent only if `sampling.penalised`."""
 
 
 class Chunk(Record, frozen=True):

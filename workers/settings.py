@@ -79,7 +79,11 @@ class EngineSettings(Settings):
     handoff_piece_tokens: Count = Field(
         default=2048, description="Tokens that a link's staging buffer holds."
     )
-    max_links: Count = Field(default=16, le=1024, description="Peers linked at once.")
+    max_links: Count = Field(
+        default=16,
+        le=1024,
+        description="Peers linked at once. An idle link gives way to a new one.",
+    )
     rank_timeout: Seconds = Field(
         default=3, ge=1, description="Seconds of silence after which a rank, node or link is lost."
     )
@@ -88,7 +92,7 @@ class EngineSettings(Settings):
     )
     link_timeout: Seconds = Field(
         default=20,
-        description="Seconds to build a link or finish a transfer. Keep it above the watchdog's.",
+        description="Seconds for a build or transfer of a link; on a CPU, long steps aside.",
     )
     room_timeout: Seconds = Field(
         default=30, description="Seconds that a leg waits for the other leg to arrive."

@@ -57,7 +57,7 @@ class Walk:
                 chunk, salt = entry.chunk, entry.sequence.job.cache_salt
                 token = self._write(chunk.pages, salt, chunk.start, chunk.tokens)
                 outcomes.append(Outcome(token if chunk.draw else None))
-            self.in_flight.append((batch, outcomes))
+            self.in_flight += [(batch, outcomes)] if batch else []
         self.seen["evictions"] += len(cached - set(self.scheduler.pool._page_of))
 
     def report(self):

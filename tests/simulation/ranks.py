@@ -126,7 +126,7 @@ class Rank(Process):
             self.report(m.Failed("forward", "connection closed by peer", "", consequence=True))
         elif not awaited:
             self._computing = True
-            self.later(self.world.rng.random() * self.worker.step_s, self._compute, op)
+            self.later(self.worker.seconds_for(op), self._compute, op)
 
     def _compute(self, op):
         self._computing = False

@@ -37,7 +37,7 @@ class Fault:
 
 
 class Cluster:
-    def __init__(self, seed):
+    def __init__(self, seed, workers=2):
         self.world = World(seed)
         self._rng = rng = self.world.rng
         self.serial = rng.random() < 0.5
@@ -48,8 +48,8 @@ class Cluster:
         self._prefixes = [self._tokens(rng.randint(1, 16)) for _ in range(3)]
         self._seen, self._planned = Counter(), {}
         self._quiet_from = 0.0
-        for role, number in itertools.product(("prefill", "decode"), (1, 2)):
-            self._start(self._settings(role, number))
+        for role, number in itertools.product(("prefill", "decode"), range(1, workers + 1)):
+            self.start(self._settings(role, number))
 
     def _settings(self, role, number):
         rng = self._rng
@@ -72,14 +72,15 @@ class Cluster:
             handoff_piece_tokens=rng.choice([3, 16, 64]),
         )
 
-    def _start(self, settings):
+    def start(self, settings):
         self.current[settings.host] = Worker(self, settings, next(self._boots))
         self.started.append(self.current[settings.host])
+        return self.started[-1]
 
     def exited(self, worker):
         self.router.worker_exited(worker)
         self.registry.suspect(worker.id)
-        self._soon(self._rng.choice([0.05, 0.5, 2]), self._start, worker.settings)
+        self._soon(self._rng.choice([0.05, 0.5, 2]), self.start, worker.settings)
 
     def _soon(self, delay, action, *arguments):
         """The run lasts until this has happened, and the registry has had time to see it."""

@@ -121,6 +121,9 @@ class Worker(Process):
         for op in plan.ops:
             self.world.on_phase(type(op).__name__, self)
 
+    def seconds_for(self, forward):
+        return self.world.rng.random() * self.step_s
+
     def nudge_ranks(self, mover):
         for rank in self.ranks:
             if rank is not mover:
@@ -184,7 +187,7 @@ class Worker(Process):
         self.engine.end.received(link, data, self._turn())
 
     def link_closed(self, link):
-        self.engine.end.closed(link, "the connection closed", self._turn())
+        self.engine.end.closed(link, "its connection closed", self._turn())
 
     # The registry, and the end
 

@@ -51,8 +51,8 @@ class Engine:
         self.stopped: ApiError | None = None
         """Why it takes no more jobs and makes no more plans."""
         self._url = me.url
-        self._in_flight: deque[list[Entry]] = deque()
-        self._planned_at = 0.0
+        self._in_flight: deque[tuple[list[Entry], float]] = deque()
+        self._planned_at = self._step_s = 0.0
 
     # Jobs
 
@@ -103,7 +103,9 @@ class Engine:
         if self.stopped:
             return
         if isinstance(report, Done) and report.outcomes:
-            self.scheduler.record(self._in_flight.popleft(), report.outcomes, now)
+            batch, sent_at = self._in_flight.popleft()
+            self._step_s = now - sent_at
+            self.scheduler.record(batch, report.outcomes, now)
         elif self.end and isinstance(report, Connected | Transferred | LinkFailed | StorePut):
             self.end.reported(rank, report, now)
 
@@ -113,19 +115,22 @@ class Engine:
             return None
         if self.end:
             self.end.step(now)
-        hold_until = self.end.hold_until if isinstance(self.end, PrefillEnd) else -math.inf
-        self._admit(now)
+        hold_until = -math.inf
+        if isinstance(self.end, PrefillEnd):
+            hold_until = self.end.hold_until(self._step_s)
+        admitted = self._admit(now)
         while now >= hold_until and len(self._in_flight) < self.settings.pp_size:
             batch = self.scheduler.next_batch()
             if batch:
-                self._in_flight.append(batch)
+                self._in_flight.append((batch, now))
                 self._ops.append(Forward([entry.chunk for entry in batch]))
                 self._send_plan(now)
-            if not self._admit(now) and not batch:
+            admitted = self._admit(now)
+            if not batch:
                 break
         if self._ops or now - self._planned_at >= IDLE_PLAN_S:
             self._send_plan(now)
-        return hold_until if now < hold_until else None
+        return now if admitted else hold_until if now < hold_until else None
 
     def _admit(self, now: float) -> bool:
         admitted = self.scheduler.admit(now)

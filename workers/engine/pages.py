@@ -37,10 +37,12 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def reserve(self, count: int, prefix: Iterable[bytes] = ()) -> tuple[list[int], int] | None:
+    def reserve(
+        self, count: int, prefix: Iterable[bytes] = (), spare: int = 0
+    ) -> tuple[list[int], int] | None:
         """Hold `count` pages or none, starting with as many of `prefix` as are cached.
 
-        Gives the pages, and how many of them were cached.
+        `spare` more must stay available. Gives the pages, and how many of them were cached.
         """
         pages = []
         for key in prefix:
@@ -48,7 +50,7 @@ class PagePool:
                 break
             pages.append(page)
         hits = len(pages)
-        if count - hits > self.available - sum(page in self._evictable for page in pages):
+        if count - hits + spare > self.available - sum(page in self._evictable for page in pages):
             return None
         for page in pages:
             self._evictable.pop(page, None)

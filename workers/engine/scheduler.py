@@ -9,6 +9,11 @@ from workers.engine.pages import PagePool
 from workers.engine.sequence import Sequence, Stage
 from workers.messages import Chunk, Outcome, Token
 
+ADMIT_TOKENS = 131072
+"""Looking a prompt up takes time even if all of it is cached, and health shares this loop."""
+GROWTH_TOKENS = 256
+"""A claim cannot be preempted, so it leaves running sequences room for this many more tokens."""
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -39,6 +44,7 @@ class Scheduler:
         self.holding: dict[Sequence, None] = {}
         """Those with pages, oldest first."""
         self.counts: Counter[str] = Counter()
+        self.batches_made = self.batches_recorded = 0
         self._prefilling: dict[Sequence, None] = {}
         self._starved = False
 
@@ -57,12 +63,16 @@ class Scheduler:
             return admitted
         # Admitting no more than a step can take lets a later prompt reuse an earlier one's pages.
         backlog = sum(sequence.pending for sequence in self._prefilling)
-        while self.queue and len(self.holding) < self.limits.max_running:
+        allowance, growth = ADMIT_TOKENS, None
+        while self.queue and len(self.holding) < self.limits.max_running and allowance > 0:
             sequence = next(iter(self.queue))
             receives = sequence.leg == "decode"
+            if receives and growth is None:
+                growth = self._growth()
             step_is_full = backlog >= self.limits.chunk_tokens and not receives
-            if step_is_full or not self._reserve(sequence):
+            if step_is_full or not self._reserve(sequence, (growth or 0) if receives else 0):
                 break
+            allowance -= len(sequence.tokens)
             if sequence.admitted_at is None:
                 sequence.admitted_at = now
             del self.queue[sequence]
@@ -76,14 +86,25 @@ class Scheduler:
                 backlog += sequence.pending
         return admitted
 
-    def _reserve(self, sequence: Sequence) -> bool:
+    def _growth(self) -> int:
+        """The pages that running sequences will soon ask for."""
+        pages = 0
+        for sequence in self.holding:
+            if sequence.leg is None:
+                ahead = min(sequence.job.max_tokens - sequence.generated, GROWTH_TOKENS)
+                pages += max(
+                    0, self.pool.pages_for(len(sequence.tokens) + ahead) - len(sequence.pages)
+                )
+        return pages
+
+    def _reserve(self, sequence: Sequence, spare: int) -> bool:
         pool, length = self.pool, len(sequence.tokens)
         if sequence.leg == "decode":
             reusable, wanted = length, min(pool.pages_for(length) + 1, pool.size)
         else:  # its last token must be run, and all of them if they are to be scored
             reusable, wanted = 0 if sequence.scoring else length - 1, pool.pages_for(length)
         count = reusable // pool.page_size
-        reserved = pool.reserve(wanted, sequence.page_keys(count, pool.page_size)[:count])
+        reserved = pool.reserve(wanted, sequence.page_keys(count, pool.page_size)[:count], spare)
         if reserved is None:
             return False
         sequence.pages, hits = reserved
@@ -148,6 +169,7 @@ class Scheduler:
             batch.append(self._plan(sequence, length))
             if not sequence.pending:
                 del self._prefilling[sequence]
+        self.batches_made += bool(batch)
         return batch
 
     def _plan(self, sequence: Sequence, length: int) -> Entry:
@@ -157,6 +179,7 @@ class Scheduler:
         return Entry(sequence, sequence.generation, chunk)
 
     def record(self, batch: list[Entry], outcomes: list[Outcome], now: float) -> None:
+        self.batches_recorded += 1
         for entry, outcome in zip(batch, outcomes, strict=True):
             sequence = entry.sequence
             if entry.generation != sequence.generation:

@@ -54,7 +54,8 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens = self.job.prompt + self.job.output
-        self._plain_draw = Draw(self.job.sampling)
+        seen = list(set(self.job.prompt)) if self.job.sampling.repetition_penalty != 1 else []
+        self._plain_draw = Draw(self.job.sampling, prompt=seen)
 
     @property
     def generated(self) -> int:
@@ -97,5 +98,7 @@ class Sequence:
         job = self.job
         banned = sorted(job.stop_ids) if self.generated < job.min_tokens else []
         if job.sampling.penalised:
-            return Draw(job.sampling, banned, job.prompt, self.tokens[len(job.prompt) :])
+            return Draw(
+                job.sampling, banned, self._plain_draw.prompt, self.tokens[len(job.prompt) :]
+            )
         return Draw(job.sampling, banned) if banned else self._plain_draw

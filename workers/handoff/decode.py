@@ -11,7 +11,7 @@ from workers.engine.pages import digest
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Sequence
 from workers.handoff import protocol
-from workers.handoff.links import Link, LinkEnd, Phase, Wires, unexpected
+from workers.handoff.links import LINK_IDLE, Link, LinkEnd, Phase, Wires, unexpected
 from workers.handoff.protocol import Hello, LinkError, LinkMessage, Offer, Piece
 from workers.handoff.rooms import Room, room_in_use
 from workers.messages import Op, Part, Scatter
@@ -20,9 +20,9 @@ from workers.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 MAX_PEERS = 1024
-RETRY_S = 0.5
+RETRY_S, LONGEST_REST_S = 0.5, 120.0
 FORGET_S = 60.0
-"""A prefill that has not answered for this long is no longer dialled."""
+"""A prefill with no link, for which no leg has come for this long, is no longer dialled."""
 
 
 @dataclass(slots=True)
@@ -31,7 +31,7 @@ class _Peer:
 
     host: str
     port: int
-    answered_at: float
+    wanted_at: float
     link: Link | None = None
     state: LinkState = "connecting"
     reason: str = ""
@@ -39,6 +39,8 @@ class _Peer:
     epoch: int = 0
     dialled_at: float = 0.0
     retry_at: float = 0.0
+    failed_builds: int = 0
+    """In a row."""
     offers: deque[Offer] = field(default_factory=deque)
     """Made while the staging buffers were still in use."""
 
@@ -62,7 +64,11 @@ class DecodeEnd(LinkEnd):
             if len(self._peers) >= MAX_PEERS:
                 raise ApiError(429, "overloaded", f"this decode knows {MAX_PEERS} prefills already")
             self._peers[address] = _Peer(host, port, now)
-        link = self._peers[address].link or self._dial(self._peers[address], now)
+        peer = self._peers[address]
+        peer.wanted_at = now
+        if peer.link is None and peer.failed_builds > 1 and now < peer.retry_at:
+            raise ApiError(503, "link_broken", peer.reason, owner="link")
+        link = peer.link or self._dial(peer, now)
         self.rooms.open[room] = Room(room, now + self.settings.room_timeout, sequence, link.number)
         self.scheduler.add(sequence)
         if link.phase is Phase.UP:
@@ -98,31 +104,39 @@ class DecodeEnd(LinkEnd):
     def _link_up(self, link: Link) -> None:
         super()._link_up(link)
         peer = self._peer_of[link.number]
-        peer.state, peer.reason = "up", ""
+        peer.state, peer.reason, peer.failed_builds = "up", "", 0
         for room in self.rooms.open.values():
             if room.link == link.number:
                 self._join(link, room)
 
     def _link_down(self, link: Link, error: ApiError, now: float) -> None:
         peer = self._peer_of.pop(link.number)
+        if error.code == LINK_IDLE:  # it is as if never tried
+            super()._link_down(link, error, now)
+            del self._peers[join_host_port(peer.host, peer.port)]
+            return
         if peer.state != "broken":  # later failures are of the retries, and hide the first cause
             super()._link_down(link, error, now)
         if peer.state != "broken" or link.peer:
             peer.reason = error.message[:4000]
-        # A retry that is slow to fail keeps other links from being built, so it rests as long.
-        spent = (
-            0.0 if peer.state == "up" else min(now - peer.dialled_at, self.settings.link_timeout)
-        )
-        peer.link, peer.state, peer.retry_at = None, "broken", now + max(RETRY_S, spent)
-        peer.answered_at = now if link.peer else peer.answered_at
+        rest = RETRY_S
+        if peer.state == "up":
+            peer.wanted_at = now
+        elif link.phase in (Phase.BUILDING, Phase.FAILING):
+            # A build keeps other links waiting at both ends, so one that keeps failing rests longer.
+            peer.failed_builds += 1
+            rest = max(rest, now - peer.dialled_at) * 2 ** min(peer.failed_builds - 1, 8)
+        peer.link, peer.state, peer.retry_at = None, "broken", now + min(rest, LONGEST_REST_S)
         peer.offers.clear()
 
     def tick(self, now: float) -> None:
         super().tick(now)
         for address, peer in list(self._peers.items()):
-            if peer.link is None and now - peer.answered_at >= FORGET_S:
+            if peer.link or now < peer.retry_at:
+                continue
+            if now - peer.wanted_at >= FORGET_S:
                 del self._peers[address]
-            elif peer.link is None and now >= peer.retry_at:
+            else:
                 self._dial(peer, now)
 
     def _handle(self, link: Link, message: LinkMessage, now: float) -> None:

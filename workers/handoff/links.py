@@ -34,6 +34,9 @@ log = logging.getLogger(__name__)
 PING_INTERVAL_S = 0.5
 CAUSE_GRACE_S = 1.0
 """How long a failed pair group waits to learn that a rank's death was behind it."""
+IDLE_S = 10.0
+"""A link that has been unused for this long gives way to a new one, if there are too many."""
+LINK_IDLE = "link_idle"
 
 
 class Wires(Protocol):
@@ -80,6 +83,9 @@ class Link:
     offer: Offer | None = None
     """What occupies the staging buffers."""
     trouble: str = ""
+    behind: int = 0
+    """How many batches had been made when its latest op was."""
+    used_at: float = 0.0
 
 
 class LinkEnd(ABC):
@@ -117,10 +123,12 @@ class LinkEnd(ABC):
     def _transferred(self, link: Link, offer: Offer) -> None: ...
 
     def _link_up(self, link: Link) -> None:
-        log.info("link to %s %s is up, epoch %d", self.other, link.name, link.epoch)
+        assert link.peer is not None
+        peer = f"{self.other} {link.name}, boot {link.peer.boot_id},"
+        log.info("link to %s is up, epoch %d", peer, link.epoch)
 
     def _link_down(self, link: Link, error: ApiError, now: float) -> None:
-        log.warning("%s", error.message)
+        log.log(logging.INFO if error.code == LINK_IDLE else logging.WARNING, "%s", error.message)
 
     # Events
 
@@ -136,11 +144,15 @@ class LinkEnd(ABC):
                 self.drop(link, message.fault.error(), now)
             elif isinstance(message, protocol.Trouble):
                 self._troubled(link, message.text, now)
-            elif link.phase is Phase.FAILING or isinstance(message, protocol.Ping):
+            elif isinstance(message, protocol.Ping):
+                if message.queued:
+                    self._allow_more_time(link, now)
+            elif link.phase is Phase.FAILING:
                 pass
             elif epoch != link.epoch:
                 raise LinkError(f"a message of epoch {epoch} came in epoch {link.epoch}")
             else:
+                link.used_at = now
                 self._dispatch(link, message, now)
         except LinkError as error:
             self.drop(link, self.broken(link, str(error)), now)
@@ -201,16 +213,31 @@ class LinkEnd(ABC):
         ping = now - self._pinged_at >= PING_INTERVAL_S
         self._pinged_at = now if ping else self._pinged_at
         for link in list(self.links.values()):
+            if queued := self.scheduler.batches_recorded < link.behind:
+                self._allow_more_time(link, now)
             if trouble := self._overdue(link, now):
                 self.drop(link, self.broken(link, trouble), now)
             elif ping:
-                self.send(link, protocol.Ping())
+                self.send(link, protocol.Ping(queued))
         for room in [r for r in self.rooms.open.values() if now >= r.expires]:
             if room.state is RoomState.ALONE:
-                absent = self.other if room.sequence else self.side
-                waited = f"{self.settings.room_timeout:g} s"
-                message = f"the {absent} leg never joined room {room.id} within {waited}"
-                self.leave(room, ApiError(504, "room_expired", message, owner="router"))
+                self.leave(room, self._expired(room))
+
+    def _expired(self, room: Room) -> ApiError:
+        waited = f"{self.settings.room_timeout:g} s"
+        if (link := self.links.get(room.link or 0)) and link.phase is not Phase.UP:
+            return self.broken(link, f"it was not built within --room-timeout, {waited}")
+        absent = self.other if room.sequence else self.side
+        message = f"the {absent} leg never joined room {room.id} within {waited}"
+        return ApiError(504, "room_expired", message, owner="router")
+
+    def _allow_more_time(self, link: Link, now: float) -> None:
+        """Waiting for a long step is no fault of the link, and the watchdog bounds that step.
+
+        Not on NCCL, whose steps are short, and where this deadline is what frees a held-up rank.
+        """
+        if link.phase in (Phase.BUILDING, Phase.UP) and not self.serial:
+            link.deadline = max(link.deadline, now + self.settings.link_timeout)
 
     def _overdue(self, link: Link, now: float) -> str:
         # A peer that has lost a rank knows after `rank_timeout`, and must get to say so first.
@@ -241,11 +268,22 @@ class LinkEnd(ABC):
             ours = f"the {self.side} has KV of {self.me.kv_format}"
             raise LinkError(f"{ours}, the {self.other} of {peer.kv_format}")
         if sum(other.peer is not None for other in self.links.values()) >= self.settings.max_links:
-            raise LinkError(f"the {self.side} is at its --max-links, {self.settings.max_links}")
+            self._make_way(now)
         link.peer, link.phase = peer, Phase.GREETED
         link.piece_tokens = min(self.me.piece_tokens, peer.piece_tokens)
         # Every other link may have its turn first.
         link.deadline = now + self.settings.link_timeout * self.settings.max_links
+
+    def _make_way(self, now: float) -> None:
+        limit = f"the {self.side} is at its --max-links, {self.settings.max_links}"
+        in_use = {room.link for room in self.rooms.open.values()}
+        up = (link for link in self.links.values() if link.phase is Phase.UP and not link.offer)
+        idle = [x for x in up if x.number not in in_use and now - x.used_at >= IDLE_S]
+        if not idle:
+            raise LinkError(limit)
+        oldest = min(idle, key=lambda link: link.used_at)
+        message = f"the idle link between {self.me.url} and {oldest.name} was closed: {limit}"
+        self.drop(oldest, ApiError(503, LINK_IDLE, message, owner="link"), now)
 
     def first_in(self, *phases: Phase) -> Link | None:
         return next((link for link in self.links.values() if link.phase in phases), None)
@@ -272,9 +310,12 @@ class LinkEnd(ABC):
         )
 
     def _await_ranks(self, link: Link, now: float) -> float:
-        link.awaited = set(range(self.me.layout.size))
-        link.deadline = now + self.settings.link_timeout
-        return self.settings.link_timeout
+        """Gives the ranks' own timeout, a last resort: they cannot know of a peer's long step."""
+        settings = self.settings
+        link.awaited, link.behind = set(range(self.me.layout.size)), self.scheduler.batches_made
+        link.deadline = now + settings.link_timeout
+        longest_step = 0 if self.serial else settings.watchdog_timeout * self.me.layout.layers
+        return settings.link_timeout + longest_step
 
     def finish_transfer(self, link: Link) -> None:
         offer, link.offer, link.deadline = link.offer, None, math.inf
@@ -297,7 +338,7 @@ class LinkEnd(ABC):
             self.ops.append(Disconnect(link.number))
         for room in [room for room in self.rooms.open.values() if room.link == link.number]:
             self.close_room(room, error)
-        self.counts["links_broken"] += link.peer is not None
+        self.counts["links_broken"] += link.peer is not None and error.code != LINK_IDLE
         self._link_down(link, error, now)
 
     def shut(self, error: ApiError, now: float) -> None:

@@ -16,6 +16,8 @@ from workers.settings import WorkerSettings
 MAX_ROOMS = 65536
 ACCEPT_WAIT_S = 0.005
 """How long the next step waits for an `Accept`, lest the send queue behind a whole chunk."""
+TURNS_SHARE = 0.25
+"""It waits up to this share of a step for finished prompts on other links to have their turns."""
 
 
 class PrefillEnd(LinkEnd):
@@ -25,7 +27,18 @@ class PrefillEnd(LinkEnd):
         self, me: Hello, settings: WorkerSettings, scheduler: Scheduler, wires: Wires, ops: list[Op]
     ) -> None:
         super().__init__(me, settings, scheduler, wires, ops)
-        self.hold_until = -math.inf
+        self._accept_due = -math.inf
+        self._first_offer = (-1, -math.inf)
+        """The number of the latest batch, and the time of the first offer after it."""
+
+    def hold_until(self, step_s: float) -> float:
+        """The time before which no batch should be made, given how long the last one took."""
+        batch, offered_at = self._first_offer
+        if batch == self.scheduler.batches_made:
+            for room in self._due():
+                if room.leg.first and not self.links[room.link or 0].offer:
+                    return max(self._accept_due, offered_at + TURNS_SHARE * step_s)
+        return self._accept_due
 
     def enter(self, sequence: Sequence, room: int, now: float) -> None:
         if room in self.rooms.ended:
@@ -53,7 +66,7 @@ class PrefillEnd(LinkEnd):
             case protocol.Accept(sequence), Phase.UP if (
                 link.offer and link.offer.sequence == sequence and not link.awaited
             ):
-                self.hold_until = -math.inf
+                self._accept_due = -math.inf
                 self.post(link, link.offer, now)
             case protocol.Commit(), Phase.UP:
                 if room := self.rooms.on_link(message.room, link.number):
@@ -152,4 +165,6 @@ class PrefillEnd(LinkEnd):
         if parts:
             self.ops.append(Gather(link.number, parts))
             link.offer, link.deadline = offer, now + self.settings.link_timeout
-            self.hold_until = now + ACCEPT_WAIT_S
+            self._accept_due = now + ACCEPT_WAIT_S
+            if self._first_offer[0] != self.scheduler.batches_made:
+                self._first_offer = self.scheduler.batches_made, now

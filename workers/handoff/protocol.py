@@ -80,7 +80,8 @@ class Built(Message, frozen=True):
 
 
 class Ping(Message, frozen=True):
-    pass
+    queued: bool = False
+    """The sender's ranks have a step to finish before they come to the link's work."""
 
 
 class Trouble(Message, frozen=True):

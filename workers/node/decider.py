@@ -88,7 +88,7 @@ class Decider:
         assert self.engine.end is not None
         link = self.engine.end.new_link(request.remote or "?", self._node.clock()).number
         wire = self._wires[link] = Wire()
-        reason = "the connection closed"
+        reason = "its connection closed"
         try:
             reason = await wire.serve(socket, lambda data: self._received(link, data))
         finally:

@@ -51,7 +51,7 @@ class Follower(Node):
             url, settings.cluster_token, settings.rank_timeout, lambda d: self._received(model, d)
         )
         if self._started:
-            self._lose_leader("unreachable", "its node is gone: its connection closed")
+            self._lose_leader("unreachable", f"its node is gone: {reason}")
         elif not self.ended:
             self.leader = None
             trouble = f"cannot join the leader at {settings.dist_init_addr} yet: {reason}"

@@ -73,10 +73,11 @@ class Followers:
         token = self._settings.cluster_token
         socket = await accept(request, token, protocol.VERSION, self._chief.terms)
         self._connected.append(follower := _Follower(Wire()))
+        reason = "its connection closed"
         try:
-            await follower.wire.serve(socket, lambda data: self._received(follower, data))
+            reason = await follower.wire.serve(socket, lambda data: self._received(follower, data))
         finally:
-            self._leave(follower, "unreachable", "is gone: its connection closed")
+            self._leave(follower, "unreachable", f"is gone: {reason}")
         return socket
 
     def _received(self, follower: _Follower, data: bytes) -> None:

@@ -62,7 +62,7 @@ class Wire:
                 return f"refused with {error.status}: {refusal or 'not a pdgate port of that kind'}"
             except TimeoutError:
                 return f"no answer within {timeout:g} s"
-            except (aiohttp.ClientError, OSError) as error:
+            except (aiohttp.ClientError, OSError, ValueError) as error:
                 return f"cannot connect: {describe(getattr(error, 'os_error', error))}"
             return await self.serve(socket, receive)
 
@@ -74,6 +74,7 @@ class Wire:
             ) as self._deadline:
                 async for message in socket:
                     if message.type is not aiohttp.WSMsgType.BINARY:
+                        self.close(f"a frame could not be read: {str(message.data)[:200]}")
                         break
                     if not self._closing:
                         receive(message.data)
@@ -83,7 +84,7 @@ class Wire:
             pass
         finally:
             self._deadline = None
-            self._closing = self._closing or "the connection closed"
+            self._closing = self._closing or "its connection closed"
             writer.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await writer
