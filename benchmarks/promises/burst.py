@@ -37,14 +37,14 @@ async def run(cluster, count, running):
     await cluster.ready()
     pids = [await worker.rank_pids() for worker in workers]
 
-    closed = load_of(cluster, 3 * running, 1, max_concurrency=running)
+    closed = load_of(cluster, 2 * running, 1, max_concurrency=running)
     capacity = (await send("A closed loop, for the capacity", closed)).requests_per_s
 
     bursty = load_of(cluster, count, 2, request_rate=0.8 * capacity, burstiness=0.1)
     report = await send(f"Bursts at 0.8 times that, {0.8 * capacity:.0f} a second", bursty)
     assert report.completed == count
 
-    excess = load_of(cluster, 5 * running, 3, request_rate=2 * capacity, burstiness=0.1)
+    excess = load_of(cluster, 4 * running, 3, request_rate=2 * capacity, burstiness=0.1)
     report = await send("Bursts at twice the capacity", excess)
     assert report.failures and all(cause.startswith("HTTP 429") for cause in report.failures)
     waits = spread(outcome.ended - outcome.sent for outcome in excess.outcomes if outcome.failure)

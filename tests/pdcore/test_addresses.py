@@ -22,8 +22,21 @@ def test_spellings_of_one_url_are_one_worker(clean, typed):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "ftp://a", "a:0", "a:65536", "a:b", "a b:1", "::1:80", "a/x?y=1", "a/x#y", "a/x y", "é:1"]
-    + ["a..b:1", "a" * 64 + ".b:1"],
+    [
+        "",
+        "ftp://a",
+        "a:0",
+        "a:65536",
+        "a:b",
+        "a b:1",
+        "::1:80",
+        "a/x?y=1",
+        "a/x#y",
+        "a/x y",
+        "é:1",
+        "a..b:1",
+        "a" * 64 + ".b:1",
+    ],
 )
 def test_an_unusable_url_is_refused(text):
     with pytest.raises(ValueError, match="not a usable URL"):

@@ -123,7 +123,7 @@ class DecodeEnd(LinkEnd):
         if peer.state == "up":
             peer.wanted_at = now
         elif link.phase in (Phase.BUILDING, Phase.FAILING):
-            # A build keeps other links waiting at both ends, so one that keeps failing rests longer.
+            # A build keeps other links waiting at both ends, so repeated failures rest longer.
             peer.failed_builds += 1
             rest = max(rest, now - peer.dialled_at) * 2 ** min(peer.failed_builds - 1, 8)
         peer.link, peer.state, peer.retry_at = None, "broken", now + min(rest, LONGEST_REST_S)
