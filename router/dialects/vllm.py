@@ -75,8 +75,12 @@ class Nixl(_Vllm):
         await self._in_turn(attempt, {"do_remote_decode": True, "do_remote_prefill": False}, {}, {})
 
     def _second_params(self, reply: bytes, known: Params) -> Params | None:
-        params = value_of(fields_of(reply).get("kv_transfer_params", b"null"))
-        return params if isinstance(params, dict) and params.get("remote_block_ids") else None
+        match value_of(reply):
+            case {"kv_transfer_params": dict(params)} if params.get("remote_block_ids"):
+                return params
+            case {"choices": [{"finish_reason": "length"}]}:
+                raise MalformedReply("it offered no KV; is its kv_connector NixlConnector?")
+        return None
 
 
 class Mooncake(_Vllm):
@@ -104,8 +108,8 @@ class Mooncake(_Vllm):
 
     def _second_params(self, reply: bytes, known: Params) -> Params | None:
         """Blocks are kept unless the token itself ended the answer; a decode would wait in vain."""
-        match value_of(fields_of(reply).get("choices", b"null")):
-            case [{"finish_reason": "length"} | {"stop_reason": str()}]:
+        match value_of(reply):
+            case {"choices": [{"finish_reason": "length"} | {"stop_reason": str()}]}:
                 return known
         return None
 

@@ -74,6 +74,7 @@ def _vllm(connector, role, checkpoint, side_port):
         "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(side_port),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
+        "TORCH_COMPILE_DISABLE": "1",  # compiling on first use stalls it for as long as a freeze
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "UCX_TLS": "tcp",
@@ -128,7 +129,7 @@ class Engine(Service):
             names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
             figures = {name: await self.metric(f"vllm:{name}") for name in names}
         elif self.program == "sglang":
-            (load,) = await self.loads()
+            (load,) = (await self.get("/v1/loads?include=core,disagg")).json()["loads"]
             names = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens")
             figures = {name: load[name] for name in names}
             figures |= {k: n for k, n in load["disaggregation"].items() if k.endswith("_reqs")}
@@ -146,10 +147,6 @@ class Engine(Service):
         if self.program == "sglang":
             return await self.metric("sglang:kv_transfer_total_mb_sum")
         return (await self.get("/metrics")).json()[0]["kvCacheStats"]["receivedNumBlocks"]
-
-    async def loads(self):
-        """SGLang's figures for each data-parallel rank."""
-        return (await self.get("/v1/loads?include=core,disagg")).json()["loads"]
 
     async def has_running(self, count):
         async def has():

@@ -28,6 +28,14 @@ async def test_a_mooncake_consumer_never_gets_a_prefills_leg(fleet, front):
     assert (await consumer.get("/health_generate")).status_code == 200
 
 
+@pytest.mark.dialects("vllm-mooncake")
+async def test_a_prefill_without_the_connector_is_reported(fleet, front):
+    """Otherwise every decode would prefill for itself, and nobody would know."""
+    router = await front(*await fleet.get(), flags=["--dialect", "vllm-nixl"])
+    await router.serves()
+    assert await router.blamed() == {"prefill"} and "NixlConnector" in router.log
+
+
 @pytest.mark.dialects("vllm-mooncake", real=False)
 async def test_mooncake_names_the_engine_of_the_rank_that_prefilled(fleet, front):
     prefill = await fleet.start("prefill", "--data-parallel-size", 3).ready()

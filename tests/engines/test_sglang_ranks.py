@@ -78,21 +78,9 @@ async def test_followers_listed_beside_their_leaders(tiny, front):
 async def test_data_parallel_prefill_ranks_share_the_work(tiny, front):
     prefill, decode = tiny.start("prefill", "--dp-size", 2, env=CORES), tiny.start("decode")
     await asyncio.gather(prefill.ready(), decode.ready())
-    # Probes would add to the ranks' counts.
-    router = await front(
-        prefill, decode, flags=["--policy", "round_robin", "--disable-health-check"]
-    )
+    router = await front(prefill, decode, flags=["--policy", "round_robin"])
     assert (await router.worker(prefill))["dp_size"] == 2
-
-    async def received():
-        return [load["total_received_reqs"] for load in await prefill.loads()]
-
-    await all_succeed(router, tiny, 2)  # a rank's figures are as old as its last batch
-    before = await received()
     await all_succeed(router, tiny, 16)
-
-    async def each_got_half():
-        return await received() == [count + 8 for count in before]
-
-    await until(each_got_half, "each rank to count its share")
+    for rank in "01":
+        assert await prefill.metric("sglang:kv_transfer_total_mb_count", dp_rank=rank) == 8
     assert not await router.blamed()

@@ -64,7 +64,7 @@ class Sglang(Fake):
     def __init__(self, flags):
         super().__init__(flags)
         self.mode, self.started, self.healthy = flags.disaggregation_mode, time.time(), True
-        self.rooms, self.received = defaultdict(Room), Counter()
+        self.rooms, self.sent = defaultdict(Room), Counter()
         self.live, self.aborted_early = {}, set()
 
     async def start(self):
@@ -123,12 +123,13 @@ class Sglang(Fake):
             load = {"dp_rank": rank, "num_running_reqs": running, "num_waiting_reqs": waiting}
             load |= {"num_used_tokens": running + waiting, "max_total_num_tokens": 4096}
             load |= {"num_waiting_uncached_tokens": 0, "max_running_requests": 2048}
-            load |= {"total_received_reqs": self.received[rank]}
             ranks.append(load | {"disaggregation": {"mode": self.mode}})
         return web.json_response({"process_start_time": self.started, "loads": ranks})
 
     async def metrics(self, request):
-        return prometheus({"sglang:kv_transfer_total_mb_sum": self.counts["sent"]})
+        name = "sglang:kv_transfer_total_mb"
+        counts = {f'{name}_count{{dp_rank="{rank}"}}': n for rank, n in self.sent.items()}
+        return prometheus(counts | {f"{name}_sum": self.sent.total()})
 
     async def route(self, request):
         if not request.query.keys() >= _ROUTE_QUERY:
@@ -191,7 +192,6 @@ class Sglang(Fake):
             raise
 
     async def work(self, job, rank):
-        self.received[rank] += 1
         try:
             if job.id in self.aborted_early:
                 return await job.abort()
@@ -228,16 +228,17 @@ class Sglang(Fake):
             return await self.receive(f"http://{host}:{port}", number, named)
         if named is None and rank != number % self.flags.dp_size:
             raise Refusal(500, "Prefill bootstrap failed: follow_bootstrap_room conflict")
-        return await self.deliver(self.rooms[rank, number], kv)
+        return await self.deliver(rank, number, kv)
 
-    async def deliver(self, room, kv):
+    async def deliver(self, rank, number, kv):
+        room = self.rooms[rank, number]
         await room.claimed.wait()
         try:
             await self.scheduler.step()
             if room.decode_left:
                 raise Refusal(500, "Prefill transfer failed: Aborted by AbortReq.")
             room.kv = kv
-            self.counts["sent"] += 1
+            self.sent[rank] += 1
             return kv
         finally:
             room.settled.set()
