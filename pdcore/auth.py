@@ -54,9 +54,17 @@ def _why_not_local(request: web.BaseRequest) -> str:
     forwarded = "X-Forwarded-For" in request.headers or "Forwarded" in request.headers
     if forwarded or not is_loopback(request.remote or ""):
         return "other machines"
-    if is_cross_site(request):
+    # A page whose name was rebound to 127.0.0.1 sends no Origin with a GET; only Host tells.
+    if is_cross_site(request) or (request.method == "GET" and not _names_loopback(request.host)):
         return "another site's page"
     return ""
+
+
+def _names_loopback(authority: str) -> bool:
+    try:
+        return is_loopback(Endpoint.parse(authority).host)
+    except ValueError:
+        return False
 
 
 def is_cross_site(request: web.BaseRequest) -> bool:

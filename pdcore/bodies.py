@@ -24,19 +24,19 @@ async def read_body(request: web.BaseRequest, limit: int) -> bytes:
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
     stream = request.content
-    pieces = [stream.read_nowait()]
-    size = len(pieces[0])
-    if not stream.at_eof():
-        try:
+    try:
+        pieces = [stream.read_nowait()]
+        size = len(pieces[0])
+        if not stream.at_eof():
             async with asyncio.timeout(READ_TIMEOUT_S):
                 while size <= limit and (piece := await stream.readany()):
                     pieces.append(piece)
                     size += len(piece)
-        except TimeoutError:
-            message = f"the body did not arrive within {READ_TIMEOUT_S:g} s"
-            raise ApiError(408, "body_timeout", message) from None
-        except web.RequestPayloadError:
-            raise bad_request("the body's encoding is broken", code="invalid_body") from None
+    except TimeoutError:
+        message = f"the body did not arrive within {READ_TIMEOUT_S:g} s"
+        raise ApiError(408, "body_timeout", message) from None
+    except web.RequestPayloadError:
+        raise bad_request("the body's encoding is broken", code="invalid_body") from None
     if size > limit:
         raise _too_large(limit)
     return b"".join(pieces)

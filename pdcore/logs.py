@@ -7,8 +7,10 @@ import sys
 from datetime import UTC, datetime
 
 from aiohttp.http import HttpProcessingError
+from aiohttp.web import RequestPayloadError
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "taskName"}
+_SENDERS_FAULTS = (HttpProcessingError, RequestPayloadError)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -39,7 +41,7 @@ class _Formatter(logging.Formatter):
 
 def _not_a_bad_request(record: logging.LogRecord) -> bool:
     # Some routers try gRPC on every port; the 400 that they get is not worth a traceback.
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    return not (record.exc_info and isinstance(record.exc_info[1], _SENDERS_FAULTS))
 
 
 def configure(service: str, level: str = "info", log_format: str = "text") -> None:

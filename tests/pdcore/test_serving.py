@@ -26,13 +26,13 @@ async def call():
         raise KeyError("a secret")
 
     app = web.Application(middlewares=[json_errors])
-    app.add_routes([web.post("/echo", echo), web.post("/broken", broken)])
+    app.add_routes([web.route("*", "/echo", echo), web.post("/broken", broken)])
     listener = listen("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     async with serving(app, listener), aiohttp.ClientSession() as http:
 
-        async def post(path="/echo", data=b"{}", **headers):
-            async with http.post(url + path, data=data, headers=headers) as reply:
+        async def post(path="/echo", data=b"{}", method="POST", **headers):
+            async with http.request(method, url + path, data=data, headers=headers) as reply:
                 return reply.status, await reply.json()
 
         yield post
@@ -47,6 +47,11 @@ async def test_json_reads_the_same_however_it_was_saved(call, encoding):
 async def test_a_body_that_is_no_json_object_is_a_typed_error(call, body):
     status, reply = await call(data=body)
     assert (status, reply["error"]["code"]) == (400, "invalid_json")
+
+
+async def test_a_body_that_is_not_compressed_as_it_says_is_a_typed_error(call):
+    status, reply = await call(data=b"not gzip at all", **{"Content-Encoding": "gzip"})
+    assert (status, reply["error"]["code"]) == (400, "invalid_body")
 
 
 async def test_the_limit_holds_for_a_body_of_unstated_length(call):
@@ -71,6 +76,7 @@ async def test_every_failure_is_json_and_an_internal_one_tells_nothing(call):
         {"Origin": "https://example.com"},
         {"Origin": "null"},
         {"Origin": "http://example.com", "Host": "example.com"},
+        {"Host": "example.com", "method": "GET"},
         {"Sec-Fetch-Site": "cross-site"},
         {"X-Forwarded-For": "192.0.2.1"},
     ],
