@@ -108,6 +108,7 @@ class Router:
         fleet.update(worker, monotonic())
         restarted = old.boot_id and worker.boot_id and old.boot_id != worker.boot_id
         if old.state != "dead" and (worker.state == "dead" or restarted):
+            self._upstreams.origins[worker_id].close_idle()  # a lost machine closes nothing
             self.dispatcher.worker_died(worker)
 
     async def drain(self) -> None:

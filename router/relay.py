@@ -69,24 +69,32 @@ class Relay:
         self.heard_at = 0.0
         self.usage: Usage | None = None
 
-    def feed(self, data: bytes) -> None:
-        """The hot path, where a read is nearly always one event that says it is unfinished."""
+    def feed(self, data: bytes, checked: bool = False) -> None:
+        """The hot path, where a read is nearly always one event that says it is unfinished.
+
+        Calls are much of a token's cost, so the histogram and the progress are updated in place.
+        """
         marker = self._marker
+        if not checked and not (
+            marker and data.rfind(marker) > 0 and data.find(b"\n\n") == len(data) - 2
+        ):
+            self._split(data)
+            return
         try:
-            if marker and data.rfind(marker) > 0 and data.find(b"\n\n") == len(data) - 2:
-                self._pass(data)
-                return
-            for event in self._splitter.feed(data):
-                if self._watcher is None:
-                    break
-                if self._spelling and self._spelling in event:
-                    self._pass(event)
-                else:
-                    self._read(event, self._watcher)
+            keeps_up = self.sink.send(data)
         except MalformedReply as problem:
-            if self._watcher:
-                self._watcher.on_malformed(str(problem))
-        self._marker = b"" if self._splitter.partial else self._spelling
+            self._give_up(problem)
+            return
+        now, gaps, progress = monotonic(), self._gaps, self.progress
+        gap, self.heard_at = now - self.heard_at, now
+        gaps.counts[bisect_left(gaps.bounds, gap)] += 1
+        gaps.total += gap
+        progress.events += 1
+        progress.pile += data
+        if len(progress.pile) > PILE_BYTES:
+            progress.pack()
+        if not keeps_up and self._watcher:
+            self._watcher.on_slow_reader()
 
     def stop(self) -> None:
         """Ignore whatever else arrives."""
@@ -99,19 +107,22 @@ class Relay:
             return held
         return b"".join(map(self._amended, Splitter().feed(held)))
 
-    def _pass(self, event: bytes) -> None:
-        keeps_up = self.sink.send(event)
-        # Histogram and Progress are updated in place, since calls are much of a token's cost.
-        now, gaps, progress = monotonic(), self._gaps, self.progress
-        gap, self.heard_at = now - self.heard_at, now
-        gaps.counts[bisect_left(gaps.bounds, gap)] += 1
-        gaps.total += gap
-        progress.events += 1
-        progress.pile += event
-        if len(progress.pile) > PILE_BYTES:
-            progress.pack()
-        if not keeps_up and self._watcher:
-            self._watcher.on_slow_reader()
+    def _split(self, data: bytes) -> None:
+        try:
+            for event in self._splitter.feed(data):
+                if self._watcher is None:
+                    break
+                if self._spelling and self._spelling in event:
+                    self.feed(event, checked=True)
+                else:
+                    self._read(event, self._watcher)
+        except MalformedReply as problem:
+            self._give_up(problem)
+        self._marker = b"" if self._splitter.partial else self._spelling
+
+    def _give_up(self, problem: MalformedReply) -> None:
+        if self._watcher:
+            self._watcher.on_malformed(str(problem))
 
     def _read(self, event: bytes, watcher: Watcher) -> None:
         data = data_of(event)
@@ -149,7 +160,7 @@ class Relay:
                 if not self.sink.send(events):
                     watcher.on_slow_reader()
         elif events:
-            self._pass(events)
+            self.feed(events, checked=True)
         else:
             self.heard_at = monotonic()
         if not self.amends:

@@ -6,6 +6,7 @@ With aiohttp's client here, the router took over twice the CPU for each request 
 import asyncio
 import errno
 import logging
+import math
 import ssl
 from collections.abc import Callable
 from time import monotonic
@@ -21,8 +22,10 @@ from router.bodies import Parts
 
 log = logging.getLogger(__name__)
 
-IDLE_S = 3.0
-"""Engines close a connection after 5 idle seconds."""
+CLOSING_FROM_S, CLOSING_UNTIL_S = 3.0, 7.0
+"""Engines close a connection after 5 idle seconds, so none of about that age is used. One that
+outlives it has a server that waits longer, as a native worker does for 75."""
+IDLE_S = 50.0
 STALE_WITHIN_S = 1.0
 """A close that crossed our request on the wire is seen in a round trip. A later one is a crash."""
 MAX_REPLY_BYTES = 512 * 2**20
@@ -200,7 +203,18 @@ class Origin:
         """An engine's error may quote the request's headers."""
         return reply.replace(self.key.get_secret_value().encode(), b"***") if self.key else reply
 
-    def close_idle(self, before: float) -> None:
+    def take_idle(self, now: float) -> Connection | None:
+        if not self.idle:
+            return None
+        connection = next(reversed(self.idle))
+        if now - connection.since > CLOSING_FROM_S:
+            connection = next(iter(self.idle))
+            if now - connection.since < CLOSING_UNTIL_S:
+                return None
+        del self.idle[connection]
+        return connection
+
+    def close_idle(self, before: float = math.inf) -> None:
         while self.idle and (oldest := next(iter(self.idle))).since < before:
             oldest.abort()
 
@@ -226,7 +240,7 @@ class Upstreams:
     def remove(self, worker_id: str) -> None:
         if origin := self.origins.pop(worker_id, None):
             origin.pools = False
-            origin.close_idle(float("inf"))
+            origin.close_idle()
 
     def sweep(self, now: float) -> None:
         for origin in self.origins.values():
@@ -234,8 +248,8 @@ class Upstreams:
                 origin.close_idle(now - IDLE_S)
 
     def send(self, origin: Origin, leg: Leg, request: Parts, fresh: bool = False) -> None:
-        if origin.idle and not fresh:
-            origin.idle.popitem()[0].send(leg, request)
+        if not fresh and (connection := origin.take_idle(monotonic())):
+            connection.send(leg, request)
         else:
             leg.connection = self._tasks.start(self._connect(origin, leg, request), "connect")
 
