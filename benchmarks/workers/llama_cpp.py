@@ -12,11 +12,12 @@ _SLOT_TOKENS = 256
 
 
 async def start(services, program, folder, slots):
-    """With float32 weights, and its own defaults for the rest, which keep the KV in float16."""
+    """With float32 weights and KV."""
     path = services.folder / "model.gguf"
     _convert(folder, path)
     command = [program, "--model", path, "--alias", NAME, "--threads", len(CORES)]
     command += ["--parallel", slots, "--ctx-size", slots * _SLOT_TOKENS, "--cache-ram", 0]
+    command += ["--cache-type-k", "f32", "--cache-type-v", "f32"]
     return await services.start(command, "/health")
 
 
