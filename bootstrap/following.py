@@ -22,6 +22,8 @@ from pdcore.tasks import Tasks
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.2
+UNSETTLED_S = 5.0
+"""A registry that stays unsettled for this long, as without Kubernetes, is left for the next."""
 SUSPICION_GAP_S = 0.2
 SHOW_CHANGE_S = 1.0
 """How long the reply to a change waits for that change to come back in a poll."""
@@ -159,7 +161,7 @@ class Following:
                 await asyncio.sleep(RETRY_S)
 
     async def _follow(self, url: str) -> None:
-        cursor = ""
+        cursor, patient_until = "", self.own.clock() + UNSETTLED_S
         while True:
             changes = await self._replicas.poll(url, cursor)
             if not cursor:
@@ -173,3 +175,7 @@ class Following:
             cursor = changes.cursor
             self.settled |= changes.settled
             self._polled.set()
+            if changes.settled or len(self._replicas.urls) == 1:
+                patient_until = self.own.clock() + UNSETTLED_S
+            elif self.own.clock() > patient_until:
+                return

@@ -1,7 +1,6 @@
 """Asking an address what it is and how it is. The table judges what is found."""
 
 import asyncio
-import contextlib
 import time
 from dataclasses import replace
 
@@ -62,8 +61,13 @@ class _Visit:
         finding, vitals, _ = await self._check(known)
         restarted = bool(vitals.boot_id) and vitals.boot_id != known.boot_id
         if restarted or (probe.refresh and finding.verdict == "healthy"):
-            with contextlib.suppress(CallError):  # it has just answered, and that stands
+            try:
                 return await self._meet()
+            except CallError:
+                pass  # its check has just answered, and that stands
+            except _Concluded as early:
+                if early.finding.verdict != "failing":
+                    raise
         return finding if finding.reason else replace(finding, reason=_warning(known, finding))
 
     async def _get(self, path: str, timeout: float | None = None) -> Reply:

@@ -238,6 +238,8 @@ class Table:
         self.unprobed.discard(entry.id)
         self._listed_as = {own: key for own, key in self._listed_as.items() if key != entry.id}
         self._regroup = True
+        for follower in entry.followers.values():
+            follower.leader = None  # now, since its probe may report before the next regroup
         self._show(entry.id, None)
         for alias in self._aliases(entry):
             self._publish(alias, now)

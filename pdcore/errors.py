@@ -1,11 +1,15 @@
 """Typed errors: whose fault a failure is, its first cause, and its shape on the wire."""
 
+import errno
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 Owner = Literal["client", "router", "prefill", "decode", "link"]
 """Whose failure an outcome is. A worker that does both roles counts as a decode."""
+
+OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+"""A connect that fails so says nothing about the other side."""
 
 CauseKind = Literal["exception", "exit", "silent", "stuck", "unreachable"]
 

@@ -166,6 +166,17 @@ def test_a_follower_is_a_node_of_the_only_worker_that_lacks_one_and_its_death_en
     assert world[P].state == "ready"
 
 
+def test_a_follower_that_dies_as_its_leader_is_delisted_does_not_bring_that_back(world):
+    world.list(P1, stub(P1), worker_type="prefill")
+    world.run(1)
+    world.table.suspect(id_of(P1), world.now)
+    [probe] = [each for each in world.table.tick(world.now + 1) if each.spec.url == P1]
+    world.table.delist(id_of(P), "flag", world.now)
+    world.table.report(probe, REFUSED, world.now + 1)
+    world.run(400)
+    assert world[P] is None
+
+
 def test_a_leader_that_restarts_is_not_held_down_by_its_old_follower(world):
     world.list(P1, stub(P1), worker_type="prefill")
     world.run(1)

@@ -70,6 +70,17 @@ async def test_a_registry_that_hangs_is_left_for_the_next(start, monkeypatch):
     assert (await router.shows(engine.url, "ready")).model == "m"
 
 
+async def test_a_registry_that_never_settles_is_left_for_the_next(start, monkeypatch):
+    monkeypatch.setattr("bootstrap.following.UNSETTLED_S", 0.2)
+    stuck, engine = await start(RegistryServer()), await start(Scripted(sglang()))
+    monkeypatch.setattr(stuck.registry, "_awaits_discovery", True)
+    registry = await start(RegistryServer("--decode", engine.url))
+    router = await start(RouterSide("--registry", stuck.url, registry.url))
+    await router.shows(engine.url, "ready")
+    await until(lambda: router.directory.settled)
+    assert not stuck.registry.settled
+
+
 async def test_a_wrong_token_is_named_and_the_routers_own_workers_still_serve(start):
     registry = await start(RegistryServer("--cluster-token", "theirs"))
     engine = await start(Scripted(sglang()))

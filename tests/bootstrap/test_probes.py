@@ -1,6 +1,7 @@
 """Probes over real sockets, against servers that answer as engines do when in trouble."""
 
 import asyncio
+import socket
 
 import pytest
 from aiohttp import web
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bootstrap import engines, probes
-from bootstrap.calls import MAX_REPLY_BYTES, Caller
+from bootstrap.calls import MAX_REPLY_BYTES, Caller, CallError
 from bootstrap.findings import Probe
 from bootstrap.probes import run_probe
 from bootstrap.settings import TableSettings
@@ -119,6 +120,33 @@ async def test_what_is_no_working_engine_is_not_taken_for_one(start, routes, ver
 async def test_a_closed_port_is_refused():
     finding = await probe(f"http://127.0.0.1:{free_port()}")
     assert (finding.verdict, finding.reason) == ("refused", "GET /server_info: connection refused")
+
+
+@pytest.mark.parametrize("trouble", [socket.EAI_AGAIN, socket.EAI_NONAME, HANG])
+async def test_a_name_keeps_its_address_unless_dns_says_it_is_gone(start, monkeypatch, trouble):
+    async def look_up(*_, **__):
+        if trouble is HANG:
+            await asyncio.Event().wait()
+        raise socket.gaierror(trouble, "no address")
+
+    url = f"http://localhost:{(await start(Scripted(sglang()))).port}/health"
+    async with Caller() as caller:
+        await caller.call("GET", url, 30, {})
+        monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", look_up)
+        if trouble == socket.EAI_NONAME:
+            with pytest.raises(CallError, match="no address"):
+                await caller.call("GET", url, 30, {})
+        else:
+            assert (await caller.call("GET", url, 30, {})).status == 200
+
+
+async def test_a_green_check_stands_when_the_engine_cannot_say_again_what_it_is(start):
+    server = await start(Scripted(sglang()))
+    known = (await probe(server.url)).described
+    server.routes["/server_info"] = 500
+    asked = Probe("", WorkerSpec(url=server.url), 0, 30, known=known, refresh=True)
+    async with Caller() as caller:
+        assert (await run_probe(asked, TableSettings(), caller)).verdict == "healthy"
 
 
 async def test_a_redirect_is_not_followed(start):
