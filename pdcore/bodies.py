@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,17 +20,20 @@ def _too_large(limit: int) -> ApiError:
     return ApiError(413, "body_too_large", f"the body is over the limit of {limit} bytes")
 
 
-async def read_body(request: web.BaseRequest, limit: int) -> bytes:
-    """The whole body, whatever its content type."""
+async def read_body(
+    request: web.BaseRequest, limit: int, count: Callable[[int], None] = lambda _: None
+) -> bytes:
+    """The whole body, whatever its content type. `count` gets each piece's size, and may raise."""
     if (request.content_length or 0) > limit:
         raise _too_large(limit)
     stream = request.content
     try:
         pieces = [stream.read_nowait()]
-        size = len(pieces[0])
+        count(size := len(pieces[0]))
         if not stream.at_eof():
             async with asyncio.timeout(READ_TIMEOUT_S):
                 while size <= limit and (piece := await stream.readany()):
+                    count(len(piece))
                     pieces.append(piece)
                     size += len(piece)
     except TimeoutError:

@@ -29,9 +29,12 @@ class Admission:
     def waiting(self) -> int:
         return len(self._queue)
 
-    def hold(self, size: int) -> None:
-        """Count a body's bytes, before reading them if their number is known."""
-        if self._held and self._held + size > self._most_bytes:
+    def hold(self, size: int, own: int = 0) -> None:
+        """Count bytes of a body as they arrive: to announce some must cost the others nothing.
+
+        `own` is what the same body holds already. One that is alone is never refused.
+        """
+        if self._held > own and self._held + size > self._most_bytes:
             raise overloaded(f"it holds its limit of {self._most_bytes} bytes of requests")
         self._held += size
 

@@ -12,7 +12,7 @@ import msgspec
 from bootstrap.records import Worker
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError, Owner
-from router.bodies import Body, Parts
+from router.bodies import Body, Parts, Route
 from router.calls import Call, Sink
 from router.events import MalformedReply, Usage, as_event, outcomes_of
 from router.failures import (
@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 
 DOUBT_S = 1.0
 """How long a leg's "the link broke" waits for the other leg to give the real cause."""
+LAST_WORD_S = 1.0
+"""An engine that probes found dead keeps a stream until that has been silent for so long."""
 SIDE_CALL_S = 3.0
 _OTHER: dict[LegRole, LegRole] = {"prefill": "decode", "decode": "prefill"}
 
@@ -92,6 +94,7 @@ class Attempt:
         self._usage: Usage | None = None
         self._failure: Failure | None = None
         self._doubt: tuple[Failure, float] | None = None
+        self._death: Failure | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._on_abandon: Callable[[], object] | None = None
         self._paused = self._waits_for_prefill = False
@@ -207,6 +210,8 @@ class Attempt:
         limits, relay = self._means.deadlines, self._relay
         if self._doubt and now > self._doubt[1]:
             self._end(self._doubt[0])
+        elif self._death and relay and now - relay.heard_at > LAST_WORD_S:
+            self._end(self._death)
         elif now > self.call.deadline:
             self._time_out(Kind.FINAL, "request_timeout", f"no end within {limits.total_s:g} s")
         elif relay and relay.flowing:
@@ -220,7 +225,9 @@ class Attempt:
 
     def worker_died(self, worker: Worker) -> None:
         role: LegRole = "decode" if worker.id == self.decode.id else "prefill"
-        if role == "decode" or (self._is_open("prefill") and self._needs_prefill):
+        if role == "decode" and worker.dialect != "native" and self._relay and self._relay.flowing:
+            self._death = death(role, worker, aboard=True)  # probes can be wrong; tokens cannot
+        elif role == "decode" or (self._is_open("prefill") and self._needs_prefill):
             self._end(death(role, worker, aboard=role in self._legs))
 
     def cut_short(self, error: ApiError) -> None:
@@ -346,12 +353,15 @@ class Attempt:
         if status in (401, 403) and (origin.key or worker.dialect == "native"):
             message = f"{role} {worker.url} refused the router's key or cluster token"
             return failure(Kind.FAILED, role, 502, "worker_refused_key", message)
+        if status in (404, 405) and self.body.route is Route.GENERATE and b'"error"' not in body:
+            message = f"{role} {worker.url} has no /generate: use /v1/completions"
+            return failure(Kind.FINAL, "client", 404, "not_found", message)
         return read_failure(role, worker.url, status, origin.redact(body))
 
     def _fail(self, role: LegRole, failed: Failure) -> None:
         if role == "prefill" and not self._needs_prefill:
             return
-        failed = self.dialect.blame(self, role, failed)
+        failed = self._death or self.dialect.blame(self, role, failed)
         if incident := failed.error.incident:  # a leg may be quoting its peer's crash
             for other in self._legs:
                 if incident.worker == self._worker(other).url:

@@ -17,6 +17,8 @@ MAX_SAMPLES = 128
 """The largest `n`."""
 MAX_CHOICES = 256
 """The largest product of prompts and `n`."""
+MAX_COPIED_BYTES = 2**23
+"""The largest product of `n` and the size of `sampling_params`, which each sample gets anew."""
 
 _FOR_EACH_PROMPT = (
     *("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "lora_path"),
@@ -63,6 +65,10 @@ class Batch:
         ):
             message = "n: best_of and beam search compare samples, which run on separate workers"
             raise bad_request(message, "n", "unsupported_parameter")
+        copied = len(body.fields.get("sampling_params", b"")) * self.n
+        if self.n > 1 and copied > MAX_COPIED_BYTES:
+            message = f"sampling_params: its size times n is over {MAX_COPIED_BYTES} bytes"
+            raise bad_request(message, "sampling_params")
         return [sample for single in self._singles() for sample in self._samples(single)]
 
     def _singles(self) -> Iterator[Body]:

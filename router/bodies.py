@@ -19,6 +19,8 @@ Parts = list[bytes | memoryview]
 
 MAX_DEPTH = 64
 MAX_FIELDS = 1024
+MAX_BRACKETS = 2**20
+"""Opening ones, in fields that are arrays or objects. Each costs the loop time to check."""
 
 RESERVED = frozenset(
     {
@@ -142,9 +144,15 @@ def _scan(raw: bytes) -> dict[str, Raw]:
         raise _too_deep() from None
     if len(fields) > MAX_FIELDS:
         raise bad_request(f"the body is over the limit of {MAX_FIELDS} fields")
+    brackets = 0
     for value in fields.values():
-        if len(value) >= 2 * MAX_DEPTH and _nests_beyond(memoryview(value), MAX_DEPTH - 1):
-            raise _too_deep()
+        if len(value) >= 2 * MAX_DEPTH and memoryview(value)[0] in _STEPS:
+            text = bytes(value)
+            brackets += (own := text.count(b"[") + text.count(b"{"))
+            if brackets > MAX_BRACKETS:
+                raise bad_request(f"the body is over the limit of {MAX_BRACKETS} opening brackets")
+            if own >= MAX_DEPTH and _depth(text) >= MAX_DEPTH:
+                raise _too_deep()
     return fields
 
 
@@ -153,14 +161,9 @@ def _too_deep() -> ApiError:
     return bad_request(message, code="invalid_json")
 
 
-def _nests_beyond(value: memoryview, limit: int) -> bool:
-    """For valid JSON. Most values are settled by their first byte, or by counting."""
-    if value[0] not in _STEPS:
-        return False
-    text = bytes(value)
-    if text.count(b"[") + text.count(b"{") <= limit:
-        return False
+def _depth(text: bytes) -> int:
+    """Of a valid JSON array or object."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
     steps = map(_STEPS.__getitem__, _QUOTED.sub(b"", structure))
-    return max(accumulate(steps)) > limit
+    return max(accumulate(steps))

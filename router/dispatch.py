@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 SWEEP_S = 0.1
 LINGER_S = 2.0
 """How long a leg may stay open after its attempt has succeeded."""
-_SUSPICIOUS = (Kind.UNREACHABLE, Kind.CRASHED, Kind.STALLED, Kind.FAILED)
 
 
 class Dispatcher:
@@ -61,9 +60,14 @@ class Dispatcher:
             dialect = DIALECTS.get(booking.decode.worker.dialect, PLAIN)
             attempt = Attempt(self._means, call, body, booking, dialect)
             attempt.fresh = recovery is not None and recovery.distrusts_idle
+            resumes = bool(progress and progress.events)
             try:
                 return await self._run(attempt, sink, progress)
             except Failure as failed:
+                if recovery and resumes and failed.error.status < 500 and failed.owner == "client":
+                    # What the worker refused is a request of our making.
+                    log.warning("a resume was refused: %s", failed, extra=call.log_fields())
+                    raise recovery.cause from None
                 self._report(attempt, failed)
                 recovery = recovery or Recovery(self._rules, self._budget, self._placer)
                 recovery.failed(booking, failed, monotonic(), self._can_repeat(body, progress))
@@ -134,7 +138,7 @@ class Dispatcher:
         fields = attempt.call.log_fields(room=attempt.room, owner=failed.owner)
         level = logging.DEBUG if failed.kind == Kind.STALE else logging.WARNING
         log.log(level, "an attempt failed: %s", failed, extra=fields)
-        if failed.kind in _SUSPICIOUS:
+        if failed.kind not in (Kind.FINAL, Kind.BUSY):
             booking = attempt.booking
             blamed = booking.seat_of(failed.owner)
             for seat in filter(None, [blamed] if blamed else [booking.prefill, booking.decode]):

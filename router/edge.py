@@ -128,14 +128,15 @@ class Edge:
         if self.draining:
             reply.keep_alive = False
             raise ApiError(503, "draining", "this router is shutting down", owner="router")
-        limit, admission = self._settings.max_payload_size, self._admission
-        held = announced if (announced := request.content_length or 0) <= limit else 0
-        admission.hold(held)
+        admission, held = self._admission, 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            admission.hold(size, held)
+            held += size
+
         try:
-            raw = await read_body(request, limit)
-            if len(raw) > held:  # it came in chunks, or compressed
-                admission.hold(len(raw) - held)
-                held = len(raw)
+            raw = await read_body(request, self._settings.max_payload_size, hold)
             await self._admit_and_serve(Body.parse(route, raw), call, reply)
             if reply.is_behind:
                 await reply.drain()

@@ -25,6 +25,8 @@ class Kind(StrEnum):
     """The worker is well, but takes no more for now."""
     UNREACHABLE = "unreachable"
     """The request never reached the worker."""
+    LOST = "lost"
+    """The connection broke with the request aboard. The worker may or may not have died."""
     CRASHED = "crashed"
     """The worker died with the request aboard."""
     STALLED = "stalled"
@@ -63,7 +65,7 @@ def failure(kind: Kind, owner: Owner, status: int, code: str, message: str) -> F
 _BREAKS = {
     "unreachable": (Kind.UNREACHABLE, "unreachable"),
     "stale": (Kind.STALE, "connection_lost"),
-    "lost": (Kind.CRASHED, "connection_lost"),
+    "lost": (Kind.LOST, "connection_lost"),
     "garbled": (Kind.FAILED, "bad_reply"),
 }
 

@@ -14,6 +14,8 @@ MOST_LOSSES = 5
 """The same for native workers that vanish. Their leader reports a rank's crash, so one that says
 nothing was most likely killed from outside, and its neighbours often go with it."""
 MOST_FREE_MOVES = 32
+PRESUMED_S = 5.0
+"""A broken connection counts as a crash for this long, by when a probe would have found one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,24 @@ class RetryBudget:
         return True
 
 
+@dataclass(frozen=True, slots=True)
+class _Break:
+    """A connection that ended with the request aboard, and no word of why."""
+
+    seat: Seat
+    restarts: int
+    presumed_until: float
+
+    @property
+    def was_crash(self) -> bool:
+        return self.seat.worker.state == "dead" or self.seat.restarts != self.restarts
+
+
+def _request_may_cause(worker: Worker, incident: Incident | None) -> bool:
+    in_a_rank = incident is not None and incident.cause.rank is not None
+    return in_a_rank or worker.dialect != "native"
+
+
 class Recovery:
     """One request's failures, and what follows from them.
 
@@ -58,7 +78,7 @@ class Recovery:
         self._failures: list[Failure] = []
         self._charged = 0
         self._crashed: dict[str, bool] = {}  # by worker: whether a request could be the cause
-        self._closed_on: list[Seat] = []
+        self._breaks: list[_Break] = []
         self._gone: set[str] = set()
         self._tried: set[str | Link] = set()
 
@@ -74,7 +94,7 @@ class Recovery:
     @property
     def distrusts_idle(self) -> bool:
         """Whether the next attempt must use new connections, so that it cannot be stale too."""
-        return bool(self._closed_on)
+        return bool(self._breaks)
 
     def failed(self, booking: Booking, failure: Failure, now: float, can_repeat: bool) -> None:
         """Raises the client's error, unless there is to be another attempt.
@@ -86,20 +106,16 @@ class Recovery:
             raise failure.error
         self._failures.append(failure)
         tried = len(self._tried)
-        self._note(booking, failure)
-        if len(self._tried) > tried:
+        self._note(booking, failure, now)
+        if is_news := len(self._tried) > tried:
             self._placer.judge(booking, failure, now)
-        # A crash can look like the close of an idle connection, until the worker is found dead.
-        for seat in self._closed_on:
-            if seat.worker.state == "dead":
-                self._note_crash(seat.worker, seat.worker.incident)
-        if sum(self._crashed.values()) >= MOST_CRASHES or len(self._crashed) >= MOST_LOSSES:
-            raise self._suspected()
+        crashes = self._crashes(now)
+        if sum(crashes.values()) >= MOST_CRASHES or len(crashes) >= MOST_LOSSES:
+            raise self._suspected(len(crashes))
         if not can_repeat or (self._rules.attempts <= 1 and failure.kind != Kind.STALE):
             raise self.cause
-        if len(self._failures) - self._charged <= MOST_FREE_MOVES and self._is_free(
-            booking, failure, now
-        ):
+        is_free = (is_news and failure.kind == Kind.LOST) or self._is_free(booking, failure, now)
+        if is_free and len(self._failures) - self._charged <= MOST_FREE_MOVES:
             return
         self._charged += 1
         if self._charged >= self._rules.attempts or not self._budget.spend(now):
@@ -107,7 +123,8 @@ class Recovery:
 
     def place(self, facts: Facts, now: float, again: bool = False) -> Booking | None:
         """Book the next attempt; with `again`, also on live workers that have failed it."""
-        avoid = self._gone if again else self._gone | self._tried
+        gone = self._gone | {each.seat.worker.id for each in self._breaks if each.was_crash}
+        avoid = gone if again else gone | self._tried
         return self._placer.place(replace(facts, avoid=frozenset(avoid)), now)
 
     def backoff(self, dice: float) -> float:
@@ -125,10 +142,12 @@ class Recovery:
         breaker = self._placer.fleet.links.get(link) if (link := booking.link) else None
         return breaker is not None and breaker.is_open(now)
 
-    def _note(self, booking: Booking, failure: Failure) -> None:
+    def _note(self, booking: Booking, failure: Failure, now: float) -> None:
         seat, link = booking.seat_of(failure.owner), booking.link
+        if seat and failure.kind in (Kind.STALE, Kind.LOST):
+            presumed_s = PRESUMED_S if failure.kind == Kind.LOST else 0
+            self._breaks.append(_Break(seat, seat.restarts, now + presumed_s))
         if failure.kind == Kind.STALE or failure.owner == "router":
-            self._closed_on += [seat] if seat else []
             return
         if link and (seat is None or failure.error.code == "peer_left"):
             # When both legs are silent either worker may be stuck, not only the link.
@@ -139,18 +158,19 @@ class Recovery:
         if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE):
             self._gone.add(worker.id)
         if failure.kind == Kind.CRASHED:
-            self._note_crash(worker, failure.error.incident)
+            self._crashed[worker.id] = _request_may_cause(worker, failure.error.incident)
 
-    def _note_crash(self, worker: Worker, incident: Incident | None) -> None:
-        in_a_rank = incident is not None and incident.cause.rank is not None
-        self._crashed[worker.id] = in_a_rank or worker.dialect != "native"
+    def _crashes(self, now: float) -> dict[str, bool]:
+        """As `_crashed`, with the breaks that have proved to be crashes or yet may."""
+        broken = [b.seat.worker for b in self._breaks if b.was_crash or now < b.presumed_until]
+        return {w.id: _request_may_cause(w, w.incident) for w in broken} | self._crashed
 
-    def _suspected(self) -> ApiError:
+    def _suspected(self, crashes: int) -> ApiError:
         cause = self.cause
         return ApiError(
             500,
             "request_aboard_crashes",
-            f"this request was aboard {len(self._crashed)} workers when they crashed, and was not "
+            f"this request was aboard {crashes} workers when they crashed, and was not "
             f"sent to another in case it is the reason. The first crash: {cause.message}",
             owner=cause.owner,
             incident=cause.incident,

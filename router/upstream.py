@@ -4,7 +4,6 @@ With aiohttp's client here, the router took over twice the CPU for each request 
 """
 
 import asyncio
-import errno
 import logging
 import math
 import ssl
@@ -16,7 +15,7 @@ import httptools
 from pydantic import SecretStr
 
 from pdcore.addresses import Endpoint
-from pdcore.errors import describe
+from pdcore.errors import OWN_LIMITS, describe
 from pdcore.tasks import Tasks
 from router.bodies import Parts
 
@@ -29,7 +28,6 @@ IDLE_S = 50.0
 STALE_WITHIN_S = 1.0
 """A close that crossed our request on the wire is seen in a round trip. A later one is a crash."""
 MAX_REPLY_BYTES = 512 * 2**20
-_OUR_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
 Break = Literal["unreachable", "stale", "lost", "garbled", "ours"]
 """Why a leg has no whole reply. `ours` is the router's own fault, such as its file limit."""
@@ -265,7 +263,7 @@ class Upstreams:
                 )
         except OSError as error:
             leg.connection = None
-            if error.errno in _OUR_LIMITS:
+            if error.errno in OWN_LIMITS:
                 leg.end("ours", f"the router is at a limit of its own: {describe(error)}")
             else:
                 leg.end("unreachable", f"cannot connect: {describe(error)}")

@@ -51,7 +51,7 @@ class TensorRtLlm(Dialect):
         """A failed transfer is a 400 or a 503; on a stream, a 200 that is cut at once."""
         leg = attempt.leg(role)
         if role == "decode" and leg and attempt.leg("prefill") and not attempt.has_token:
-            is_cut = failed.kind == Kind.CRASHED and attempt.body.stream and leg.status == 200
+            is_cut = failed.kind == Kind.LOST and attempt.body.stream and leg.status == 200
             if is_cut or message_of(attempt, role, failed).startswith("Error in kv cache transfer"):
                 return link_failure(attempt, message_of(attempt, role, failed))
         return failed

@@ -117,6 +117,7 @@ class Fleet:
         for seat in self.seats[worker_id]:
             seat.cache.clear()
             seat.breaker.reset()
+            seat.restarts += 1
             seat.pace, seat.speed = Pace(), 1.0
 
     def _forget_links(self, worker_id: str) -> None:

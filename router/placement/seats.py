@@ -71,6 +71,7 @@ class Seat:
     speed: float = 1.0
     """As a multiple of the mean among its model's workers."""
     turn: int = 0
+    restarts: int = 0
 
     def __post_init__(self) -> None:
         self.salt = crc32(f"{self.worker.id}@{self.dp_rank}".encode())

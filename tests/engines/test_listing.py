@@ -83,3 +83,11 @@ async def test_the_workers_key_is_sent_and_signs_tensorrt_llms_hand_off(fleet, f
         router = await front(*ready, flags=["--worker-api-key", "sesame"])
         await router.serves(CHAT)
         assert "sesame" not in router.log
+
+
+@pytest.mark.dialects("vllm-nixl", "vllm-mooncake", "trtllm")
+async def test_generate_is_a_404_that_blames_nobody_where_the_engine_lacks_it(fleet, front):
+    router = await front(*await fleet.get())
+    reply = await router.post("/generate", {"text": TEXT})
+    assert reply.status_code == 404
+    assert not await router.blamed()

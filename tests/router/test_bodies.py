@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pdcore.errors import ApiError
 from router.batches import Batch
-from router.bodies import MAX_DEPTH, RESERVED, Body, Route
+from router.bodies import MAX_BRACKETS, MAX_DEPTH, RESERVED, Body, Route
 from router.prompts import prompt_of
 from router.resume import is_plain
 
@@ -105,3 +105,20 @@ def test_token_estimates_follow_the_kind_of_prompt():
     assert tokens(Route.GENERATE, input_ids=[123456] * 1000) == pytest.approx(1000, rel=0.02)
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 2**20}}
     assert tokens(Route.CHAT, messages=[{"content": [image]}]) == pytest.approx(1000, rel=0.05)
+
+
+def test_brackets_are_limited_over_all_fields():
+    many = b"[%b[]]" % (b"[]," * (MAX_BRACKETS // 2))
+    assert Body.parse(Route.CHAT, b'{"a":%b}' % many).fields
+    with pytest.raises(ApiError, match=str(MAX_BRACKETS)):
+        Body.parse(Route.CHAT, b'{"a":%b,"b":%b}' % (many, many))
+
+
+def test_n_cannot_multiply_large_sampling_params():
+    def split(n):
+        fields = {"text": "Hi", "sampling_params": {"n": n, "regex": "x" * 2**20}}
+        return Batch.of(Body.parse(Route.GENERATE, json.dumps(fields).encode())).split()
+
+    assert len(split(2)) == 2
+    with pytest.raises(ApiError, match="sampling_params"):
+        split(128)

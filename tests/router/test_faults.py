@@ -19,12 +19,50 @@ async def test_a_reset_decode_is_named_and_its_prefill_leg_is_cancelled(stage, s
     prefill, decode = await stage.start()
     prefill.script = decode.script = hold
     call = stage.ask(stream=stream)
-    waiting = await stage.next_leg("prefill")
-    (await stage.next_leg("decode")).reset()
+    waiting, leg = await stage.next_leg("prefill"), await stage.next_leg("decode")
+    decode.script = Leg.reset
+    leg.reset()
     await call
     assert (call.status, call.error["owner"]) == (502, "decode")
     assert decode.url in call.error["message"]
     await waiting.closed()
+    await stage.serves()
+
+
+async def test_a_lone_decode_that_lives_is_tried_again_after_a_reset(stage):
+    _, decode = await stage.start()
+    decode.script = hold
+    call, leg = stage.ask(stream=True), await stage.next_leg("decode")
+    leg.say("a")
+    await call.has("a")
+    leg.reset()
+    (await stage.next_leg("decode")).finish("b")
+    assert (await call).text == "ab" and not call.error
+
+
+async def test_a_stream_that_flows_outlives_a_failing_health_check(stage):
+    probes = ("--health-check-interval-secs", 0.1, "--health-failure-threshold", 1)
+    _, decode = await stage.start(*probes)
+    decode.script = hold
+    call, leg = stage.ask(stream=True), await stage.next_leg("decode")
+    leg.say("a")
+    await call.has("a")
+    decode.routes = {}
+
+    async def is_out():
+        leg.say("a")
+        return (await stage.router.get(f"/workers/{decode.url}")).json()["state"] == "dead"
+
+    await until(is_out)
+    leg.finish("b")
+    assert (await call).text.endswith("ab") and not call.error
+
+
+async def test_an_engine_without_generate_gives_a_404_and_opens_no_breaker(stage):
+    (worker,) = await stage.start("--cb-failure-threshold", 1, layout="B")
+    worker.script = lambda leg: leg.reply({"detail": "Not Found"}, 404)
+    call = await stage.ask(GENERATE, text="Hi")
+    assert (call.status, call.error["owner"], len(worker.legs)) == (404, "client", 1)
     await stage.serves()
 
 

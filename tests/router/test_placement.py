@@ -1,5 +1,6 @@
 """Placement and recovery, with the time given and no sockets."""
 
+import contextlib
 from collections import Counter
 from random import Random
 from typing import get_args
@@ -235,3 +236,23 @@ def test_a_crash_that_looked_like_a_closed_idle_socket_still_counts():
     with pytest.raises(ApiError, match="aboard 2 workers"):
         crash = failure(Kind.CRASHED, "decode", 503, "x", "crashed")
         recovery.failed(recovery.place(facts(), 0), crash, 0, True)
+
+
+@pytest.mark.parametrize(
+    ("later", "states", "ended"),
+    [(1, [], True), (60, [], False), (60, ["dead"], True), (60, ["dead", "ready"], True)],
+)
+def test_a_broken_connection_is_a_crash_until_its_worker_proves_alive(later, states, ended):
+    placer = placer_of(*(worker(f"b{n}", dialect="sglang") for n in range(3)))
+    recovery = Recovery(RetryRules(), RetryBudget(), placer)
+    first, lost = placer.place(facts(), 0), failure(Kind.LOST, "decode", 502, "x", "reset")
+    recovery.failed(first, lost, 0, True)
+    second = recovery.place(facts(), 0)
+    for state in states:
+        placer.fleet.update(worker(first.decode.worker.id, state=state, dialect="sglang"), 0)
+    with pytest.raises(ApiError, match="aboard 2") if ended else contextlib.nullcontext():
+        recovery.failed(second, lost, later, True)
+
+
+def test_a_live_worker_that_resets_every_connection_uses_up_the_attempts():
+    assert len(fail_all(placer_of("b1"), Kind.LOST, "decode")[0]) == 1 + RetryRules().attempts

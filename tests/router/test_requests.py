@@ -206,3 +206,20 @@ async def test_metrics_count_requests_tokens_and_times(stage):
     assert await stage.metric("request_duration_seconds_bucket", le="+Inf") == 2
     assert await stage.metric("queue_seconds_count") == 2
     assert await stage.metric("model_ready", model="m") == 1
+
+
+async def test_only_bytes_that_have_arrived_count_against_the_buffer(stage):
+    _, decode = await stage.start("--max-buffered-bytes", 2**20, "--max-payload-size", 2**20)
+    _, writer = await asyncio.open_connection("127.0.0.1", stage.router.port)
+    writer.write(b"POST /generate HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % 2**20)
+    await stage.router.get("/health")
+    await stage.serves()
+    await stage.next_leg("decode")
+    decode.script = hold
+    large = stage.ask(data=io.BytesIO(b'{"prompt":"%b"}' % (b"x" * (2**20 - 13))))
+    leg = await stage.next_leg("decode")
+    assert (await stage.ask()).status == 429
+    leg.finish()
+    await large
+    await stage.serves()
+    writer.close()

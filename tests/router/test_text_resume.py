@@ -96,3 +96,12 @@ async def test_what_is_not_plain_text_ends_in_an_error_instead(stage, path, fiel
     leg.puppet.kill()
     assert leg.puppet.url in (await call).error["message"]
     assert sum(leg.puppet.role == "decode" for leg in stage.legs) == 1
+
+
+async def test_a_refused_resume_ends_with_the_first_cause(stage):
+    call, leg = await broken(stage, COMPLETIONS, ["a"])
+    leg.puppet.kill()
+    (await stage.next_leg("decode")).refuse(400, "the prompt is too long")
+    await call
+    assert call.error["owner"] == "decode" and leg.puppet.url in call.error["message"]
+    assert "the prompt is too long" in stage.router.log
