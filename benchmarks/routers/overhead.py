@@ -2,7 +2,8 @@
 
 Each router gets `--pd-disaggregation --prefill URL PORT --decode URL` for two prefill and
 two decode engines that answer at once in SGLang's dialect. Routers run on one core, the
-engines and the load on another; rounds alternate between routers and medians are printed.
+engines and the load on another. Routers take turns at each workload, and a ratio is the median
+over the rounds, since a shared machine's speed drifts.
 Every answer is checked, so a router cannot look cheap by dropping work.
 """
 
@@ -10,6 +11,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import operator
 import os
 import random
 import statistics
@@ -29,7 +31,6 @@ from benchmarks.routers.harness import (
     description,
     print_table,
     router,
-    with_ratios,
 )
 
 TOKEN_GAP_S = 0.02
@@ -167,14 +168,17 @@ class Load:
             times.append(time.perf_counter() - start)
         return statistics.median(times) * 1e6
 
-    async def round(self) -> dict[str, float]:
-        return {
-            "us/request 1KB": await self.cpu_us(32, 60, 1024),
-            "us/request 32KB": await self.cpu_us(32, 20, 32 * 1024),
-            "us/token": await self.cpu_us(STREAMS, 1, 1024, stream=True) / STREAM_TOKENS,
-            "p50 us, 1 client": await self.latency_us(),
-            "RSS MiB": self.rss_mib(),
-        }
+    async def token_us(self) -> float:
+        return await self.cpu_us(STREAMS, 1, 1024, stream=True) / STREAM_TOKENS
+
+
+WORKLOADS = {
+    "us/request 1KB": lambda load: load.cpu_us(32, 60, 1024),
+    "us/request 32KB": lambda load: load.cpu_us(32, 30, 32 * 1024),
+    "us/token": Load.token_us,
+    "p50 us, 1 client": Load.latency_us,
+    "RSS MiB": lambda load: asyncio.to_thread(load.rss_mib),
+}
 
 
 def session() -> aiohttp.ClientSession:
@@ -207,7 +211,7 @@ async def running(
 async def measure(routers: dict[str, str], rounds: int) -> dict[str, dict[str, float]]:
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[-1]})
-    samples: dict[str, list[dict[str, float]]] = {name: [] for name in routers}
+    samples = {name: {key: [] for key in WORKLOADS} for name in routers}
     async with contextlib.AsyncExitStack() as stack:
         http = await stack.enter_async_context(session())
         loads = {
@@ -215,25 +219,31 @@ async def measure(routers: dict[str, str], rounds: int) -> dict[str, dict[str, f
             for name, command in routers.items()
         }
         for _ in range(rounds):
-            for name, load in loads.items():
-                samples[name].append(await load.round())
+            for key, workload in WORKLOADS.items():
+                for name, load in loads.items():
+                    samples[name][key].append(await workload(load))
+    for name in [name for name in routers if name != peers.OURS and peers.OURS in routers]:
+        samples[f"{peers.OURS} / {name}"] = {
+            key: list(map(operator.truediv, ours, samples[name][key]))
+            for key, ours in samples[peers.OURS].items()
+        }
     return {
-        name: {key: statistics.median(row[key] for row in rows) for key in rows[0]}
-        for name, rows in samples.items()
+        name: {key: statistics.median(values) for key, values in row.items()}
+        for name, row in samples.items()
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     peers.add_router_flag(parser)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     results = uvloop.run(measure(peers.chosen(options), options.rounds))
     if options.json:
         print(json.dumps(results))
     else:
-        print_table(with_ratios(results, peers.OURS))
+        print_table(results)
 
 
 if __name__ == "__main__":
