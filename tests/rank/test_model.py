@@ -147,6 +147,17 @@ def test_weights_are_halved_only_where_that_loses_nothing(saved_as, scale, form)
     assert (linear.linear(weight, bias)(x) - exact).norm() < 1e-6 * exact.norm()
 
 
+@pytest.mark.skipif(not linear.has_onednn(torch.float32), reason="weights are packed on x86 alone")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cpu_without_a_16_bit_type_computes_its_products_in_float32(monkeypatch, dtype):
+    monkeypatch.setattr(linear, "has_onednn", lambda _: False)
+    generator, shapes = torch.Generator().manual_seed(0), ((301, 257), (301,), (5, 257))
+    weight, bias, x = (torch.randn(shape, generator=generator).to(dtype) for shape in shapes)
+    assert linear.best_form(weight) is linear.halved
+    exact = x.double() @ weight.double().t() + bias.double()
+    torch.testing.assert_close(linear.linear(weight, bias)(x), exact.to(dtype))
+
+
 def test_a_private_operator_that_is_gone_is_passed_over(monkeypatch):
     def gone(weight, bias):
         raise AttributeError("no such operator")

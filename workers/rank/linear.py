@@ -29,7 +29,8 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
 def best_form(weight: Tensor) -> Form:
     if not (weight.is_cpu and _ON_X86) or weight.numel() < _SMALLEST_PACKED:
         return plain
-    if weight.dtype == torch.float32 and _fits_half(weight) and _works(halved, weight.dtype):
+    in_float32 = weight.dtype == torch.float32 or not has_onednn(weight.dtype)
+    if in_float32 and _fits_half(weight.float()) and _works(halved, weight.dtype):
         return halved
     return packed if has_onednn(weight.dtype) else plain
 
@@ -57,11 +58,15 @@ def packed(weight: Tensor, bias: Tensor | None) -> Linear:
 def halved(weight: Tensor, bias: Tensor | None) -> Linear:
     """For FBGEMM: weights held in 16 bits, and widened for arithmetic that is all float32.
 
-    Decoding is bound by reading the weights, so this doubles its speed.
+    Decoding is bound by reading the weights, so this doubles its speed. It also serves 16-bit
+    types on a CPU with no instructions for them, where torch's own product is far slower.
     """
-    blocks = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    wide_bias = None if bias is None else bias.float()
+    blocks = torch.ops.quantized.linear_prepack_fp16(weight.float(), wide_bias)
     product = torch.ops.quantized.linear_dynamic_fp16.default
-    return lambda x: product(x, blocks)
+    if weight.dtype == torch.float32:
+        return lambda x: product(x, blocks)
+    return lambda x: product(x.float(), blocks).to(x.dtype)
 
 
 def _fits_half(weight: Tensor) -> bool:
