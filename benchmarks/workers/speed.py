@@ -17,6 +17,7 @@ from benchmarks.workers.harness import CORES, Services, complete, fresh_prompt, 
 from benchmarks.workers.random_model import write_qwen3_4b
 from tests.support.models import DEFAULT_MODEL
 from workers.checkpoint import open_checkpoint
+from workers.rank.linear import best_form, plain
 
 TOKENS_IN, TOKENS_OUT, BATCH = 128, 64, 16
 RANDOM_MODEL = "random-qwen3-4b"
@@ -32,6 +33,22 @@ def in_process(folder, dtype, device):
         assert len(out.tolist()[0]) == TOKENS_IN + count
 
     return generate
+
+
+@torch.inference_mode()
+def prefill_ceiling(folder):
+    """The tokens a second that the layers' float32 products allow, in the fastest form we know."""
+    layers = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).model.layers
+    weights = [each.weight for each in layers.modules() if isinstance(each, torch.nn.Linear)]
+    rows = {weight.shape[1]: torch.randn(BATCH * TOKENS_IN, weight.shape[1]) for weight in weights}
+
+    def seconds(form):
+        products, start = [form(weight, None) for weight in weights], time.perf_counter()
+        for weight, product in zip(weights, products, strict=True):
+            product(rows[weight.shape[1]])
+        return time.perf_counter() - start
+
+    return BATCH * TOKENS_IN / min(map(seconds, [plain, best_form(weights[0])] * 3))
 
 
 def over_http(session, url):
@@ -74,6 +91,8 @@ async def compare(model, dtype, options):
             for name, generate in contenders.items():
                 rounds[name].append(await rates(generate))
     report(dtype, rounds)
+    if (options.device, dtype) == ("cpu", "float32"):
+        print(f"The matrix products alone allow a prefill of {prefill_ceiling(folder):.0f}")
 
 
 def report(dtype, rounds):
