@@ -16,8 +16,10 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 
+from pdcore.accepting import Acceptor
 from pdcore.addresses import join_host_port
 from pdcore.errors import ApiError, FatalError
+from pdcore.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -114,10 +116,11 @@ async def serving(
         shutdown_timeout=1.0,
     )
     await runner.setup()
+    assert runner.server is not None
     try:
-        await web.SockSite(runner, listener, ssl_context=tls, backlog=4096).start()
-        assert runner.server is not None
-        yield runner.server
+        async with Tasks() as tasks:
+            with contextlib.closing(Acceptor(listener, runner.server, tls, tasks)):
+                yield runner.server
     finally:
         await runner.cleanup()
 

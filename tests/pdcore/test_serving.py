@@ -1,9 +1,13 @@
 import asyncio
 import json
 import logging
+import resource
+import socket
 
 import aiohttp
+import psutil
 import pytest
+import uvloop
 from aiohttp import web
 from pydantic import SecretStr
 
@@ -13,6 +17,7 @@ from pdcore.bodies import parse_object, read_body
 from pdcore.errors import FatalError
 from pdcore.serving import json_errors, json_response, listen, request_id, serving
 from pdcore.tasks import AwakeClock, Tasks
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -120,3 +125,31 @@ async def test_a_tasks_owner_sees_its_exception_and_cancels_the_rest():
 def test_the_awake_clock_leaves_out_a_freeze():
     clock = AwakeClock(source=iter([0, 0.25, 60, 60.25]).__next__)
     assert [clock(), clock(), clock()] == [0.25, 0.75, 1.0]
+
+
+def test_a_burst_of_connections_is_taken_in_a_few_turns_of_the_loop():
+    async def taken_after(turns):
+        listener = listen("127.0.0.1", 0)
+        async with serving(web.Application(), listener) as server:
+            clients = [socket.create_connection(listener.getsockname()) for _ in range(200)]
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            for client in clients:
+                client.close()
+            return len(server.connections)
+
+    assert uvloop.run(taken_after(turns=10)) == 200
+
+
+async def test_a_connection_waits_out_the_limit_of_open_files(services):
+    registry = services.start("bootstrap")
+    await registry.answers()
+    process = psutil.Process(registry.pid)
+    limits = process.rlimit(resource.RLIMIT_NOFILE)
+    process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    reader, writer = await asyncio.open_connection("127.0.0.1", registry.port)
+    writer.write(b"GET /health HTTP/1.0\r\n\r\n")
+    await until(lambda: "Too many open files" in registry.log)
+    process.rlimit(resource.RLIMIT_NOFILE, limits)
+    assert b" 200 " in await reader.readline()
+    writer.close()

@@ -1,0 +1,63 @@
+"""Taking connections from a listener, many at a time.
+
+uvloop's own server takes one in each turn of the loop. A turn that streams to thousands of clients
+is long, and new requests and health probes would wait in the backlog for many seconds.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+
+from pdcore.errors import OWN_LIMITS, describe
+from pdcore.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+MOST_AT_ONCE = 256
+REST_S = 0.5
+"""At a limit such as that of open files, connections are left in the backlog for this long."""
+
+
+class Acceptor:
+    """Starts at once, and owns the listener. `tasks` owns the connections not yet set up."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        protocol: Callable[[], asyncio.Protocol],
+        tls: ssl.SSLContext | None,
+        tasks: Tasks,
+    ) -> None:
+        self._listener, self._protocol, self._tls, self._tasks = listener, protocol, tls, tasks
+        self._loop = asyncio.get_running_loop()
+        self._rest: asyncio.TimerHandle | None = None
+        listener.setblocking(False)
+        self._watch()
+
+    def close(self) -> None:
+        if self._rest:
+            self._rest.cancel()
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+
+    def _watch(self) -> None:
+        self._loop.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(MOST_AT_ONCE):
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:  # mostly that none is left, or that one has already gone
+                if error.errno in OWN_LIMITS:
+                    log.warning("cannot take a connection for now: %s", describe(error))
+                    self._loop.remove_reader(self._listener)
+                    self._rest = self._loop.call_later(REST_S, self._watch)
+                return
+            self._tasks.start(self._set_up(connection), "a new connection")
+
+    async def _set_up(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # a failed TLS handshake, which closes it
+            await self._loop.connect_accepted_socket(self._protocol, connection, ssl=self._tls)
