@@ -16,6 +16,8 @@ MAX_RANKS = 256
 
 Role = Literal["prefill", "decode", "both"]
 Dialect = Literal["native", "sglang", "vllm-nixl", "vllm-mooncake", "trtllm"]
+PREFILLS_FOR_ITSELF: frozenset[Dialect | None] = frozenset({"native", "vllm-nixl", "vllm-mooncake"})
+"""Dialects whose decodes can take a request with no hand-off."""
 RankState = Literal["missing", "starting", "ready", "failed", "stopped"]
 """In a dead worker only the first cause has `failed`; the rest have `stopped`."""
 LinkState = Literal["connecting", "up", "broken"]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-from bootstrap.records import LinkState, Record, Worker
+from bootstrap.records import PREFILLS_FOR_ITSELF, LinkState, Record, Worker
 from pdcore import VERSION
 from pdcore.errors import Incident
 
@@ -96,7 +96,7 @@ def _model(name: str, ready: list[Worker]) -> ModelStatus:
         note = f"no prefill and decode can exchange KV: {prefill}, but {decode}"
     else:
         note = f"no {'decode' if prefills else 'prefill' if decodes else 'worker'} is ready"
-    if any(decode.dialect == "native" for decode in decodes):
+    if any(decode.dialect in PREFILLS_FOR_ITSELF for decode in decodes):
         return ModelStatus(name=name, serving=True, note=f"{note}; decodes prefill for themselves")
     return ModelStatus(name=name, serving=False, note=note)
 

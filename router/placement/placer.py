@@ -4,7 +4,7 @@ import logging
 from collections.abc import Container
 from functools import partial
 
-from bootstrap.records import Dialect
+from bootstrap.records import PREFILLS_FOR_ITSELF, Dialect
 from router.failures import Failure
 from router.placement.fleet import Fleet
 from router.placement.policies import STICKY, Choice, Policy, decode_pressure, rendezvous
@@ -13,8 +13,6 @@ from router.placement.seats import Booking, Facts, Pool, Seat
 
 log = logging.getLogger(__name__)
 
-PREFILLS_FOR_ITSELF: frozenset[Dialect | None] = frozenset({"native", "vllm-nixl", "vllm-mooncake"})
-"""Dialects whose decodes can take a request with no hand-off."""
 MANY_PREFILLS, MANY_DECODES = 64, 16
 SAMPLE = 8
 """Of many seats only these few are scored, and the one that holds the prompt's prefix, so that a

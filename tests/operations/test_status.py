@@ -70,6 +70,7 @@ def test_a_workers_text_cannot_steer_the_terminal():
         (engine(D, "decode", kv_format="b"), False, "has dialect sglang with a, but"),
         (engine(D, "decode", "trtllm"), False, "no prefill and decode can exchange KV"),
         (engine(D, "decode", "native"), True, "decodes prefill for themselves"),
+        (engine(D, "decode", "vllm-nixl"), True, "decodes prefill for themselves"),
         (None, False, "no decode is ready"),
     ],
 )
