@@ -192,6 +192,11 @@ class Worker(Record):
         """A suspect worker has only missed heartbeats, which may be the registry's own fault."""
         return self.state in ("ready", "suspect")
 
+    def pairs_with(self, other: "Worker") -> bool:
+        """Whether they can exchange KV. An engine that tells no format is taken to fit."""
+        formats = {self.kv_format, other.kv_format} - {""}
+        return self.dialect == other.dialect and len(formats) <= 1
+
 
 class Changes(Record):
     """`GET /watch`: what has changed since a cursor."""

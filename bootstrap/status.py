@@ -88,7 +88,7 @@ def _model(name: str, ready: list[Worker]) -> ModelStatus:
     prefills = [worker for worker in ready if worker.role == "prefill"]
     decodes = [worker for worker in ready if worker.role == "decode"]
     kinds = [{(w.dialect, w.kv_format): w for w in side}.values() for side in (prefills, decodes)]
-    pairs = any(_can_pair(prefill, decode) for prefill in kinds[0] for decode in kinds[1])
+    pairs = any(prefill.pairs_with(decode) for prefill in kinds[0] for decode in kinds[1])
     if pairs or any(worker.role == "both" for worker in ready):
         return ModelStatus(name=name, serving=True)
     if prefills and decodes:
@@ -99,11 +99,6 @@ def _model(name: str, ready: list[Worker]) -> ModelStatus:
     if any(decode.dialect in PREFILLS_FOR_ITSELF for decode in decodes):
         return ModelStatus(name=name, serving=True, note=f"{note}; decodes prefill for themselves")
     return ModelStatus(name=name, serving=False, note=note)
-
-
-def _can_pair(prefill: Worker, decode: Worker) -> bool:
-    formats = {prefill.kv_format, decode.kv_format} - {""}
-    return prefill.dialect == decode.dialect and len(formats) <= 1
 
 
 def _kind(worker: Worker) -> str:

@@ -141,12 +141,11 @@ class Pool:
 
     def partners_of(self, prefill: Worker) -> list[Seat]:
         """The decodes that can take KV from this prefill."""
-        dialect, kv_format = key = prefill.dialect, prefill.kv_format
+        key = prefill.dialect, prefill.kv_format
         if (partners := self.partners.get(key)) is None:
             partners = self.partners[key] = []
             for seat in self.decodes:
-                same_format = not kv_format or seat.worker.kv_format in ("", kv_format)
-                if seat.worker.dialect == dialect and same_format:
+                if prefill.pairs_with(seat.worker):
                     partners.append(seat)
         return partners
 
