@@ -130,6 +130,8 @@ class _Visit:
         info = server.json() if server.status == 200 else {}
         if "pdgate" in info:
             raise _native(info["pdgate"])
+        if info.get("router_manager"):  # as a worker of itself, it would pass requests in a circle
+            raise _Concluded("misconfigured", "it is a router, not a worker; check the URL")
         if self._probe.native:
             raise _Concluded("failing", f"GET /server_info: {server.problem()}, with no heartbeat")
         models = await self._ask("/v1/models")

@@ -22,7 +22,7 @@ _HEADERS = {
 
 def routes() -> list[web.RouteDef]:
     files = [web.get(path, _file(*file)) for path, file in _FILES.items()]
-    return [*files, web.get("/dashboard/", _without_slash)]
+    return [*files, web.get("/", _to("dashboard")), web.get("/dashboard/", _to("../dashboard"))]
 
 
 def _file(name: str, content_type: str) -> Handler:
@@ -33,5 +33,10 @@ def _file(name: str, content_type: str) -> Handler:
     return serve
 
 
-async def _without_slash(_: web.Request) -> web.Response:
-    raise web.HTTPFound("../dashboard")
+def _to(location: str) -> Handler:
+    """Relative, so that it holds behind a proxy's prefix."""
+
+    async def redirect(_: web.Request) -> web.Response:
+        raise web.HTTPFound(location)
+
+    return redirect

@@ -170,3 +170,20 @@ async def test_prompts_keep_to_the_data_parallel_rank_that_has_their_prefix(stag
     await until(lambda: len(prefill.legs) == 24)
     places = {(leg.body["user"], leg.body["bootstrap_room"] % 4) for leg in prefill.legs}
     assert len(places) == 12 and len({rank for _, rank in places}) > 1
+
+
+async def test_a_router_is_not_taken_for_a_worker(stage):
+    await stage.start()
+    await stage.router.post("/workers", {"url": stage.url})
+
+    async def refused():
+        worker = (await stage.router.get(f"/workers/{stage.url}")).json()
+        return worker["state"] == "misconfigured" and "a router" in worker["reason"]
+
+    await until(refused)
+
+
+async def test_the_root_leads_to_the_dashboard(stage):
+    await stage.start(layout="")
+    async with stage.http.get(stage.url) as reply:
+        assert (reply.status, reply.url.path) == (200, "/dashboard")
