@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from bootstrap.records import Worker
 from pdcore.errors import ApiError, Incident
-from router.failures import Failure, Kind
+from router.failures import Failure, Kind, death
 from router.placement.placer import Placer
 from router.placement.seats import Booking, Facts, Link, Seat
 
@@ -52,6 +52,7 @@ class RetryBudget:
 class _Break:
     """A connection that ended with the request aboard, and no word of why."""
 
+    failure: Failure
     seat: Seat
     restarts: int
     presumed_until: float
@@ -89,6 +90,12 @@ class Recovery:
             self._failures,
             key=lambda f: (not f.error.incident, f.error.code == "peer_left", f.kind == Kind.STALE),
         )
+        for each in self._breaks:  # the registry may since have learnt why it broke
+            worker = each.seat.worker
+            if each.failure is first and worker.state == "dead" and worker.incident:
+                return death(
+                    "prefill" if first.owner == "prefill" else "decode", worker, True
+                ).error
         return first.error
 
     @property
@@ -146,7 +153,7 @@ class Recovery:
         seat, link = booking.seat_of(failure.owner), booking.link
         if seat and failure.kind in (Kind.STALE, Kind.LOST):
             presumed_s = PRESUMED_S if failure.kind == Kind.LOST else 0
-            self._breaks.append(_Break(seat, seat.restarts, now + presumed_s))
+            self._breaks.append(_Break(failure, seat, seat.restarts, now + presumed_s))
         if failure.kind == Kind.STALE or failure.owner == "router":
             return
         if link and (seat is None or failure.error.code == "peer_left"):

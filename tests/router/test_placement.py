@@ -8,7 +8,7 @@ from typing import get_args
 import pytest
 
 from bootstrap.records import LinkStatus, Load, Worker
-from pdcore.errors import ApiError
+from pdcore.errors import ApiError, Cause, Incident
 from router.failures import Kind, failure
 from router.placement.breaker import Breaker, BreakerRules
 from router.placement.fleet import MOST_MARKS_EACH, Fleet
@@ -252,6 +252,19 @@ def test_a_broken_connection_is_a_crash_until_its_worker_proves_alive(later, sta
         placer.fleet.update(worker(first.decode.worker.id, state=state, dialect="sglang"), 0)
     with pytest.raises(ApiError, match="aboard 2") if ended else contextlib.nullcontext():
         recovery.failed(second, lost, later, True)
+
+
+def test_a_broken_connection_gets_the_incident_that_the_registry_has_since_found():
+    placer = placer_of("b1")
+    recovery = Recovery(RetryRules(), RetryBudget(), placer)
+    recovery.failed(
+        placer.place(facts(), 0), failure(Kind.LOST, "decode", 502, "x", "reset"), 0, True
+    )
+    incident = Incident(
+        worker="b1", boot_id="", at=0, cause=Cause(kind="unreachable", error="gone")
+    )
+    placer.fleet.update(worker("b1", state="dead", incident=incident), 0)
+    assert (recovery.cause.code, recovery.cause.incident) == ("worker_crashed", incident)
 
 
 def test_a_live_worker_that_resets_every_connection_uses_up_the_attempts():
