@@ -48,18 +48,20 @@ async def run(settings: UpSettings) -> int:
     machine = Machine(usable_cores(), 0 if settings.device == "cpu" else count_gpus())
     with Ports() as ports:
         plan = make_plan(settings, machine, ports.take)
-        sample = Sample(settings, chat=_fetch_model(settings.model_path))
+        sample = Sample(settings, chat=_fetch_model(settings))
         timeout = aiohttp.ClientTimeout(total=_POLL_TIMEOUT_S)
         async with aiohttp.ClientSession(timeout=timeout) as http:
             return await _Cluster(settings, plan, http).run(sample)
 
 
-def _fetch_model(model_path: str) -> bool:
+def _fetch_model(settings: UpSettings) -> bool:
     """Download it once for all workers, and check it. Returns whether it has a chat template."""
-    from workers.api.text import load_text  # needs the `worker` extra
+    from workers.api.text import load_text  # these need the `worker` extra
+    from workers.node.model import layout_of
 
-    _say(f"Opening {model_path}")
-    checkpoint = open_checkpoint(model_path)
+    _say(f"Opening {settings.model_path}")
+    checkpoint = open_checkpoint(settings.model_path)
+    layout_of(checkpoint, settings)  # now, before every rank has started to import torch
     gc.collect()  # the hub's client leaves its progress bars open, to be drawn again at any time
     return load_text(checkpoint.folder, checkpoint.config.vocab_size).template is not None
 

@@ -65,3 +65,9 @@ def test_a_plain_install_has_its_commands_and_says_what_a_worker_needs():
     lines = done.stderr.splitlines()
     assert [line.partition(":")[0] for line in lines] == ["pdgate worker", "pdgate up"], lines
     assert done.returncode == 2 and all("pip install '.[worker]'" in line for line in lines)
+
+
+async def test_up_starts_nothing_for_a_layout_that_the_model_cannot_have(services):
+    service = services.start("up", "--model-path", tiny_model(), "--tp-size", 9)
+    assert "--tp-size 9 is over" in await last_words(service)
+    assert "Starting" not in service.log

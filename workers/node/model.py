@@ -14,13 +14,22 @@ from workers.checkpoint import Checkpoint, open_checkpoint
 from workers.handoff import protocol
 from workers.handoff.layout import Layout
 from workers.messages import Loaded, Setup
-from workers.settings import WorkerSettings
+from workers.settings import EngineSettings, WorkerSettings
 
 T = TypeVar("T")
 CHUNK_TOKENS = {"cpu": 512, "cuda": 2048}
 CPU_POOL_TOKENS = 16384
 """A CPU's memory is shared with other workers, so the pool does not take all that is free."""
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+def layout_of(checkpoint: Checkpoint, settings: EngineSettings) -> Layout:
+    """Raises FatalError if the model cannot be split as the flags ask."""
+    config, sizes = checkpoint.config, (settings.tp_size, settings.pp_size)
+    try:
+        return Layout(config.layers, config.heads, config.kv_heads, *sizes)
+    except ValueError as error:
+        raise FatalError(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -40,12 +49,7 @@ class Model:
     def _open(cls, settings: WorkerSettings) -> "Model":
         checkpoint = open_checkpoint(settings.model_path)
         config = checkpoint.config
-        try:
-            layout = Layout(
-                config.layers, config.heads, config.kv_heads, settings.tp_size, settings.pp_size
-            )
-        except ValueError as error:
-            raise FatalError(str(error)) from None
+        layout = layout_of(checkpoint, settings)
         length = settings.context_length or config.max_positions
         if length > config.max_positions:
             raise FatalError(
