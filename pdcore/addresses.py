@@ -62,7 +62,7 @@ class Endpoint:
             port = _DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port
             if port == 0:
                 raise ValueError("the port must be from 1 to 65535")
-            prefix = parts.path.rstrip("/")
+            prefix = parts.path.rstrip("/").removesuffix("/v1")  # as in a client's base URL
             if parts.query or parts.fragment or not _PREFIX.fullmatch(prefix):
                 raise ValueError("only a plain path may follow the port")
             return cls(parse_host(parts.hostname or ""), port, parts.scheme, prefix)

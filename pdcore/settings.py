@@ -1,6 +1,7 @@
 """One pydantic model per service is the source of its flags, variables, checks and reference."""
 
 import argparse
+import difflib
 import os
 import typing
 from collections.abc import Mapping, Sequence
@@ -151,6 +152,18 @@ def _from_variable(field: FieldInfo, text: str) -> object:
     if flag_of(field).grouped:
         return [use.split() for use in text.split(",") if use.strip()]
     return text.replace(",", " ").split()
+
+
+def mistyped_secrets(model: type[Settings], environ: Mapping[str, str]) -> dict[str, str]:
+    """Variables that look like an unset secret's, each with the name that was probably meant."""
+    unknown = environ.keys() - map(variable_name, model.model_fields)
+    secrets = [n for n, field in model.model_fields.items() if field.annotation == Secret | None]
+    return {
+        typed: meant
+        for meant in map(variable_name, secrets)
+        for typed in difflib.get_close_matches(meant, unknown, cutoff=0.9)
+        if meant not in environ
+    }
 
 
 def load(

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +13,9 @@ from pdcore import VERSION, logs
 from pdcore.errors import FatalError
 from pdcore.processes import die_with_parent
 from pdcore.serving import raise_file_limit
-from pdcore.settings import ServiceSettings, Settings, load
+from pdcore.settings import ServiceSettings, Settings, load, mistyped_secrets
+
+log = logging.getLogger(__name__)
 
 
 class Command(NamedTuple):
@@ -52,6 +55,8 @@ def _run(name: str, argv: Sequence[str]) -> int:
         logs.configure(name, settings.log_level, settings.log_format)
     else:
         logs.configure(name, logging.getLevelName(logging.WARNING))
+    for typed, meant in mistyped_secrets(type(settings), os.environ).items():
+        log.warning("%s is not a setting, and guards nothing: did you mean %s?", typed, meant)
     raise_file_limit()
     return int(uvloop.run(importlib.import_module(command.module).run(settings)) or 0)
 

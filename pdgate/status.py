@@ -23,8 +23,8 @@ SERVING, NOT_SERVING, UNKNOWN = 0, 1, 2
 TIMEOUT_S = 5.0
 MAX_STATUS_BYTES = 2**28
 _CLEAR = "\x1b[H\x1b[2J"
-_PASTED = ("/dashboard", "/status", "/v1")
-"""Paths that come along when the address is copied from a browser or a client."""
+_PASTED = ("/dashboard", "/status")
+"""Paths that come along when the address is copied from a browser."""
 
 
 class StatusSettings(Settings):

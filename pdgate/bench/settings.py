@@ -6,10 +6,9 @@ import random
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from pdcore.addresses import canonical_url
-from pdcore.settings import AnyCase, Flag, Seconds, Secret, Settings, flag_name
+from pdcore.settings import AnyCase, Flag, Seconds, Secret, Settings, Url, flag_name
 
 MAX_REQUESTS = 2_000_000
 MAX_TOKENS = 10_000_000
@@ -18,11 +17,6 @@ _TRACED = ("speedup", "length_scale")
 
 Length = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Factor = Annotated[float, Field(ge=1e-6, le=1e6)]
-
-
-def _base_url(text: str) -> str:
-    """People paste what their client takes, which often ends in /v1."""
-    return canonical_url(text).removesuffix("/v1")
 
 
 def _json_object(value: object) -> object:
@@ -35,7 +29,7 @@ def _json_object(value: object) -> object:
 class BenchSettings(Settings):
     """Load an OpenAI-compatible server, and report latency, throughput and failures."""
 
-    url: Annotated[str, AfterValidator(_base_url), Flag(positional=True, metavar="URL")] = Field(
+    url: Annotated[Url, Flag(positional=True, metavar="URL")] = Field(
         default="http://127.0.0.1:30000", description="The server."
     )
     model: str | None = Field(

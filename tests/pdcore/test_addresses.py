@@ -68,3 +68,7 @@ def test_every_ip_address_survives_a_round_trip(address, port):
 def test_loopback_is_known_in_every_form():
     assert all(map(is_loopback, ["localhost", "127.3.2.1", "::1", "::ffff:127.0.0.1"]))
     assert not any(map(is_loopback, ["", "0.0.0.0", "10.0.0.1", "localhost.example.com"]))
+
+
+def test_a_clients_base_url_names_the_same_service():
+    assert Endpoint.parse("http://a:1/llm/v1/") == Endpoint.parse("a:1/llm")

@@ -1,7 +1,7 @@
 import pytest
 
 from pdcore.errors import FatalError
-from pdcore.settings import load
+from pdcore.settings import load, mistyped_secrets
 from pdgate.cli import COMMANDS, main
 from workers.settings import WorkerSettings
 
@@ -49,6 +49,17 @@ def test_the_variable_that_kubernetes_sets_for_a_service_is_not_our_port():
 def test_a_wrong_variable_is_named():
     with pytest.raises(FatalError, match="PDGATE_PAGE_SIZE: "):
         worker(PDGATE_PAGE_SIZE="0")
+
+
+def test_a_mistyped_secret_is_noticed():
+    names = ("APIKEY", "CLUSTER_TOKN", "WORKER_API_KEY", "MODEL_PATH", "PORT_30000_TCP")
+    found = mistyped_secrets(
+        COMMANDS["router"].settings_model(), {f"PDGATE_{n}": "x" for n in names}
+    )
+    assert found == {
+        "PDGATE_APIKEY": "PDGATE_API_KEY",
+        "PDGATE_CLUSTER_TOKN": "PDGATE_CLUSTER_TOKEN",
+    }
 
 
 def test_a_secret_is_never_shown():
