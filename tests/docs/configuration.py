@@ -51,7 +51,9 @@ def render():
             row for base, _ in SHARED.values() if issubclass(model, base) for row in _rows(base)
         }
         own = [row for row in _rows(model) if row not in shown]
-        sections.append(_section(f"pdgate {name}", model.__doc__.splitlines()[0], own))
+        sections.append(
+            _section(f"pdgate {name}", " ".join(model.__doc__.split("\n\n")[0].split()), own)
+        )
     return HEAD + "".join(sections)
 
 
