@@ -50,7 +50,7 @@ class RetryBudget:
 
 @dataclass(frozen=True, slots=True)
 class _Break:
-    """A connection that ended with the request aboard, and no word of why."""
+    """A failure that may turn out to have been a crash with the request aboard."""
 
     failure: Failure
     seat: Seat
@@ -90,7 +90,8 @@ class Recovery:
             self._failures,
             key=lambda f: (not f.error.incident, f.error.code == "peer_left", f.kind == Kind.STALE),
         )
-        for each in self._breaks:  # the registry may since have learnt why it broke
+        # The registry may since have learnt why a connection broke.
+        for each in self._breaks if first.kind != Kind.FAILED else ():
             worker = each.seat.worker
             if each.failure is first and worker.state == "dead" and worker.incident:
                 return death(
@@ -151,7 +152,9 @@ class Recovery:
 
     def _note(self, booking: Booking, failure: Failure, now: float) -> None:
         seat, link = booking.seat_of(failure.owner), booking.link
-        if seat and failure.kind in (Kind.STALE, Kind.LOST):
+        # An engine whose core has crashed can still answer 500, before its server exits too.
+        may_hide_crash = failure.kind == Kind.FAILED and seat and seat.worker.dialect != "native"
+        if seat and (may_hide_crash or failure.kind in (Kind.STALE, Kind.LOST)):
             presumed_s = PRESUMED_S if failure.kind == Kind.LOST else 0
             self._breaks.append(_Break(failure, seat, seat.restarts, now + presumed_s))
         if failure.kind == Kind.STALE or failure.owner == "router":

@@ -227,11 +227,12 @@ def test_a_request_that_workers_keep_vanishing_under_is_ended(dialect, most):
     assert (len(tried), error.code) == (most, "request_aboard_crashes")
 
 
-def test_a_crash_that_looked_like_a_closed_idle_socket_still_counts():
+@pytest.mark.parametrize("kind", [Kind.STALE, Kind.FAILED])
+def test_a_crash_that_looked_like_a_closed_idle_socket_or_a_500_still_counts(kind):
     placer = placer_of(*(worker(f"b{n}", dialect="sglang") for n in range(3)))
     recovery = Recovery(RetryRules(), RetryBudget(), placer)
     first = placer.place(facts(), 0)
-    recovery.failed(first, failure(Kind.STALE, "decode", 502, "x", "closed"), 0, True)
+    recovery.failed(first, failure(kind, "decode", 502, "x", "closed"), 0, True)
     placer.fleet.update(worker(first.decode.worker.id, state="dead", dialect="sglang"), 0)
     with pytest.raises(ApiError, match="aboard 2 workers"):
         crash = failure(Kind.CRASHED, "decode", 503, "x", "crashed")
