@@ -74,7 +74,7 @@ def _vllm(connector, role, checkpoint, side_port):
         "VLLM_MOONCAKE_BOOTSTRAP_PORT": str(side_port),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
-        "TORCH_COMPILE_DISABLE": "1",  # compiling on first use stalls it for as long as a freeze
+        "TORCH_COMPILE_DISABLE": "1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "UCX_TLS": "tcp",

@@ -158,7 +158,12 @@ def resting_agent(name, config, make_agent=nixl.nixlAgent):
     return make_agent(name, config)
 
 
-nixl.nixlAgent = resting_agent
+def uncompiled(function=None, **_):
+    """Compiling on first use would stall the engine for as long as a freeze."""
+    return function or uncompiled
+
+
+torch.compile, nixl.nixlAgent = uncompiled, resting_agent
 # An unknown architecture selects the runner that needs no Triton; no topology, no pinned cores.
 CpuPlatform.get_cpu_architecture = lambda *_: CpuArchEnum.OTHER
 CpuPlatform.discover_numa_topology = lambda *_: []
