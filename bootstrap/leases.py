@@ -137,6 +137,7 @@ class Lease:
         """Why a probe found it dead. Hearing from it again undoes that."""
         self._sequences: dict[int, int] = {}
         self._leader_has_blamed = False
+        self._may_straggle = False
 
     @classmethod
     def assumed(cls, worker: Worker, heard: float) -> "Lease":
@@ -160,6 +161,9 @@ class Lease:
         if self.ended or (pushed and beat.sequence <= last):
             return
         if beat.node_rank == 0:
+            straggles, self._may_straggle = self._may_straggle and pushed, False
+            if straggles and beat.state != "stopped":
+                return
             self.pushed = pushed or (self.pushed and not self.expired(now))
             self.heard, self.lost = now, None
         if beat.sequence < last:
@@ -210,6 +214,8 @@ class Lease:
             self.ended = True  # it left as planned, and its last heartbeat did not reach us
             self.told = stopped(self.told, "stopped")
             return
+        # One heartbeat may have been on its way when it was killed, and proves no life.
+        self._may_straggle = finding.verdict == "refused"
         cause = unheard_cause(finding)
         self.lost = Incident(worker=self.told.url, boot_id=self.told.boot_id, at=wall, cause=cause)
 

@@ -282,3 +282,14 @@ def test_a_thousand_workers_are_asked_to_beat_less_and_need_no_probe(world):
     assert world.hear(urls[0], tp=2, nnodes=2, node=1).interval == 2.0
     assert {worker.state for worker in world.table.workers.values()} == {"ready"}
     assert world.probes == []
+
+
+def test_a_heartbeat_that_was_on_its_way_does_not_revive_a_killed_worker():
+    world = World()
+    world.hear()
+    world.table.suspect(id_of(P), world.now)
+    world.run(0.5)
+    world.hear()
+    assert world[P].state == "dead"
+    world.hear()
+    assert world[P].state == "ready"
