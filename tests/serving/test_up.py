@@ -147,8 +147,8 @@ async def test_check_fails_if_the_answer_came_without_a_hand_off(services):
 
 
 async def test_a_worker_that_cannot_start_ends_it_with_the_workers_reason(services):
-    up = start(services, "--prefills", 0, "--pp-size", 5)
+    up = start(services, "--prefills", 0, "--context-length", 10**6)
     assert await up.exited() == 1
     assert re.fullmatch(
-        r"pdgate up: worker-0 exited with status 1: .*--pp-size.*", up.log.splitlines()[-1]
+        r"pdgate up: worker-0 exited with status 1: .*--context-length.*", up.log.splitlines()[-1]
     )
