@@ -1,6 +1,5 @@
 """`pdgate bootstrap`: a standalone registry."""
 
-import gc
 import logging
 
 from aiohttp import web
@@ -12,6 +11,7 @@ from bootstrap.metrics import Collector
 from bootstrap.registry import Registry
 from bootstrap.settings import RegistrySettings
 from pdcore.addresses import Endpoint
+from pdcore.processes import settle_heap
 from pdcore.serving import (
     json_errors,
     json_response,
@@ -50,8 +50,7 @@ async def run(settings: RegistrySettings) -> None:
     registry = Registry(settings, Journal().note)
     async with registry, serving(build_app(registry, settings), listener, tls):
         # Records replace one another without cycles, so frequent collections would find nothing.
-        gc.freeze()
-        gc.set_threshold(50_000)
+        settle_heap(threshold=50_000)
         address = Endpoint(settings.host, settings.port, "https" if tls else "http")
         log.info("the registry is at %s", address)
         await stop.wait()

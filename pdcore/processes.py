@@ -61,7 +61,10 @@ def usable_cores() -> int:
     return cores
 
 
-def settle_heap() -> None:
-    """Call when start-up is over. What it made lives for ever, and need not be scanned again."""
+def settle_heap(threshold: int = 10_000) -> None:
+    """Call when start-up is over. What it made lives for ever, and need not be scanned again.
+
+    The default is above the objects that a few hundred open requests hold.
+    """
     gc.freeze()
-    gc.set_threshold(10_000)  # above what a few hundred open requests hold
+    gc.set_threshold(threshold)
