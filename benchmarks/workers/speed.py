@@ -17,7 +17,7 @@ from benchmarks.workers.harness import CORES, Services, complete, fresh_prompt, 
 from benchmarks.workers.random_model import write_qwen3_4b
 from tests.support.models import DEFAULT_MODEL
 from workers.checkpoint import open_checkpoint
-from workers.rank.linear import best_form, plain
+from workers.rank.linear import best_form, has_onednn, packed, plain
 
 TOKENS_IN, TOKENS_OUT, BATCH = 128, 64, 16
 RANDOM_MODEL = "random-qwen3-4b"
@@ -48,7 +48,8 @@ def prefill_ceiling(folder):
             product(rows[weight.shape[1]])
         return time.perf_counter() - start
 
-    return BATCH * TOKENS_IN / min(map(seconds, [plain, best_form(weights[0])] * 3))
+    forms = {plain, best_form(weights[0])} | ({packed} if has_onednn(torch.float32) else set())
+    return BATCH * TOKENS_IN / min(map(seconds, [*forms] * 3))
 
 
 def over_http(session, url):
