@@ -1,7 +1,7 @@
 """The router's only door to the registry, whether that is its own or one that it follows."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Self
 
 from aiohttp import web
@@ -14,6 +14,7 @@ from bootstrap.journal import Journal
 from bootstrap.metrics import Collector
 from bootstrap.records import Worker
 from bootstrap.registry import Registry
+from bootstrap.roster import OnChange
 from bootstrap.settings import DirectorySettings
 from pdcore.errors import Incident
 
@@ -31,7 +32,7 @@ class Directory:
     def __init__(
         self,
         settings: DirectorySettings,
-        on_change: Callable[[str, Worker | None], object],
+        on_change: OnChange,
         api_key: SecretStr | None = None,
     ) -> None:
         self._workers: dict[str, Worker] = {}

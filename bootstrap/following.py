@@ -13,6 +13,7 @@ from bootstrap.calls import CallError
 from bootstrap.records import Heartbeat, HeartbeatReply, Suspicion, Worker
 from bootstrap.registry import Registry
 from bootstrap.replicas import Replicas, accepted
+from bootstrap.roster import OnChange
 from bootstrap.settings import DirectorySettings
 from bootstrap.specs import WorkerSpec
 from bootstrap.view import View
@@ -32,9 +33,7 @@ SHOW_CHANGE_S = 1.0
 class Following:
     """Use as `async with`. `own` probes what the router's flags list, and what it must check."""
 
-    def __init__(
-        self, settings: DirectorySettings, on_change: Callable[[str, Worker | None], object]
-    ) -> None:
+    def __init__(self, settings: DirectorySettings, on_change: OnChange) -> None:
         self.own = Registry(settings, lambda worker_id, _: self._view.refresh(worker_id))
         self.settled = False
         self._view: View = View(self.own.table, on_change)

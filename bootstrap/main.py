@@ -17,10 +17,10 @@ from pdcore.serving import (
     json_response,
     listen,
     metrics_response,
-    server_tls,
     serving,
     stop_signal,
 )
+from pdcore.tls import server_tls
 
 __all__ = ["RegistrySettings", "build_app", "run"]
 

@@ -210,9 +210,8 @@ class _Visit:
             # With no count of its work, only the end of this very check can clear a busy engine.
             lingers = verdict == "busy" and vitals.work_done is None and self._probe.known
             if not lingers or time.monotonic() - started >= self._settings.health_busy_timeout_secs:
-                return Finding(
-                    verdict, reason, load=vitals.load, work_done=vitals.work_done
-                ), vitals
+                finding = Finding(verdict, reason, load=vitals.load, work_done=vitals.work_done)
+                return finding, vitals
 
     async def _vitals(self, worker: Worker) -> Vitals | None:
         """None if it does not answer. TensorRT-LLM's metrics are consumed by reading them."""
@@ -249,9 +248,8 @@ class _Visit:
         try:
             for form in (CURRENT_FORM, OLDER_FORM):
                 url = f"http://{address}/route?" + "&".join(f"{name}=-1" for name in form)
-                if (
-                    reply := await self._caller.call("GET", url, self._side_timeout, {})
-                ).status != 400:
+                reply = await self._caller.call("GET", url, self._side_timeout, {})
+                if reply.status != 400:
                     break
         except CallError as error:
             return Finding("healthy", f"its bootstrap port, {address}, is not reached: {error}")

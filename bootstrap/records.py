@@ -1,15 +1,14 @@
 """What workers tell the registry, and what the registry tells routers."""
 
-import functools
 import os
 import time
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from pdcore.addresses import Endpoint
 from pdcore.errors import Incident
-from pdcore.settings import Port
+from pdcore.settings import Port, Url
 
 HEARTBEAT_INTERVAL_S = 0.5
 MAX_RANKS = 256
@@ -27,16 +26,6 @@ WorkerState = Literal[
 ]
 Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=4000)]
-
-
-@functools.lru_cache(maxsize=2**15)
-def _parsed(text: str) -> tuple[str, str]:
-    """Remembered, since every heartbeat repeats the same addresses."""
-    endpoint = Endpoint.parse(text)
-    return endpoint.url, endpoint.worker_id
-
-
-Url = Annotated[str, Field(max_length=400), AfterValidator(lambda text: _parsed(text)[0])]
 
 
 def new_boot_id() -> str:
@@ -104,7 +93,7 @@ class Identity(Record):
 
     @property
     def id(self) -> str:
-        return _parsed(self.url)[1]
+        return Endpoint.parse(self.url).worker_id
 
 
 class Heartbeat(Record):

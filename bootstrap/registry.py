@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Self
 
 from bootstrap.calls import Caller
@@ -14,6 +14,7 @@ from bootstrap.findings import Finding, Probe
 from bootstrap.leases import LEASE_S
 from bootstrap.probes import run_probe
 from bootstrap.records import Heartbeat, HeartbeatReply, Worker
+from bootstrap.roster import OnChange
 from bootstrap.settings import TableSettings
 from bootstrap.specs import Listing, WorkerSpec
 from bootstrap.state_file import StateFile
@@ -37,7 +38,7 @@ class Registry:
     def __init__(
         self,
         settings: TableSettings,
-        on_change: Callable[[str, Worker | None], object],
+        on_change: OnChange,
     ) -> None:
         self.clock = AwakeClock()
         self.table = Table(settings.probe_policy(), self._changed)

@@ -1,6 +1,5 @@
 """The flags of a registry, standalone or inside a router, under sglang-router's names."""
 
-import functools
 import math
 import ssl
 from pathlib import Path
@@ -9,10 +8,11 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, SecretStr, ValidationError, model_validator
 
 from bootstrap.policy import Policy
-from bootstrap.records import Dialect, Url
+from bootstrap.records import Dialect
 from bootstrap.specs import Word, WorkerSpec
-from pdcore.errors import FatalError, first_problem
-from pdcore.settings import Flag, Port, Seconds, Secret, ServiceSettings
+from pdcore.errors import first_problem
+from pdcore.settings import Flag, Port, Seconds, Secret, ServiceSettings, Url
+from pdcore.tls import client_tls
 
 
 def _check_prefill(words: list[str]) -> list[str]:
@@ -40,14 +40,6 @@ def _split_labels(labels: list[str]) -> list[str]:
 Selector = Annotated[
     list[str], AfterValidator(_split_labels), Flag(metavar="KEY=VALUE", words=True)
 ]
-
-
-@functools.cache
-def _tls(ca_file: Path | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise FatalError(f"--worker-ca-file: cannot read {ca_file}: {error}") from None
 
 
 class TableSettings(ServiceSettings):
@@ -168,7 +160,7 @@ class TableSettings(ServiceSettings):
 
     def worker_tls(self) -> ssl.SSLContext:
         """Built on first use, since loading certificates costs time and memory."""
-        return _tls(self.worker_ca_file)
+        return client_tls(self.worker_ca_file, "--worker-ca-file")
 
 
 class DirectorySettings(TableSettings):

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
-from bootstrap.records import MAX_RANKS, Dialect, Name, Record, Role, Url
+from bootstrap.records import MAX_RANKS, Dialect, Name, Record, Role
 from pdcore.addresses import Endpoint
-from pdcore.settings import Port, Secret
+from pdcore.settings import Port, Secret, Url
 
 Source = Literal["hand", "flag", "kubernetes", "router"]
 """Who listed a worker. `router` is a router that checks what its registry told it."""

@@ -16,6 +16,7 @@ from bootstrap.incidents import Incidents
 from bootstrap.leases import LEASE_S, POLL_S, PROBE_S, Lease, worker_of
 from bootstrap.policy import Policy
 from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, HeartbeatReply, Worker
+from bootstrap.roster import OnChange, Roster
 from bootstrap.schedule import MIN_GAP_S, Schedule
 from bootstrap.specs import Listing, Source, WorkerSpec
 from pdcore.addresses import Endpoint
@@ -33,17 +34,13 @@ def not_found(worker_id: str) -> ApiError:
 
 class Table:
     def __init__(
-        self,
-        policy: Policy,
-        on_change: Callable[[str, Worker | None], object],
-        wall: Callable[[], float] = time.time,
+        self, policy: Policy, on_change: OnChange, wall: Callable[[], float] = time.time
     ) -> None:
-        self.workers: dict[str, Worker] = {}
-        """The current records, by id. `on_change` is told of each change, and None for gone."""
+        self.workers = Roster(on_change)
         self.incidents = Incidents()
         self.unprobed: set[str] = set()
         """Listed addresses about which nothing is known yet."""
-        self._policy, self._on_change, self._wall = policy, on_change, wall
+        self._policy, self._wall = policy, wall
         self._entries: dict[str, Entry] = {}
         self._schedule = Schedule()
         self._groups = Groups(lambda url: self._find(Endpoint.parse(url).worker_id))
@@ -240,7 +237,7 @@ class Table:
         self._regroup = True
         for follower in entry.followers.values():
             follower.leader = None  # now, since its probe may report before the next regroup
-        self._show(entry.id, None)
+        self.workers.show(entry.id, None)
         for alias in self._aliases(entry):
             self._publish(alias, now)
 
@@ -380,7 +377,7 @@ class Table:
         else:
             self._forget_at.pop(entry.id, None)
         if entry.deleted or self._twin(entry):
-            self._show(entry.id, None)
+            self.workers.show(entry.id, None)
             return
         if entry.lease and worker.incident:
             self.incidents.record(worker.incident, native=True, inferred=worker.unheard)
@@ -390,23 +387,14 @@ class Table:
             worker = self._with_listed_peers(worker)
             for alias in self._aliases(entry):
                 if self._twin(alias):
-                    self._show(alias.id, None)
-        self._show(entry.id, worker)
+                    self.workers.show(alias.id, None)
+        self.workers.show(entry.id, worker)
 
     def _with_listed_peers(self, worker: Worker) -> Worker:
         links = tuple(
             link.model_copy(update={"peer_id": self.resolve(link.peer_id)}) for link in worker.links
         )
         return worker.model_copy(update={"links": links})
-
-    def _show(self, worker_id: str, worker: Worker | None) -> None:
-        if self.workers.get(worker_id) == worker:
-            return
-        if worker is None:
-            del self.workers[worker_id]
-        else:
-            self.workers[worker_id] = worker
-        self._on_change(worker_id, worker)
 
 
 def _native_follower(entry: Entry, beat: Heartbeat) -> Worker:

@@ -3,11 +3,12 @@
 No I/O; the time is an argument.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from pydantic import SecretStr
 
 from bootstrap.records import Changes, Worker
+from bootstrap.roster import OnChange, Roster
 from bootstrap.specs import Listing, WorkerSpec
 from bootstrap.table import Table
 
@@ -15,11 +16,11 @@ from bootstrap.table import Table
 class View:
     """`own` is the router's table. Its `on_change` must call `refresh`."""
 
-    def __init__(self, own: Table, on_change: Callable[[str, Worker | None], object]) -> None:
-        self.workers: dict[str, Worker] = {}
+    def __init__(self, own: Table, on_change: OnChange) -> None:
+        self.workers = Roster(on_change)
         self.trusting = False
         """Whether a settled registry is answering."""
-        self._own, self._on_change = own, on_change
+        self._own = own
         self._told: dict[str, Worker] = {}
         self._checked: set[str] = set()
         """Workers that the router probes itself, though a registry told it of them."""
@@ -63,13 +64,7 @@ class View:
         """Show a worker's best record: our own if we probe it, else the registry's."""
         told, own = self._told.get(worker_id), self._own.workers.get(worker_id)
         worker = own if told is None or (own and worker_id in self._checked) else told
-        if self.workers.get(worker_id) == worker:
-            return
-        if worker is None:
-            del self.workers[worker_id]
-        else:
-            self.workers[worker_id] = worker
-        self._on_change(worker_id, worker)
+        self.workers.show(worker_id, worker)
 
     def _take(self, worker: Worker, now: float) -> None:
         self._orphans.discard(worker.id)

@@ -1,12 +1,16 @@
 """Addresses, parsed once into a canonical form from which every call is built."""
 
+import functools
 import hashlib
 import ipaddress
 import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-_HOST_NAME = re.compile(r"(?!.{254})([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
+_MAX_URL_CHARS = 400
+_LABEL = r"[a-z0-9_][a-z0-9_-]{0,62}"
+# The resolver would take a name that ends in a number for an address: 30000 for 0.0.117.48.
+_HOST_NAME = re.compile(rf"(?!.{{254}})({_LABEL}\.)*(?![0-9]+$){_LABEL}")
 _PREFIX = re.compile(r"(/[A-Za-z0-9._~-]+)*")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -20,7 +24,8 @@ def parse_host(text: str) -> str:
     except ValueError:
         if _HOST_NAME.fullmatch(host := host.removesuffix(".")):
             return host
-    raise ValueError(f"{text[:80]!r} is not a host name or an IP address")
+    hint = f"; a port goes after its host, as in 127.0.0.1:{host[:5]}" if host.isdecimal() else ""
+    raise ValueError(f"{text[:80]!r} is not a host name or an IP address{hint}")
 
 
 def join_host_port(host: str, port: int) -> str:
@@ -50,9 +55,10 @@ class Endpoint:
     prefix: str = ""
 
     @classmethod
+    @functools.lru_cache(maxsize=2**15)  # every heartbeat repeats the same addresses
     def parse(cls, text: str) -> "Endpoint":
         """Read a URL as people type it. Raises ValueError, which never repeats a password."""
-        text = text.strip()
+        given, text = text, text.strip()
         if "@" in text:
             raise ValueError("a URL must not hold '@' or credentials; give the key separately")
         try:
@@ -65,7 +71,10 @@ class Endpoint:
             prefix = parts.path.rstrip("/").removesuffix("/v1")  # as in a client's base URL
             if parts.query or parts.fragment or not _PREFIX.fullmatch(prefix):
                 raise ValueError("only a plain path may follow the port")
-            return cls(parse_host(parts.hostname or ""), port, parts.scheme, prefix)
+            endpoint = cls(parse_host(parts.hostname or ""), port, parts.scheme, prefix)
+            if max(len(given), len(endpoint.url)) > _MAX_URL_CHARS:  # our form is parsed again
+                raise ValueError(f"it may have at most {_MAX_URL_CHARS} characters")
+            return endpoint
         except ValueError as problem:
             raise ValueError(f"{text[:80]!r} is not a usable URL: {problem}") from None
 
@@ -84,7 +93,3 @@ class Endpoint:
 
     def __str__(self) -> str:
         return self.url
-
-
-def canonical_url(text: str) -> str:
-    return Endpoint.parse(text).url

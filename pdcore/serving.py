@@ -10,7 +10,6 @@ import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from pathlib import Path
 
 import msgspec
 from aiohttp import web
@@ -87,17 +86,6 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
         address = join_host_port(host, port)
         raise FatalError(f"cannot listen on {address}: {reason} (check --host, {flag})") from None
-
-
-def server_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
-    if certificate is None:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(certificate, key, password=lambda: b"")
-    except OSError as error:
-        raise FatalError(f"cannot use the certificate {certificate} and its key: {error}") from None
-    return context
 
 
 @contextlib.asynccontextmanager

@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from pdcore.addresses import canonical_url, parse_host
+from pdcore.addresses import Endpoint, parse_host
 from pdcore.errors import FatalError, first_problem
 
 
@@ -37,7 +37,7 @@ def _check_secret(secret: SecretStr) -> SecretStr:
 AnyCase = BeforeValidator(_fold)
 Host = Annotated[str, AfterValidator(parse_host)]
 Port = Annotated[int, Field(ge=1, le=65535)]
-Url = Annotated[str, AfterValidator(canonical_url)]
+Url = Annotated[str, AfterValidator(lambda text: Endpoint.parse(text).url)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
 

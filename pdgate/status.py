@@ -4,7 +4,6 @@ import asyncio
 import functools
 import os
 import shutil
-import ssl
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -14,9 +13,9 @@ from pydantic import Field, ValidationError
 from bootstrap.calls import Caller, CallError
 from bootstrap.status import Status
 from pdcore.auth import bearer
-from pdcore.errors import FatalError
 from pdcore.logs import printable
 from pdcore.settings import Flag, Seconds, Secret, Settings, Url
+from pdcore.tls import client_tls
 from pdgate.status_text import render
 
 SERVING, NOT_SERVING, UNKNOWN = 0, 1, 2
@@ -47,19 +46,12 @@ class StatusSettings(Settings):
 
 
 async def run(settings: StatusSettings) -> int:
-    async with Caller(functools.cache(lambda: _tls(settings.ca_file)), keep_alive=True) as caller:
+    async with Caller(lambda: client_tls(settings.ca_file, "--ca-file"), keep_alive=True) as caller:
         while True:
             code = await _show(settings, caller)
             if not settings.watch:
                 return code
             await asyncio.sleep(settings.interval)
-
-
-def _tls(ca_file: Path | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise FatalError(f"--ca-file: cannot read {ca_file}: {error}") from None
 
 
 async def _show(settings: StatusSettings, caller: Caller) -> int:

@@ -15,8 +15,9 @@ from bootstrap.records import Worker
 from pdcore.addresses import is_loopback, join_host_port
 from pdcore.errors import ApiError
 from pdcore.processes import settle_heap
-from pdcore.serving import json_errors, listen, metrics_response, server_tls, serving, stop_signal
+from pdcore.serving import json_errors, listen, metrics_response, serving, stop_signal
 from pdcore.tasks import Tasks
+from pdcore.tls import server_tls
 from router.admission import Admission
 from router.attempts import Deadlines, Means
 from router.dispatch import Dispatcher

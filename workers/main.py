@@ -7,7 +7,8 @@ import socket
 import ssl
 
 from pdcore.addresses import Endpoint, is_wildcard
-from pdcore.serving import listen, server_tls, serving, stop_signal
+from pdcore.serving import listen, serving, stop_signal
+from pdcore.tls import server_tls
 from workers.extra import require_worker_extra
 from workers.settings import WorkerSettings
 

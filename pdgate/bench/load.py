@@ -1,7 +1,6 @@
 """The load generator: sends a workload on its schedule, and keeps each request's outcome."""
 
 import asyncio
-import ssl
 import time
 from typing import Any
 
@@ -10,6 +9,7 @@ import msgspec
 
 from pdcore.auth import bearer
 from pdcore.errors import FatalError, describe
+from pdcore.tls import client_tls
 from pdgate.bench.settings import BenchSettings
 from pdgate.bench.stream import Failure, Outcome, StreamFailed, StreamReader, server_error
 from pdgate.bench.workload import Workload
@@ -51,10 +51,7 @@ class Load:
 
     def _session(self) -> aiohttp.ClientSession:
         settings = self._settings
-        try:
-            tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else True
-        except OSError as error:
-            raise FatalError(f"--ca-file: cannot read {settings.ca_file}: {error}") from None
+        tls = client_tls(settings.ca_file, "--ca-file")
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S, ssl=tls),
             headers={"Content-Type": "application/json", **bearer(settings.api_key)},
@@ -141,9 +138,8 @@ async def _only_model(http: aiohttp.ClientSession, url: str) -> str:
     try:
         async with asyncio.timeout(_MODELS_TIMEOUT_S), http.get(url) as response:
             if response.status != 200:
-                cause, detail = server_error(
-                    f"HTTP {response.status}", await _start_of(response)
-                ).failure
+                body = await _start_of(response)
+                cause, detail = server_error(f"HTTP {response.status}", body).failure
                 raise FatalError(f"{url} answered {cause}: {detail}")
             names = [str(card["id"]) for card in (await response.json(content_type=None))["data"]]
     except (aiohttp.ClientError, TimeoutError) as error:

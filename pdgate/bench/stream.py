@@ -110,17 +110,13 @@ class StreamReader:
             elif self._data and not line.strip():
                 event, self._data = b"\n".join(self._data), []
                 self._read(event.strip(), now)
-        if (self._rest or self._data) and len(self._rest) + sum(
-            map(len, self._data)
-        ) > _LONGEST_EVENT:
+        if len(self._rest) + sum(map(len, self._data)) > _LONGEST_EVENT:
             raise StreamFailed("bad event", f"an event is over {_LONGEST_EVENT} bytes")
 
     def close(self) -> None:
         """The body has ended. Raises StreamFailed unless it held a whole answer."""
-        if (
-            not self._done
-            and b"".join([*self._data, self._rest.removeprefix(b"data:")]).strip() != b"[DONE]"
-        ):
+        unended = b"".join([*self._data, self._rest.removeprefix(b"data:")])
+        if not self._done and unended.strip() != b"[DONE]":
             raise StreamFailed("cut stream", "it ended without [DONE]")
         if not self._finished:
             raise StreamFailed("cut stream", "it ended without a finish reason")

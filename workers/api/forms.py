@@ -11,12 +11,6 @@ from workers.api.schemas import Body
 from workers.api.text import Text
 
 Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0
-
-
-def finite(logprob: float | None) -> float | None:
-    """JSON has no infinity."""
-    return None if logprob is None else max(logprob, _LEAST_LOGPROB)
 
 
 class Form(ABC):

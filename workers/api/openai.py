@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from pdcore.bodies import validate
 from pdcore.errors import bad_request
-from workers.api.forms import Form, Json, finite
+from workers.api.forms import Form, Json
 from workers.api.samples import Ask, News, Sample
 from workers.api.schemas import ChatBody, CompletionBody, OpenAIBody
 from workers.api.text import Text
@@ -139,7 +139,7 @@ class CompletionForm(_OpenAIForm):
             return {"text": news.text, "logprobs": None}
         logprobs = {
             "tokens": [self.text.vocabulary.name(token.id) for token in news.tokens],
-            "token_logprobs": [finite(token.logprob) for token in news.tokens],
+            "token_logprobs": [token.logprob for token in news.tokens],
             "top_logprobs": [self._alternatives(token) for token in news.tokens],
             "text_offset": news.offsets,
         }
@@ -150,7 +150,7 @@ class CompletionForm(_OpenAIForm):
             return None
         top: Json = {}
         for other, logprob in [*token.top, (token.id, token.logprob)]:
-            top.setdefault(self.text.vocabulary.name(other), finite(logprob))
+            top.setdefault(self.text.vocabulary.name(other), logprob)
         return top
 
 
@@ -199,4 +199,4 @@ class ChatForm(_OpenAIForm):
 
     def _entry(self, token: int, logprob: float | None) -> Json:
         name, piece = self.text.vocabulary.name(token), self.text.vocabulary.piece(token)
-        return {"token": name, "logprob": finite(logprob), "bytes": list(piece)}
+        return {"token": name, "logprob": logprob, "bytes": list(piece)}

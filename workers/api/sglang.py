@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pdcore.bodies import validate
 from pdcore.errors import bad_request
-from workers.api.forms import Form, Json, finite
+from workers.api.forms import Form, Json
 from workers.api.samples import Ask, Sample
 from workers.api.schemas import GenerateBody
 from workers.api.text import Text
@@ -78,7 +78,7 @@ class GenerateForm(Form):
 
     def _entry(self, token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
         name = self.text.vocabulary.name(token) if self.body.return_text_in_logprobs else None
-        return finite(logprob), token, name
+        return logprob, token, name
 
 
 def _finish_reason(sample: Sample) -> Json | None:
