@@ -102,6 +102,8 @@ class _Visit:
         """Find out what is there, and then how it is."""
         worker = await self._describe()
         if worker is None:
+            if await self._status("/route") not in (None, *_ABSENT):
+                return Finding("misconfigured", "it is a bootstrap port; list the worker's --port")
             stub = Worker(
                 id=self._spec.id,
                 url=self._spec.url,

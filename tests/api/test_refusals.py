@@ -80,6 +80,8 @@ REFUSED = [
     ),
     (GENERATE, {"text": None}, "text", "input_ids"),
     (GENERATE, {"input_ids": [1]}, "text", "input_ids"),
+    (GENERATE, {"max_new_tokens": 5}, "max_new_tokens", "inside sampling_params"),
+    (GENERATE, {"temperature": 0}, "temperature", "inside sampling_params"),
     (GENERATE, {"image_data": "a.png"}, "image_data", "not supported"),
     (GENERATE, {"sampling_params": {"regex": "a+"}}, "regex", "not supported"),
     (GENERATE, {"sampling_params": {"top_k": -2}}, "sampling_params.top_k", "-1"),

@@ -104,6 +104,7 @@ async def test_an_unknown_engine_serves_plainly_but_needs_a_dialect_to_be_paired
     [
         ({"/health": 200, "/health_generate": 200}, "follower"),
         ({}, "misconfigured"),
+        ({"/health": 200, "/route": 400}, "misconfigured"),
         ({"/health": 200, "/v1/models": 503}, "failing"),
         (sglang() | {"/server_info": 500}, "failing"),
         (sglang() | {"/health_generate": 500}, "failing"),

@@ -35,12 +35,21 @@ def test_spellings_of_one_url_are_one_worker(clean, typed):
         "a/x y",
         "é:1",
         "a..b:1",
+        "a/" + "x" * 395,  # over the limit only once it has its scheme and port
+        "30000",
+        "10.0.1:80",
+        "10.0.0.256:80",
         "a" * 64 + ".b:1",
     ],
 )
 def test_an_unusable_url_is_refused(text):
     with pytest.raises(ValueError, match="not a usable URL"):
         Endpoint.parse(text)
+
+
+def test_a_port_alone_is_told_what_it_lacks():
+    with pytest.raises(ValueError, match=r"as in 127\.0\.0\.1:30000"):
+        Endpoint.parse("30000")
 
 
 def test_a_password_in_a_url_is_refused_and_not_repeated():

@@ -1,5 +1,8 @@
 """An operator's own path: each service started by hand, in any order."""
 
+from types import SimpleNamespace
+
+from pdcore.addresses import Endpoint
 from tests.support.cluster import complete
 from tests.support.models import reference, tiny_model
 
@@ -28,6 +31,16 @@ async def test_posted_workers_serve_and_show_in_the_metrics(cluster):
     assert await router.metric("pdgate_router_requests_total", status="200") == 3
     assert await router.metric("pdgate_router_time_to_first_token_seconds_count") == 3
     assert await decode.metric("pdgate_kv_handoffs_total") == 3
+
+
+async def test_a_bootstrap_port_posted_as_a_worker_is_named_as_the_mistake(cluster):
+    router = await cluster.add_router().answers("/health")
+    prefill = cluster.add_worker("prefill", register=False)
+    mistake = Endpoint("127.0.0.1", prefill.bootstrap_port)
+    assert (await router.post("/workers", {"url": mistake.url})).status_code == 202
+
+    posted = SimpleNamespace(id=mistake.worker_id, url=mistake.url)
+    assert "bootstrap port" in (await cluster.listed(posted, "misconfigured"))["reason"]
 
 
 async def test_workers_then_a_router_then_their_registry(cluster):

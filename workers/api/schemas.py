@@ -137,6 +137,13 @@ class Options(Schema):
     skip_special_tokens: bool = True
 
 
+_OPTION_NAMES = [
+    str(alias)
+    for name, field in Options.model_fields.items()
+    for alias in getattr(field.validation_alias, "choices", [name])
+]
+
+
 class Resume(Schema):
     """What a client already has of an answer whose worker was lost. Only a router sends it."""
 
@@ -255,3 +262,11 @@ class GenerateBody(Body):
     top_logprobs_num: Alternatives = 0
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for name in _OPTION_NAMES:
+            if given.get(name) is not None:
+                raise bad_request(f"{name}: on /generate it goes inside sampling_params", name)
+        return given
