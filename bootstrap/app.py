@@ -19,7 +19,7 @@ from bootstrap.specs import WorkerSpec
 from bootstrap.status import status_of
 from bootstrap.table import not_found
 from pdcore.addresses import Endpoint, is_loopback, is_wildcard
-from pdcore.auth import presents, require_admin, require_token
+from pdcore.auth import key_refusal, presents, require_admin, require_token
 from pdcore.bodies import parse_object, read_body, read_model, validate
 from pdcore.errors import ApiError, bad_request
 from pdcore.serving import json_response
@@ -60,8 +60,7 @@ class Routes:
         if self._token:
             require_token(request, self._token)
         elif self._key and not presents(request, self._key) and not self._is_admin(request):
-            message = "this route needs the router's key: send 'Authorization: Bearer KEY'"
-            raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+            raise key_refusal()
 
     def _is_admin(self, request: web.Request) -> bool:
         with contextlib.suppress(ApiError):

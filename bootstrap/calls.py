@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import os
-import socket
 import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,14 +10,11 @@ from typing import Any, Literal, Self
 
 import aiohttp
 import msgspec
-from aiohttp.abc import ResolveResult
 
 from pdcore.errors import OWN_LIMITS, describe
+from pdcore.names import Resolver
 
 MAX_REPLY_BYTES = 2**23
-LOOKUP_S = 0.5
-"""How long the lookup of a name may take before its last addresses are used."""
-MAX_NAMES = 20_000
 
 Failure = Literal["refused", "silent", "failing", "misconfigured", "void"]
 
@@ -76,30 +72,6 @@ def _explain(error: Exception) -> CallError:
     return CallError("silent", describe(error))
 
 
-class _Resolver(aiohttp.ThreadedResolver):
-    """While DNS is down or slow a name keeps its addresses, lest every worker seem to die."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._last: dict[tuple[str, int], list[ResolveResult]] = {}
-
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
-    ) -> list[ResolveResult]:
-        last = self._last.get((host, port))
-        try:
-            async with asyncio.timeout(LOOKUP_S if last else None):
-                found = await super().resolve(host, port, family)
-        except OSError as error:
-            if last and (isinstance(error, TimeoutError) or error.errno == socket.EAI_AGAIN):
-                return last
-            raise
-        if len(self._last) >= MAX_NAMES:
-            self._last.clear()
-        self._last[host, port] = found
-        return found
-
-
 class Caller:
     """Probes take a new connection each time, so that a stale one is never read as a death."""
 
@@ -110,7 +82,7 @@ class Caller:
 
     async def __aenter__(self) -> Self:
         connector = aiohttp.TCPConnector(
-            limit=0, force_close=not self._keep_alive, use_dns_cache=False, resolver=_Resolver()
+            limit=0, force_close=not self._keep_alive, use_dns_cache=False, resolver=Resolver()
         )
         self._session = aiohttp.ClientSession(
             connector=connector,

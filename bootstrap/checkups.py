@@ -4,8 +4,8 @@ import math
 
 from bootstrap.findings import Finding
 from bootstrap.leases import unheard_cause
-from bootstrap.policy import Policy
 from bootstrap.records import Load, Worker, WorkerState
+from bootstrap.rules import ProbeRules
 from pdcore.errors import Cause
 
 REFRESH_S = 30.0
@@ -17,7 +17,7 @@ RECHECK_S = 1.0
 class Checkup:
     """The health of a third-party engine, or of whatever may turn out to be at an address."""
 
-    def __init__(self, policy: Policy, now: float) -> None:
+    def __init__(self, rules: ProbeRules, now: float) -> None:
         self.state: WorkerState = "starting"
         self.reason = "not probed yet"
         self.described: Worker | None = None
@@ -27,12 +27,12 @@ class Checkup:
         self.unheard = False
         self.lost_followers: set[str] = set()
         """While one is dead the engine stays out, unless it has since been restarted."""
-        self._policy = policy
+        self._rules = rules
         self._streak = 0
         """Failed probes in a row while it is up; good ones in a row while it is dead."""
         self._work_done: float | None = None
         self._progressed = self._described_at = now
-        self._come_up_by = now + policy.startup_timeout
+        self._come_up_by = now + rules.startup_timeout
 
     @property
     def up(self) -> bool:
@@ -44,21 +44,21 @@ class Checkup:
         if worker.dialect or worker.node_rank != 0:
             self.described = worker.model_copy(update={"incident": None, "unheard": False})
         if doubted and self.up:
-            self._streak = self._policy.failure_threshold - 1
+            self._streak = self._rules.failure_threshold - 1
 
     def relist(self) -> None:
         """Its listing has changed, so what it said must be judged anew."""
         self._described_at = -math.inf
 
     def interval(self) -> float:
-        policy = self._policy
+        rules = self._rules
         if not self.up:
-            return policy.retry_interval
+            return rules.retry_interval
         if self.state == "draining" or self._streak:
-            return min(policy.check_interval, RECHECK_S)
-        if self.state == "follower" and policy.check_interval < math.inf:
-            return min(policy.check_interval, RECHECK_S)
-        return policy.check_interval
+            return min(rules.check_interval, RECHECK_S)
+        if self.state == "follower" and rules.check_interval < math.inf:
+            return min(rules.check_interval, RECHECK_S)
+        return rules.check_interval
 
     def wants_refresh(self, now: float) -> bool:
         return now - self._described_at >= REFRESH_S
@@ -114,7 +114,7 @@ class Checkup:
     def _pass(self, finding: Finding) -> None:
         if self.state == "dead":
             self._streak += 1
-            if self.lost_followers or self._streak < self._policy.success_threshold:
+            if self.lost_followers or self._streak < self._rules.success_threshold:
                 return
         self.state = "follower" if finding.verdict == "follower" else "ready"
         self.reason, self.cause, self.unheard, self._streak = finding.reason, None, False, 0
@@ -131,13 +131,13 @@ class Checkup:
             return
         self.state, self.reason = "starting", finding.reason
         if now >= self._come_up_by:
-            waited = f"{self._policy.startup_timeout:g} s"
+            waited = f"{self._rules.startup_timeout:g} s"
             self.state, self.reason = "dead", f"not up after {waited}: {finding.reason}"
 
     def _wait_for_progress(self, finding: Finding, now: float) -> None:
         self._streak = 0
-        if now - self._progressed >= self._policy.busy_timeout:
-            stalled = f"it has finished no work for {self._policy.busy_timeout:g} s"
+        if now - self._progressed >= self._rules.busy_timeout:
+            stalled = f"it has finished no work for {self._rules.busy_timeout:g} s"
             error = "; ".join(filter(None, (stalled, finding.reason)))
             self.die(Cause(kind="stuck", error=error[:2000]))
         elif finding.verdict == "unready":
@@ -147,7 +147,7 @@ class Checkup:
 
     def _fail(self, finding: Finding) -> None:
         self._streak += 1
-        if self._streak < self._policy.failure_threshold:
+        if self._streak < self._rules.failure_threshold:
             return
         if finding.verdict == "silent":
             self.die(unheard_cause(finding), unheard=True)

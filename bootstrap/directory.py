@@ -35,7 +35,6 @@ class Directory:
         on_change: OnChange,
         api_key: SecretStr | None = None,
     ) -> None:
-        self._workers: dict[str, Worker] = {}
         self._settings, self._on_change, self._api_key = settings, on_change, api_key
         self._journal = Journal()
         self._source = (Following if settings.registry else Registry)(settings, self._changed)
@@ -50,7 +49,7 @@ class Directory:
     @property
     def workers(self) -> Mapping[str, Worker]:
         """By id, in every state. Only those that are `routable` may get traffic."""
-        return self._workers
+        return self._source.workers
 
     @property
     def settled(self) -> bool:
@@ -71,13 +70,6 @@ class Directory:
 
     def _changed(self, worker_id: str, worker: Worker | None) -> None:
         self._journal.note(worker_id, worker)
-        if worker is None:
-            del self._workers[worker_id]
-        else:
-            lacks_key = worker.dialect != "native" and worker.api_key is None
-            if lacks_key and (key := self._settings.engine_key()):
-                worker = worker.model_copy(update={"api_key": key})
-            self._workers[worker_id] = worker
         try:
             self._on_change(worker_id, worker)
         except Exception:  # it must not leave the table half changed

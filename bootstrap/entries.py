@@ -5,8 +5,8 @@ from typing import Any
 
 from bootstrap.checkups import Checkup
 from bootstrap.leases import Lease, all_ranks, ended_by, stopped
-from bootstrap.policy import Policy
 from bootstrap.records import Dialect, Node, Worker
+from bootstrap.rules import ProbeRules
 from bootstrap.specs import Listing, Source, WorkerSpec
 from pdcore.errors import Incident
 
@@ -14,12 +14,12 @@ _BY_PRECEDENCE: tuple[Source, ...] = typing.get_args(Source)
 
 
 class Entry:
-    def __init__(self, worker_id: str, url: str, policy: Policy, now: float) -> None:
+    def __init__(self, worker_id: str, url: str, rules: ProbeRules, now: float) -> None:
         self.id, self.url = worker_id, url
         self.listings: dict[Source, Listing] = {}
         self.lease: Lease | None = None
         """While there is one it is the judge; else the checkup is."""
-        self.checkup = Checkup(policy, now)
+        self.checkup = Checkup(rules, now)
         self.incident: Incident | None = None
         """The checkup's cause of death, with its time."""
         self.registered = False
@@ -52,6 +52,8 @@ class Entry:
 
     def worker(self, now: float) -> Worker:
         worker = self._native(self.lease, now) if self.lease else self._probed()
+        if (listed := self.listing) and (port := listed.spec.bootstrap_port):
+            worker = _with(worker, listed_bootstrap_port=port)
         if worker.state in ("dead", "misconfigured", "follower"):
             return worker
         if self.draining and worker.state != "draining":
@@ -150,4 +152,5 @@ def _held(worker: Worker, listing: Listing) -> Worker:
         else rank
         for rank in worker.ranks
     )
-    return _with(worker, state=listing.hold, reason=listing.reason, ranks=ranks, unheard=False)
+    worker = _with(worker, state=listing.hold, reason=listing.reason, ranks=ranks, unheard=False)
+    return _with(worker, held=listing.hold == "starting")

@@ -116,8 +116,17 @@ class Following:
         return behind
 
     async def _change(self, method: str, worker_id: str, action: str) -> list[str]:
+        """A drain, and a native worker's removal, are of one start and must not hit the next."""
+        worker = self.workers.get(worker_id)
+        start = worker.boot_id if worker and (action or worker.dialect == "native") else ""
+
+        def restarted() -> bool:
+            now = self.workers.get(worker_id)
+            return bool(start and now and now.boot_id not in ("", start))
+
         try:
-            return await self._replicas.change(method, f"/workers/{worker_id}{action}")
+            path = f"/workers/{worker_id}{action}"
+            return await self._replicas.change(method, path, outdated=restarted)
         except ApiError as error:
             if error.status != 404 or worker_id not in self.own.workers:
                 raise

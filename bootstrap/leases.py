@@ -72,6 +72,7 @@ def worker_of(beat: Heartbeat, worker_id: str, nodes: tuple[Node, ...] = ()) -> 
         dialect="native",
         boot_id=identity.boot_id,
         bootstrap_port=identity.bootstrap_port,
+        fingerprint=identity.fingerprint,
         kv_format=identity.kv_format,
         tp_size=identity.tp_size,
         pp_size=identity.pp_size,

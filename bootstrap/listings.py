@@ -22,7 +22,7 @@ def worker(record: Worker) -> Json:
         "connection_mode": "HTTP",
         "disable_health_check": False,
     }
-    ours = record.model_dump(mode="json", exclude={"unheard"})
+    ours = record.model_dump(mode="json", exclude={"unheard", "held", "listed_bootstrap_port"})
     if record.bootstrap_port is None:
         del ours["bootstrap_port"]
     return ours | {"load_detail": ours["load"]} | theirs

@@ -88,6 +88,7 @@ class Identity(Record):
     nnodes: int = Field(default=1, ge=1, le=MAX_RANKS)
     page_size: int = 16
     max_model_len: int = 0
+    fingerprint: Name = ""
     kv_format: Name = ""
     """Link protocol, backend, dtype and model fingerprint. Only equals can exchange KV."""
 
@@ -150,6 +151,10 @@ class Worker(Record):
     boot_id: str = ""
     """Changes when the worker restarts. Empty if its engine does not let us tell."""
     bootstrap_port: int | None = None
+    listed_bootstrap_port: int | None = None
+    """The one in its listing, which outlasts a restart as its own does not."""
+    fingerprint: str = ""
+    """Of a native worker's model. Only an equal can continue its streams."""
     kv_format: str = ""
     """A prefill and a decode of one model and dialect pair unless both have one and they differ."""
     dp_size: int = 1
@@ -172,6 +177,8 @@ class Worker(Record):
     """Why it is dead, where that is known."""
     unheard: bool = False
     """Its state rests only on the registry's not hearing from it, so a router looks for itself."""
+    held: bool = False
+    """It is `starting` by Kubernetes' word, which no probe of a router's can overrule."""
     metadata: dict[str, str] = {}
     api_key: SecretStr | None = Field(default=None, exclude=True)
     """What a third-party engine wants as a bearer token. Native workers get the cluster token."""

@@ -41,7 +41,7 @@ class Registry:
         on_change: OnChange,
     ) -> None:
         self.clock = AwakeClock()
-        self.table = Table(settings.probe_policy(), self._changed)
+        self.table = Table(settings.probe_rules(), self._changed)
         self.feed = Feed(lambda: self.table)
         self.settled = False
         self.heartbeats = 0
@@ -50,6 +50,7 @@ class Registry:
         self._settings, self._on_change = settings, on_change
         self._state_file = StateFile(settings.state_file) if settings.state_file else None
         self._saved_drains: set[str] = set()
+        self._file_may_differ = False
         self._changing = asyncio.Lock()
         self._awaits_discovery = settings.service_discovery
         self._caller, self._tasks = Caller(settings.worker_tls), Tasks()
@@ -68,7 +69,7 @@ class Registry:
                 with contextlib.suppress(ApiError):
                     self.table.drain(worker_id, now)
             self._saved_drains = set(state.drained)
-            self._tasks.start(self._save_ended_drains(), "saving ended drains")
+            self._tasks.start(self._keep_file_true(), "keeping the state file true")
         if settings.service_discovery:
             from bootstrap.kubernetes import connect  # its library is large, and an extra
 
@@ -132,6 +133,7 @@ class Registry:
     ) -> AsyncIterator[None]:
         """A change is written before it is made, so that none that was accepted can be lost."""
         async with self._changing:
+            self._file_may_differ = True
             if self._state_file:
                 listed = self.table.listed_by("hand")
                 specs = {key: each.spec for key, each in listed.items() if key not in remove}
@@ -140,12 +142,15 @@ class Registry:
                 await self._state_file.save(list(specs.values()), drained)
                 self._saved_drains = drained
             yield
+            self._file_may_differ = False
 
-    async def _save_ended_drains(self) -> None:
-        """An engine's restart ends its drain, and our own restart must not bring that back."""
+    async def _keep_file_true(self) -> None:
+        """Our restart must bring back neither a drain that its engine's restart has ended, nor a
+        change that was written and then refused or given up."""
         while True:
             await asyncio.sleep(10 * TICK_S)
-            if self._saved_drains and not self._saved_drains <= self.table.drained():
+            ended = self._saved_drains and not self._saved_drains <= self.table.drained()
+            if ended or self._file_may_differ:
                 with contextlib.suppress(ApiError):  # it is tried again
                     async with self._saved():
                         pass

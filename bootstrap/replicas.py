@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -34,6 +34,7 @@ class _Change:
     path: str
     body: bytes | None
     expires: float
+    outdated: Callable[[], bool]
 
 
 class Replicas:
@@ -76,10 +77,16 @@ class Replicas:
         replies = await asyncio.gather(*(self._call(url, method, path, body) for url in self.urls))
         return dict(zip(self.urls, replies, strict=True))
 
-    async def change(self, method: str, path: str, body: bytes | None = None) -> list[str]:
-        """Make an operator's change everywhere. Returns the registries that will get it later.
+    async def change(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        outdated: Callable[[], bool] = lambda: False,
+    ) -> list[str]:
+        """Make an operator's change everywhere. Raises ApiError if no registry took it.
 
-        Raises ApiError if none took it.
+        Returns those that will get it later, unless it is `outdated` by then.
         """
         urls = [url for url in self.urls if not self._owed[url]] or self.urls  # keep the order
         replies = await asyncio.gather(*(self._call(url, method, path, body) for url in urls))
@@ -87,7 +94,7 @@ class Replicas:
         accepted(outcomes)
         behind = [url for url in self.urls if self._owed[url] or not _answered(outcomes.get(url))]
         for url in behind:
-            self._owed[url].append(_Change(method, path, body, time.monotonic() + OWED_S))
+            self._owed[url].append(_Change(method, path, body, time.monotonic() + OWED_S, outdated))
             del self._owed[url][:-MAX_OWED]
         return behind
 
@@ -102,6 +109,7 @@ class Replicas:
     async def _catch_up(self, url: str) -> None:
         owed = self._owed[url]
         while True:
+            owed[:] = [change for change in owed if not change.outdated()]
             while owed:
                 change = owed[0]
                 if time.monotonic() > change.expires:

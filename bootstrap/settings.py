@@ -7,8 +7,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, SecretStr, ValidationError, model_validator
 
-from bootstrap.policy import Policy
 from bootstrap.records import Dialect
+from bootstrap.rules import ProbeRules
 from bootstrap.specs import Word, WorkerSpec
 from pdcore.errors import first_problem
 from pdcore.settings import Flag, Port, Seconds, Secret, ServiceSettings, Url
@@ -140,8 +140,8 @@ class TableSettings(ServiceSettings):
             *(WorkerSpec.from_words("both", [url]) for url in self.worker_urls),
         ]
 
-    def probe_policy(self) -> Policy:
-        return Policy(
+    def probe_rules(self) -> ProbeRules:
+        return ProbeRules(
             check_interval=math.inf
             if self.disable_health_check
             else self.health_check_interval_secs,

@@ -14,9 +14,9 @@ from bootstrap.findings import Finding, Probe
 from bootstrap.groups import Groups
 from bootstrap.incidents import Incidents
 from bootstrap.leases import LEASE_S, POLL_S, PROBE_S, Lease, worker_of
-from bootstrap.policy import Policy
 from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, HeartbeatReply, Worker
 from bootstrap.roster import OnChange, Roster
+from bootstrap.rules import ProbeRules
 from bootstrap.schedule import MIN_GAP_S, Schedule
 from bootstrap.specs import Listing, Source, WorkerSpec
 from pdcore.addresses import Endpoint
@@ -34,13 +34,13 @@ def not_found(worker_id: str) -> ApiError:
 
 class Table:
     def __init__(
-        self, policy: Policy, on_change: OnChange, wall: Callable[[], float] = time.time
+        self, rules: ProbeRules, on_change: OnChange, wall: Callable[[], float] = time.time
     ) -> None:
         self.workers = Roster(on_change)
         self.incidents = Incidents()
         self.unprobed: set[str] = set()
         """Listed addresses about which nothing is known yet."""
-        self._policy, self._wall = policy, wall
+        self._rules, self._wall = rules, wall
         self._entries: dict[str, Entry] = {}
         self._schedule = Schedule()
         self._groups = Groups(lambda url: self._find(Endpoint.parse(url).worker_id))
@@ -213,10 +213,10 @@ class Table:
 
     def _entry(self, worker_id: str, url: str, now: float) -> Entry:
         if (entry := self._entries.get(worker_id)) is None:
-            if len(self._entries) >= self._policy.max_workers:
-                message = f"the registry holds its limit of {self._policy.max_workers} workers"
+            if len(self._entries) >= self._rules.max_workers:
+                message = f"the registry holds its limit of {self._rules.max_workers} workers"
                 raise ApiError(503, "registry_full", message)
-            entry = self._entries[worker_id] = Entry(worker_id, url, self._policy, now)
+            entry = self._entries[worker_id] = Entry(worker_id, url, self._rules, now)
         return entry
 
     def _find(self, worker_id: str) -> Entry | None:
@@ -233,13 +233,16 @@ class Table:
         self._schedule.forget(entry.id)
         self._forget_at.pop(entry.id, None)
         self.unprobed.discard(entry.id)
-        self._listed_as = {own: key for own, key in self._listed_as.items() if key != entry.id}
+        self._forget_alias(entry)
         self._regroup = True
         for follower in entry.followers.values():
             follower.leader = None  # now, since its probe may report before the next regroup
         self.workers.show(entry.id, None)
         for alias in self._aliases(entry):
             self._publish(alias, now)
+
+    def _forget_alias(self, entry: Entry) -> None:
+        self._listed_as = {own: key for own, key in self._listed_as.items() if key != entry.id}
 
     def _probe(self, entry: Entry, now: float) -> Probe:
         if lease := entry.lease:
@@ -258,7 +261,7 @@ class Table:
                 entry.id,
                 entry.spec,
                 now,
-                timeout=self._policy.check_timeout,
+                timeout=self._rules.check_timeout,
                 known=checkup.described if checkup.up else None,
                 refresh=checkup.wants_refresh(now),
             )
@@ -274,7 +277,7 @@ class Table:
             return last.started + POLL_S * min(3.0, max(1.0, len(self._entries) / RELAXED_FROM))
         if lease.ended and not entry.listings:
             return math.inf
-        return last.started + self._policy.retry_interval
+        return last.started + self._rules.retry_interval
 
     def _renew(self, entry: Entry, beat: Heartbeat, now: float, *, pushed: bool) -> Lease:
         old = entry.lease
@@ -286,7 +289,7 @@ class Table:
                 )
                 self.incidents.record(vanished, native=True, inferred=True)
             entry.lease = Lease(worker_of(beat, entry.id), now)
-            entry.checkup, entry.incident = Checkup(self._policy, now), None
+            entry.checkup, entry.incident = Checkup(self._rules, now), None
             entry.deleted, entry.draining = False, entry.draining and old is None
             self.unprobed.discard(entry.id)
             self._schedule.plan(entry.id, now + LEASE_S)
@@ -301,7 +304,8 @@ class Table:
         if lease and other_start and lease.heard > probe.started:
             return  # the answer is older than the start that we know
         if beat.node_rank == 0 and (entry.listings or beat.worker.id == entry.id):
-            if beat.worker.id != entry.id:
+            if beat.worker.id != entry.id and self._listed_as.get(beat.worker.id) != entry.id:
+                self._forget_alias(entry)
                 self._listed_as[beat.worker.id] = entry.id
             self._renew(entry, beat, now, pushed=False)
         elif lease and (lease.alive or not entry.listings):
@@ -371,7 +375,7 @@ class Table:
     def _publish(self, entry: Entry, now: float) -> None:
         worker = entry.worker(now)
         if worker.state == "dead" and not entry.listings:
-            stay = self._policy.forget_dead
+            stay = self._rules.forget_dead
             stay = stay if worker.incident else min(stay, FORGET_STOPPED_S)
             self._forget_at.setdefault(entry.id, now + stay)
         else:

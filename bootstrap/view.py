@@ -107,7 +107,9 @@ class View:
 
     def _check(self, worker: Worker, now: float, *, doubted: bool) -> None:
         self._checked.add(worker.id)
-        self._own.adopt(Listing(self.spec_of(worker)), worker, now, doubted=doubted)
+        spec = self.spec_of(worker)
+        listing = Listing(spec, "starting", worker.reason) if worker.held else Listing(spec)
+        self._own.adopt(listing, worker, now, doubted=doubted)
         self.refresh(worker.id)
 
     def spec_of(self, worker: Worker) -> WorkerSpec:
@@ -117,7 +119,7 @@ class View:
         return WorkerSpec(
             url=worker.url,
             worker_type=None if tells_its_role else worker.role,
-            bootstrap_port=worker.bootstrap_port,
+            bootstrap_port=worker.listed_bootstrap_port,
             dialect=worker.dialect if worker.dialect != "native" else None,
             model_id=worker.model,
             api_key=worker.api_key,

@@ -32,6 +32,11 @@ def join_host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def is_address(host: str) -> bool:
+    """Whether what `parse_host` gave is an IP address rather than a name."""
+    return ":" in host or host.rpartition(".")[2].isdecimal()
+
+
 def is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)

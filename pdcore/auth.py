@@ -25,6 +25,11 @@ def presents(request: web.BaseRequest, secret: SecretStr) -> bool:
     )
 
 
+def key_refusal() -> ApiError:
+    message = "this route needs the router's API key: send 'Authorization: Bearer KEY'"
+    return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+
+
 def require_token(request: web.BaseRequest, token: SecretStr | None) -> None:
     """Demand the cluster token, if there is one."""
     if token and not presents(request, token):

@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive their parent."""
+"""This process and its children, which cannot outlive it."""
 
 import contextlib
 import ctypes

@@ -1,6 +1,7 @@
 """The door: bounds on what runs at once, on its rate, on what waits and on the bodies held."""
 
 import asyncio
+import sys
 from time import monotonic
 
 from pdcore.errors import ApiError
@@ -70,6 +71,11 @@ class Admission:
                     return
                 turn.set_result(None)
             del self._queue[turn]
+
+    def empty_queue(self) -> None:
+        """At shutdown: let everyone in for good, to be told so."""
+        self._most_running, self._per_second = sys.maxsize, None
+        self.leave(0)
 
     def _take(self, weight: int) -> bool:
         if self.running and self.running + weight > self._most_running:

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 import msgspec
+from pydantic import SecretStr
 
 from bootstrap.records import Worker
 from pdcore.addresses import Endpoint
@@ -104,6 +105,10 @@ class Attempt:
     @property
     def prefill_host(self) -> str:
         return self._origins["prefill"].endpoint.host
+
+    @property
+    def decode_key(self) -> SecretStr | None:
+        return self._origins["decode"].key
 
     def send_prefill(self, parts: Parts, headers: Mapping[str, str] | None = None) -> None:
         """`headers` are named in lower case, and may replace `x-request-id`."""
@@ -208,9 +213,11 @@ class Attempt:
     def check(self, now: float) -> None:
         """Enforce the deadlines. One sweep calls this for all, so that none needs a timer."""
         limits, relay = self._means.deadlines, self._relay
+        if self._death and self._decode_is_back():
+            self._death = None
         if self._doubt and now > self._doubt[1]:
             self._end(self._doubt[0])
-        elif self._death and relay and now - relay.heard_at > LAST_WORD_S:
+        elif self._death and relay and not self._paused and now - relay.heard_at > LAST_WORD_S:
             self._end(self._death)
         elif now > self.call.deadline:
             self._time_out(Kind.FINAL, "request_timeout", f"no end within {limits.total_s:g} s")
@@ -335,6 +342,10 @@ class Attempt:
     def _needs_prefill(self) -> bool:
         return self._waits_for_prefill or not self.has_token
 
+    def _decode_is_back(self) -> bool:
+        latest = self.booking.decode.worker
+        return latest.routable and latest.boot_id == self.decode.boot_id
+
     def _is_open(self, role: LegRole) -> bool:
         return role in self._legs and self._legs[role].is_open
 
@@ -350,7 +361,8 @@ class Attempt:
 
     def _refusal(self, role: LegRole, status: int, body: bytes) -> Failure:
         origin, worker = self._origins[role], self._worker(role)
-        if status in (401, 403) and (origin.key or worker.dialect == "native"):
+        is_ours = origin.key or worker.dialect == "native"
+        if status in (401, 403) and is_ours and b'"cross_site"' not in body:
             message = f"{role} {worker.url} refused the router's key or cluster token"
             return failure(Kind.FAILED, role, 502, "worker_refused_key", message)
         if status in (404, 405) and self.body.route is Route.GENERATE and b'"error"' not in body:

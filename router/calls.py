@@ -31,6 +31,11 @@ def forwarded(headers: Iterable[tuple[bytes, bytes]]) -> bytes:
     return lines
 
 
+def without_site(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    """Less those by which a worker knows a web page's request, and refuses it."""
+    return [pair for pair in headers if pair[0].lower() not in (b"origin", b"sec-fetch-site")]
+
+
 @functools.lru_cache(maxsize=256)
 def _goes_on(name: bytes) -> bool:
     return name.lower() not in _KEPT_BACK and not name.lower().startswith(_OVERRIDES)
@@ -47,6 +52,8 @@ class Call:
     """The client's own header line, for a third-party engine whose key the router lacks."""
     trace_id: str = ""
     model: str = ""
+    misnamed: bool = False
+    """The body names another model than that, and was let through."""
     routing_key: str = ""
     unsplit: int = 1
     """How many choices a worker is asked for at once."""

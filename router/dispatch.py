@@ -42,6 +42,7 @@ class Dispatcher:
         self._suspect, self._resume_from_text = suspect, resume_from_text
         self._live: dict[Attempt, None] = {}
         self._lingering: deque[tuple[float, Leg]] = deque()
+        self._cut_by: ApiError | None = None
 
     async def serve(self, call: Call, body: Body, prompt: Prompt, sink: Sink) -> Answer:
         """Raises ApiError. A stream's events, all but its last, go to `sink` meanwhile."""
@@ -57,8 +58,13 @@ class Dispatcher:
             progress = Progress(usable, cumulative=body.route is Route.GENERATE)
         recovery = None
         while True:
+            if self._cut_by:
+                self._placer.release(booking)
+                raise self._cut_by
             dialect = DIALECTS.get(booking.decode.worker.dialect, PLAIN)
             attempt = Attempt(self._means, call, body, booking, dialect)
+            if call.misnamed and attempt.decode.dialect == "native":  # others may know the name
+                attempt.body = body.edited({}, ["model"])
             attempt.fresh = recovery is not None and recovery.distrusts_idle
             resumes = bool(progress and progress.events)
             try:
@@ -72,7 +78,7 @@ class Dispatcher:
                 recovery = recovery or Recovery(self._rules, self._budget, self._placer)
                 recovery.failed(booking, failed, monotonic(), self._can_repeat(body, progress))
             if progress and progress.events:
-                facts = replace(facts, dialects=frozenset({booking.decode.worker.dialect}))
+                facts = replace(facts, begun_by=attempt.decode)
             booking = await self._place_again(call, facts, recovery)
             call.tally.counts["retries",] += 1
 
@@ -158,6 +164,8 @@ class Dispatcher:
                 attempt.worker_died(worker)
 
     def cut_short(self, error: ApiError) -> None:
+        """End every attempt with this error, and start no more."""
+        self._cut_by = error
         for attempt in self._live:
             attempt.cut_short(error)
 

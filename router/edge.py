@@ -7,7 +7,8 @@ from time import monotonic
 
 from aiohttp import web
 
-from pdcore.auth import presents
+from bootstrap.directory import Directory
+from pdcore.auth import key_refusal, presents
 from pdcore.bodies import read_body
 from pdcore.errors import ApiError, bad_request
 from pdcore.serving import request_id, trace_id
@@ -15,7 +16,7 @@ from pdcore.tasks import Tasks
 from router.admission import Admission
 from router.batches import Batch, Joiner, SampleSink
 from router.bodies import Body, Route
-from router.calls import Call, forwarded
+from router.calls import Call, forwarded, without_site
 from router.dispatch import Dispatcher
 from router.events import MalformedReply
 from router.metrics import Metrics
@@ -34,8 +35,7 @@ _MOST_LISTED = 8
 
 def require_key(request: web.BaseRequest, settings: RouterSettings) -> None:
     if settings.api_key and not presents(request, settings.api_key):
-        message = "this route needs the API key: send 'Authorization: Bearer KEY'"
-        raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+        raise key_refusal()
 
 
 def cors_headers(request: web.BaseRequest, settings: RouterSettings) -> dict[str, str]:
@@ -53,6 +53,7 @@ class Edge:
     def __init__(
         self,
         settings: RouterSettings,
+        directory: Directory,
         fleet: Fleet,
         admission: Admission,
         dispatcher: Dispatcher,
@@ -61,6 +62,7 @@ class Edge:
     ) -> None:
         self._settings, self._fleet, self._admission = settings, fleet, admission
         self._dispatcher, self._metrics, self._tasks = dispatcher, metrics, tasks
+        self._directory = directory
         self.open_requests = 0
         self.draining = False
 
@@ -113,6 +115,8 @@ class Edge:
                 break
         deadline, tally = now + settings.request_timeout_secs, self._metrics.tally("")
         call = Call(request_id(named), now, deadline, tally, forwarded(request.raw_headers))
+        if "Origin" in headers and (settings.api_key or cors_headers(request, settings)):
+            call.headers = forwarded(without_site(request.raw_headers))
         call.routing_key = headers.get("x-smg-routing-key", "")
         if "traceparent" in headers:
             call.trace_id = trace_id(headers)
@@ -139,13 +143,14 @@ class Edge:
             raw = await read_body(request, self._settings.max_payload_size, hold)
             await self._admit_and_serve(Body.parse(route, raw), call, reply)
             if reply.is_behind:
-                await reply.drain()
+                await reply.drain(call.deadline)
         finally:
             admission.let_go(held)
 
     async def _admit_and_serve(self, body: Body, call: Call, reply: Reply) -> None:
         batch = Batch.of(body)
-        call.model = self._model(body.get("model", str, ""))
+        call.model = self._model(asked := body.get("model", str, ""))
+        call.misnamed = asked not in ("", call.model)
         call.tally = self._metrics.tally(call.model)
         weight, waited = batch.size if batch else 1, 0.0
         if not self._admission.enter(weight):
@@ -206,6 +211,9 @@ class Edge:
         if asked in _NO_MODEL:
             raise bad_request(f"model: name one of {served}", "model")
         message = f"model: {asked[:200]!r} is not served here; there is {served}"
+        if not self._directory.settled:  # clients do not retry a 404
+            message += ", but this router has just started and may not know every worker"
+            raise ApiError(503, "not_settled", message, param="model", owner="router")
         raise ApiError(404, "model_not_found", message, param="model")
 
     def _record(self, route: Route, call: Call, failed: ApiError | None) -> None:

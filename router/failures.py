@@ -104,6 +104,7 @@ _KINDS = {
     "not_ready": Kind.BUSY,
     "overloaded": Kind.BUSY,
     "peer_left": Kind.BUSY,
+    "resume_too_long": Kind.BUSY,
     "aborted": Kind.FINAL,
 }
 
@@ -116,6 +117,9 @@ def read_failure(role: LegRole, url: str, status: int, body: bytes) -> Failure:
         status = next((s for s in stated if isinstance(s, int) and 400 <= s < 600), 502)
     message = str(fields.get("message") or f"HTTP {status}")[:_MOST_CHARACTERS]
     code, param = (v if isinstance(v := fields.get(k), str) else "" for k in ("code", "param"))
+    if code == "prompt_mismatch":  # both legs had one body, so the workers read it differently
+        why = "their chat templates or tokenizer settings differ"
+        return failure(Kind.FAILED, "link", 502, code, f"{role} {url}: {message}: {why}")
     if 400 <= status < 500 and status not in (408, 421, 429) and (is_api or status != 404):
         error = ApiError(status, code or "invalid_request", message, param=param or None)
         return Failure(Kind.FINAL, "client", error)

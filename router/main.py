@@ -72,9 +72,11 @@ class Router:
             self.directory.suspect,
             resume_from_text=not settings.disable_text_resume,
         )
-        admission = _admission(settings)
+        self._admission = admission = _admission(settings)
         metrics = Metrics(self._placer, admission, settings.prometheus_duration_buckets)
-        self.edge = Edge(settings, self._placer.fleet, admission, self.dispatcher, metrics, tasks)
+        self.edge = Edge(
+            settings, self.directory, self._placer.fleet, admission, self.dispatcher, metrics, tasks
+        )
         self._collectors = CollectorRegistry()
         self._collectors.register(metrics)
         ProcessCollector(registry=self._collectors)
@@ -121,6 +123,7 @@ class Router:
             if monotonic() > deadline:
                 message = f"this router shut down, after a grace period of {grace:g} s"
                 self.dispatcher.cut_short(ApiError(503, "draining", message))
+                self._admission.empty_queue()
             await asyncio.sleep(0.05)
 
 

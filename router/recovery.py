@@ -63,8 +63,13 @@ class _Break:
 
 
 def _request_may_cause(worker: Worker, incident: Incident | None) -> bool:
-    in_a_rank = incident is not None and incident.cause.rank is not None
-    return in_a_rank or worker.dialect != "native"
+    """Not where a native worker's process was frozen, cut off, or gone without a word."""
+    if worker.dialect != "native":
+        return True
+    if incident is None:
+        return False
+    cause = incident.cause
+    return cause.kind == "exception" or (cause.kind in ("exit", "stuck") and cause.rank is not None)
 
 
 class Recovery:

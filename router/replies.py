@@ -1,8 +1,10 @@
 """The reply to one client, written straight to its socket, with exactly one ending."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping
 from http.client import responses
+from time import monotonic
 from typing import cast
 
 import msgspec
@@ -104,18 +106,19 @@ class Reply:
         transport = self._transport
         return not transport.is_closing() and transport.get_write_buffer_size() > HIGH_WATER
 
-    async def drain(self) -> None:
+    async def drain(self, deadline: float = math.inf) -> None:
         """Wait for the client to catch up. One that takes nothing for too long is cut off."""
         while self.is_behind:
             unsent = self._transport.get_write_buffer_size()
             try:
-                async with asyncio.timeout(self._timeout):
+                async with asyncio.timeout(min(self._timeout, deadline - monotonic())):
                     await self._request.writer.drain()
                 return
             except ConnectionError:
                 return
             except TimeoutError:
-                if self.is_behind and self._transport.get_write_buffer_size() >= unsent:
+                idle = self._transport.get_write_buffer_size() >= unsent
+                if self.is_behind and (idle or monotonic() >= deadline):
                     self.too_slow = True
                     self._transport.abort()
 

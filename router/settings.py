@@ -91,7 +91,9 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
     cb_window_duration_secs: Seconds = Field(
         default=120, description="How long it remembers a failure."
     )
-    disable_circuit_breaker: bool = Field(default=False, description="Never open a breaker.")
+    disable_circuit_breaker: bool = Field(
+        default=False, description="Open no breaker for failed requests."
+    )
 
     max_concurrent_requests: int = Field(
         default=MOST_RUNNING,
@@ -112,7 +114,7 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
         description="Bearer key that clients must send. Also the default of --worker-api-key.",
     )
     cors_allowed_origins: Annotated[list[str], Flag(metavar="ORIGIN", words=True)] = Field(
-        default=[], description="Sites whose pages may read replies, or *."
+        default=[], description="Sites whose pages may call it, or *."
     )
     tls_cert_path: Path | None = Field(default=None, description="Serve https with this chain.")
     tls_key_path: Path | None = Field(default=None, description="Its private key.")

@@ -6,6 +6,7 @@ With aiohttp's client here, the router took over twice the CPU for each request 
 import asyncio
 import logging
 import math
+import socket
 import ssl
 from collections.abc import Callable
 from time import monotonic
@@ -14,8 +15,9 @@ from typing import Literal, cast
 import httptools
 from pydantic import SecretStr
 
-from pdcore.addresses import Endpoint
+from pdcore.addresses import Endpoint, is_address
 from pdcore.errors import OWN_LIMITS, describe
+from pdcore.names import Resolver
 from pdcore.tasks import Tasks
 from router.bodies import Parts
 
@@ -226,7 +228,7 @@ class Upstreams:
         self.origins: dict[str, Origin] = {}
         """By worker id."""
         self._tasks, self._tls, self._connect_s = tasks, tls, connect_s
-        self._notices = 0
+        self._notices, self._resolver = 0, Resolver()
 
     def update(self, worker_id: str, url: str, key: SecretStr | None) -> None:
         known = self.origins.get(worker_id)
@@ -252,15 +254,9 @@ class Upstreams:
             leg.connection = self._tasks.start(self._connect(origin, leg, request), "connect")
 
     async def _connect(self, origin: Origin, leg: Leg, request: Parts) -> None:
-        host, port, scheme = origin.endpoint.host, origin.endpoint.port, origin.endpoint.scheme
         try:
             async with asyncio.timeout(self._connect_s):
-                _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(origin),
-                    host,
-                    port,
-                    ssl=self._tls() if scheme == "https" else None,
-                )
+                connection = await self._open(origin)
         except OSError as error:
             leg.connection = None
             if error.errno in OWN_LIMITS:
@@ -269,6 +265,27 @@ class Upstreams:
                 leg.end("unreachable", f"cannot connect: {describe(error)}")
         else:
             connection.send(leg, request)
+
+    async def _open(self, origin: Origin) -> Connection:
+        host, port = origin.endpoint.host, origin.endpoint.port
+        if is_address(host):
+            return await self._dial(origin, host)
+        *others, last = await self._resolver.resolve(host, port, socket.AF_UNSPEC)
+        for found in others:
+            try:
+                return await self._dial(origin, found["host"])
+            except OSError as error:
+                if isinstance(error, ssl.SSLError):  # it was reached, and this is the cause
+                    raise
+        return await self._dial(origin, last["host"])
+
+    async def _dial(self, origin: Origin, address: str) -> Connection:
+        endpoint = origin.endpoint
+        tls, name = (self._tls(), endpoint.host) if endpoint.scheme == "https" else (None, None)
+        _, connection = await asyncio.get_running_loop().create_connection(
+            lambda: Connection(origin), address, endpoint.port, ssl=tls, server_hostname=name
+        )
+        return connection
 
     async def fetch(
         self, origin: Origin, path: str, body: bytes | None = None, *, timeout: float

@@ -76,7 +76,7 @@ def _send_generation(attempt: Attempt, body: Body, reply: Json, params: Json) ->
         put |= {name: reply[name] for name in given[:1]}
     elif "prompt_token_ids" in given:
         put["prompt"] = reply["prompt_token_ids"]
-    key = attempt.decode.api_key
+    key = attempt.decode_key
     headers = {"x-trtllm-disagg-auth": _signature(key.get_secret_value(), params)} if key else {}
     attempt.send_decode(body.parts(put, _PROMPT_IDS), headers)
 

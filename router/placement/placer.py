@@ -4,7 +4,7 @@ import logging
 from collections.abc import Container
 from functools import partial
 
-from bootstrap.records import PREFILLS_FOR_ITSELF, Dialect
+from bootstrap.records import PREFILLS_FOR_ITSELF, Worker
 from router.failures import Failure
 from router.placement.fleet import Fleet
 from router.placement.policies import STICKY, Choice, Policy, decode_pressure, rendezvous
@@ -173,8 +173,8 @@ def _usable(seats: list[Seat], facts: Facts, now: float) -> list[Seat]:
             usable.append(seat)
     if facts.avoid:
         usable = _other_than(facts.avoid, usable)
-    if facts.dialects is not None:
-        usable = _speaking(facts.dialects, usable)
+    if facts.begun_by:
+        usable = _like(facts.begun_by, usable)
     return usable
 
 
@@ -182,12 +182,13 @@ def _other_than(ids: Container[object], seats: list[Seat]) -> list[Seat]:
     return [seat for seat in seats if seat.worker.id not in ids]
 
 
-def _speaking(dialects: Container[Dialect | None], seats: list[Seat]) -> list[Seat]:
-    return [seat for seat in seats if seat.worker.dialect in dialects]
+def _like(worker: Worker, seats: list[Seat]) -> list[Seat]:
+    kind = worker.dialect, worker.fingerprint
+    return [seat for seat in seats if (seat.worker.dialect, seat.worker.fingerprint) == kind]
 
 
 def _self_sufficient(decodes: list[Seat]) -> list[Seat]:
-    return _speaking(PREFILLS_FOR_ITSELF, decodes)
+    return [seat for seat in decodes if seat.worker.dialect in PREFILLS_FOR_ITSELF]
 
 
 def _without_its_like(

@@ -19,8 +19,8 @@ class Facts:
     model: str
     prompt: Prompt
     routing_key: str = ""
-    dialects: frozenset[Dialect | None] | None = None
-    """Those that can serve it, if not all can."""
+    begun_by: Worker | None = None
+    """The decode whose stream it continues, which only one of its dialect and weights can."""
     avoid: frozenset[str | Link] = frozenset()
     """Worker ids and links."""
     request_id: str = ""

@@ -35,6 +35,23 @@ async def test_changes_by_hand_go_to_every_registry_also_one_that_is_down(start)
     assert (reply.status_code, reply.json()["error"]["code"]) == (404, "worker_not_found")
 
 
+@pytest.mark.parametrize(("method", "action"), [("POST", "/drain"), ("DELETE", "")])
+async def test_a_change_that_a_registry_missed_spares_the_workers_next_start(start, method, action):
+    first, second = await start(RegistryServer()), RegistryServer()
+    router = await start(RouterSide("--registry", first.url, second.url))
+    node, engine = await start(Scripted({})), await start(Scripted(sglang()))
+    async with Heartbeats([first.url], None, lambda: beat(node.url), lambda: None):
+        await router.shows(node.url, "ready")
+        await router.call(method, f"/workers/{id_of(node.url)}{action}")
+    async with Heartbeats([first.url], None, lambda: beat(node.url, "2"), lambda: None):
+        await until(lambda: (shown := router.find(node.url)) and shown.boot_id == "2")
+        await router.call("POST", "/workers", json={"url": engine.url})  # it is replayed last
+        await start(second)
+        second.registry.table.heartbeat(beat(node.url, "2"), second.registry.clock())
+        await second.shows(engine.url, "ready")
+    assert (kept := second.find(node.url)) and kept.state != "draining"
+
+
 async def test_the_router_moves_to_the_next_registry_and_then_probes_by_itself(start):
     engine = await start(Scripted(sglang()))
     first, second = [await start(RegistryServer("--decode", engine.url)) for _ in range(2)]

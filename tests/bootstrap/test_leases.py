@@ -293,3 +293,11 @@ def test_a_heartbeat_that_was_on_its_way_does_not_revive_a_killed_worker():
     assert world[P].state == "dead"
     world.hear()
     assert world[P].state == "ready"
+
+
+def test_a_listed_name_stands_only_for_the_worker_that_last_answered_there(world):
+    pods = [f"http://pod-{number}:1" for number in range(3)]
+    for boot, pod in enumerate(pods):
+        world.list(ALIAS, native(pod, boot=str(boot)))
+        world.run(1)
+    assert [world.table.resolve(id_of(pod)) == id_of(ALIAS) for pod in pods] == [False, False, True]

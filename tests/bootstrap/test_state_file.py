@@ -6,7 +6,7 @@ import pytest
 from pydantic import SecretStr
 
 from bootstrap.state_file import StateFile
-from pdcore.errors import FatalError
+from pdcore.errors import ApiError, FatalError
 from tests.bootstrap.servers import RegistryServer, Scripted, sglang
 from tests.bootstrap.virtual import id_of
 from tests.support.waiting import until
@@ -49,6 +49,19 @@ async def test_a_change_that_cannot_be_saved_is_not_made(start, tmp_path):
     shutil.rmtree(tmp_path / "disk")
     reply = await registry.call("POST", "/workers", json={"url": engine.url})
     assert (reply.status_code, registry.workers) == (507, {})
+
+
+async def test_a_change_that_was_saved_and_then_refused_leaves_the_file(
+    start, tmp_path, monkeypatch
+):
+    def full(*_):
+        raise ApiError(503, "registry_full", "no room")
+
+    engine, path = await start(Scripted(sglang())), tmp_path / "state.json"
+    registry = await start(RegistryServer("--state-file", path))
+    monkeypatch.setattr(registry.registry.table, "enlist", full)
+    assert (await registry.call("POST", "/workers", json={"url": engine.url})).status_code == 503
+    await until(lambda: not StateFile(path).load().workers)
 
 
 @pytest.mark.parametrize(

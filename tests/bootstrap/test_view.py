@@ -5,6 +5,7 @@ from pydantic import SecretStr
 
 from bootstrap.feed import MAX_REMOVALS, Feed
 from bootstrap.records import Changes
+from bootstrap.specs import Listing, WorkerSpec
 from bootstrap.view import View
 from tests.bootstrap.virtual import REFUSED, SILENT, D, P, World, engine, id_of, native
 
@@ -141,3 +142,31 @@ def test_a_cursor_older_than_the_remembered_removals_gets_everything(cluster):
         cluster.registry.table.remove(id_of(url), cluster.registry.now)
     changes = cluster.poll()
     assert (changes.whole, len(changes.workers), len(changes.removed)) == (True, 3, MAX_REMOVALS)
+
+
+@pytest.mark.parametrize(("listed", "shown"), [(None, 9001), (7000, 7000)])
+def test_with_no_registry_a_new_start_has_its_own_bootstrap_port_unless_one_was_listed(
+    listed, shown
+):
+    cluster = Cluster()
+    cluster.registry.list(P, native(bootstrap_port=8998), bootstrap_port=listed)
+    cluster.run(1)
+    cluster.view.lose_registry(cluster.router.now)
+    cluster.router.answers[P] = native(boot="2", bootstrap_port=9001)
+    cluster.router.run(3)
+    worker = cluster.view.workers[id_of(P)]
+    assert (worker.boot_id, worker.bootstrap_port) == ("2", shown)
+
+
+@pytest.mark.parametrize("answer", [engine(), native()])
+def test_a_worker_that_kubernetes_holds_back_stays_so_with_no_registry(answer):
+    cluster, spec = Cluster(), WorkerSpec(url=P)
+    cluster.registry.answers = cluster.router.answers = {P: answer}
+    cluster.registry.table.enlist(Listing(spec, "starting", "node 1 has no pod"), "kubernetes", 0)
+    cluster.run(5)
+    cluster.view.lose_registry(cluster.router.now)
+    cluster.router.run(30)
+    assert cluster.state(P) == "starting"
+    cluster.registry.table.enlist(Listing(spec), "kubernetes", cluster.registry.now)
+    cluster.run(1)
+    assert cluster.state(P) == "ready"

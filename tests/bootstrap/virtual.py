@@ -4,8 +4,8 @@ import itertools
 
 from bootstrap.findings import Finding
 from bootstrap.leases import all_ranks
-from bootstrap.policy import Policy
 from bootstrap.records import Heartbeat, Identity, Worker
+from bootstrap.rules import ProbeRules
 from bootstrap.specs import Listing, WorkerSpec
 from bootstrap.table import Table
 from pdcore.addresses import Endpoint
@@ -32,6 +32,7 @@ def beat(url=P, boot="1", node=0, state="ready", tp=1, nnodes=1, role="prefill",
         model_path="m",
         tp_size=tp,
         nnodes=nnodes,
+        bootstrap_port=fields.pop("bootstrap_port", None),
     )
     ranks = [
         rank.model_copy(update={"state": "ready"})
@@ -78,7 +79,7 @@ class World:
 
     def __init__(self, on_change=None, **policy):
         self.now, self.answers, self.probes, self.history = 0.0, {}, [], []
-        self.table = Table(Policy(**policy), on_change or self._changed, wall=lambda: self.now)
+        self.table = Table(ProbeRules(**policy), on_change or self._changed, wall=lambda: self.now)
         self._waiting = []
 
     def _changed(self, worker_id, worker):

@@ -58,6 +58,49 @@ async def test_a_stream_that_flows_outlives_a_failing_health_check(stage):
     assert (await call).text.endswith("ab") and not call.error
 
 
+async def test_a_stream_may_pause_again_once_its_decode_has_proved_alive(stage):
+    probes = ("--health-check-interval-secs", 0.1, "--health-failure-threshold", 1)
+    _, decode = await stage.start(*probes, "--inter-token-timeout-secs", 3, "--disable-retries")
+    decode.script, routes = hold, decode.routes
+    call, leg = stage.ask(stream=True), await stage.next_leg("decode")
+    leg.say("a")
+    await call.has("a")
+    for decode.routes, state in (({}, "dead"), (routes, "ready")):
+
+        async def is_shown(state=state):
+            leg.say("a")
+            return (await stage.router.get(f"/workers/{decode.url}")).json()["state"] == state
+
+        await until(is_shown)
+    assert (await call).error["code"] == "token_timeout"  # and not the death, a second later
+
+
+async def test_workers_that_read_one_body_differently_are_not_the_clients_fault(stage):
+    await stage.start(layout="PDD")
+    stage.script("decode", hold)
+    call, first = stage.ask(), await stage.next_leg("decode")
+    first.refuse(400, "different prompts", code="prompt_mismatch")
+    answer(await stage.next_leg("decode"))
+    assert (await call).text == "ok"
+    assert await stage.metric("attempt_failures_total", owner="link") == 1
+
+
+async def test_an_unknown_model_is_no_404_until_the_router_knows_its_workers(stage):
+    silent = await stage.add("null", model="other")
+    silent.frozen = True
+    stage.puppets.remove(silent)
+    await stage.start("--worker-urls", silent.url, "--health-check-timeout-secs", 2)
+    stage.puppets.append(silent)
+    seen = []
+
+    async def is_final():
+        seen.append((await stage.ask(model="other")).status)
+        return seen[-1] == 404
+
+    await until(is_final)
+    assert set(seen[:-1]) == {503}
+
+
 async def test_an_engine_without_generate_gives_a_404_and_opens_no_breaker(stage):
     (worker,) = await stage.start("--cb-failure-threshold", 1, layout="B")
     worker.script = lambda leg: leg.reply({"detail": "Not Found"}, 404)
@@ -353,6 +396,36 @@ async def test_what_outlasts_the_grace_period_gets_an_error_event(stage):
     stage.router.signal(signal.SIGTERM)
     assert (await call).error["code"] == "draining" and call.raw.endswith(DONE)
     assert await stage.router.exited() == 0
+
+
+@pytest.mark.parametrize("limit", ["--max-concurrent-requests", "--rate-limit-tokens-per-second"])
+async def test_what_is_still_queued_after_the_grace_period_gets_an_error_too(stage, limit):
+    _, decode = await stage.start("--shutdown-grace-period-secs", 0.1, limit, 1)
+    decode.script = hold
+    calls = [stage.ask() for _ in range(60)]
+
+    async def all_have_come():
+        return (
+            await stage.metric("requests_queued") + await stage.metric("requests_in_flight") == 60
+        )
+
+    await until(all_have_come)
+    stage.router.signal(signal.SIGTERM)
+    assert [(await call).error["code"] for call in calls] == ["draining"] * 60
+    assert await stage.router.exited() == 0
+
+
+async def test_the_end_of_a_reply_waits_for_its_reader_no_longer_than_the_request_may(stage):
+    _, decode = await stage.start("--request-timeout-secs", 3, "--write-timeout-secs", 3600)
+    decode.script = lambda leg: leg.finish("x" * 2**25)
+    call = stage.ask()
+    call.reading.clear()
+    await until(lambda: call.status == 200)
+
+    async def has_ended():
+        return await stage.metric("requests_total")
+
+    await until(has_ended)
 
 
 async def test_overload_fills_a_bounded_queue_and_then_gets_429(stage):

@@ -29,8 +29,9 @@ async def http():
 
 
 def ask(http, url, path=COMPLETIONS, **fields):
-    body = {"model": MODEL_NAME, "max_tokens": LENGTH, "ignore_eos": True, "stream": True}
-    body |= {"stream_options": {"include_usage": True}}
+    body = {"model": MODEL_NAME, "stream": True, "stream_options": {"include_usage": True}}
+    if path != GENERATE:
+        body |= {"max_tokens": LENGTH, "ignore_eos": True}
     return Call(http, url + path, json.dumps(body | fields), {"Content-Type": "application/json"})
 
 
@@ -88,6 +89,38 @@ async def test_a_decode_killed_in_mid_stream_changes_nothing_for_the_client(clus
         identities = {(o.get("meta_info", o)["id"], o.get("created")) for o in call.objects}
         assert len(identities) == 1
     assert await router.metric("pdgate_router_resumes_total", mode="ids") == len(calls)
+
+
+async def test_a_resume_that_outgrew_the_prefills_pool_goes_to_a_decode_alone(cluster, http):
+    router, prompt = cluster.add_router(), list(range(10, 40))
+    cluster.add_worker("prefill", "--max-total-tokens", 32, "--page-size", 16)
+    doomed = cluster.add_worker("decode", prepare=partial(stall_after, CUT))
+    await cluster.ready()
+    call = ask(http, router.url, prompt=prompt, temperature=0)
+    await until(lambda: len(call.objects) == CUT, "the stream to stall")
+    spare = cluster.add_worker("decode")
+    await cluster.ready(spare)
+    assert (await cluster.listed(spare, "ready"))["fingerprint"]
+    doomed.kill()
+    tokens = [token for choice in (await call).choices for token in choice["token_ids"]]
+    assert tokens == reference(cluster.model).greedy_batch([prompt], LENGTH, ignore_eos=True)[0]
+    assert await router.metric("pdgate_router_fallbacks_total") == 1
+
+
+async def test_an_allowed_sites_page_and_any_model_name_get_past_a_workers_own_checks(cluster):
+    cluster.add_router("--cors-allowed-origins", "http://chat.example", "--any-model-name")
+    for role in ("prefill", "decode"):
+        cluster.add_worker(role)
+    await cluster.ready()
+    url, fetch = cluster.router.url, {"Sec-Fetch-Site": "cross-site"}
+    allowed = await complete(url, "Hi", headers=fetch | {"Origin": "http://chat.example"})
+    assert (allowed.error, len(allowed.tokens)) == (None, 8)
+    assert allowed.headers["Access-Control-Allow-Origin"] == "http://chat.example"
+    other = await complete(url, "Hi", headers=fetch | {"Origin": "http://other.example"})
+    assert other.status == 403 and "--cors-allowed-origins" in other.error["message"]
+    assert await cluster.router.metric("pdgate_router_attempt_failures_total") == 0
+    for name in ("gpt-4", "default"):
+        assert (await complete(url, "Hi", model=name)).tokens == allowed.tokens
 
 
 async def test_with_every_prefill_killed_a_decode_prefills_for_itself(cluster):

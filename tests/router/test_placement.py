@@ -174,7 +174,7 @@ def test_a_breaker_opens_is_tried_again_and_closes():
     assert not breaker.is_open(214)
 
 
-def fail_all(placer, kind, owner, budget=None, rules=None):
+def fail_all(placer, kind, owner, budget=None, rules=None, incident=None):
     """Fail every attempt of one request alike. Gives the pairs tried, and the client's error."""
     recovery = Recovery(rules or RetryRules(), budget or RetryBudget(), placer)
     tried = []
@@ -183,10 +183,38 @@ def fail_all(placer, kind, owner, budget=None, rules=None):
             tried.append(names(booking))
             placer.release(booking)
             blamed = owner if booking.prefill else "decode"
-            recovery.failed(booking, failure(kind, blamed, 502, "x", f"try {len(tried)}"), 0, True)
+            failed = failure(kind, blamed, 502, "x", f"try {len(tried)}")
+            failed.error.incident = incident
+            recovery.failed(booking, failed, 0, True)
     except ApiError as error:
         return tried, error
     return tried, recovery.cause
+
+
+@pytest.mark.parametrize(
+    ("kind", "rank", "most"),
+    [
+        ("exit", 1, 2),
+        ("stuck", 1, 2),
+        ("exception", None, 2),
+        ("unreachable", 1, 5),
+        ("silent", 0, 5),
+    ],
+)
+def test_a_request_is_suspected_only_of_crashes_that_it_could_cause(kind, rank, most):
+    incident = Incident(worker="w", at=0, cause=Cause(kind=kind, rank=rank, error="boom"))
+    placer = placer_of(*(f"b{n}" for n in range(9)))
+    tried, error = fail_all(placer, Kind.CRASHED, "decode", incident=incident)
+    assert (len(tried), error.code) == (most, "request_aboard_crashes")
+
+
+def test_a_stream_goes_on_only_with_the_weights_that_began_it():
+    old, new = {"fingerprint": "old"}, {"fingerprint": "new"}
+    placer, request = placer_of(worker("p1", **new), worker("d1", **new)), facts()
+    request.begun_by = worker("d0", **old)
+    assert placer.place(request, 0) is None
+    placer.fleet.update(worker("d2", **old), 0)
+    assert serve(placer, request) == (None, "d2")
 
 
 def test_recovery_tries_other_pairs_and_then_a_decode_alone():

@@ -68,6 +68,7 @@ async def test_input_as_people_send_it_gives_the_same_request(stage):
 
 async def test_bad_input_gets_an_error_that_names_the_field_or_the_limit(stage):
     await stage.start()
+    await stage.router.settled()
     deep = json.loads("[" * 64 + "]" * 64)
     for request, status, words in [
         ({"data": '{"model": "m", "prom'}, 400, "not valid JSON"),

@@ -17,6 +17,7 @@ def _shared(tmp_path_factory):
         cluster.alone = cluster.add_worker("null", "--disable-radix-cache", register=False)
         asyncio.run(cluster.ready(cluster.prefill, cluster.decode))
         asyncio.run(cluster.alone.ready())
+        asyncio.run(cluster.router.settled())
         yield cluster
 
 

@@ -3,7 +3,7 @@
 import contextlib
 
 from bootstrap.findings import Finding
-from bootstrap.policy import Policy
+from bootstrap.rules import ProbeRules
 from bootstrap.table import Table
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError
@@ -14,7 +14,7 @@ class Registry(Process):
     def __init__(self, cluster):
         super().__init__(cluster.world)
         self._cluster, self._feed = cluster, Pipe(cluster.router)
-        self.table = Table(Policy(), self._changed, wall=lambda: self.world.now)
+        self.table = Table(ProbeRules(), self._changed, wall=lambda: self.world.now)
         self.every(0.1, self._tick)
 
     def _changed(self, worker_id, worker):

@@ -101,6 +101,14 @@ class Service:
         await until(check, f"{status} from {self.url}{path}", timeout)
         return self
 
+    async def settled(self):
+        """Wait until a router or a registry knows its workers."""
+
+        async def check():
+            return (await self.get("/workers")).json()["settled"]
+
+        await until(check, f"{self.url} to settle")
+
     async def metric(self, name, **labels):
         """The sum of the samples with this name and these labels."""
         from prometheus_client.parser import text_string_to_metric_families

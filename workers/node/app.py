@@ -44,7 +44,8 @@ class _NodeRoutes:
         if request.path not in _OPEN:
             require_token(request, token := self._node.settings.cluster_token)
             if not token and is_cross_site(request):
-                raise ApiError(403, "cross_site", "a web page may not call a worker")
+                message = "a web page may call only a router with its --cors-allowed-origins"
+                raise ApiError(403, "cross_site", message)
         return await handler(request)
 
     def main_app(self) -> web.Application:

@@ -74,7 +74,11 @@ class Leader(Node):
         self.ranks.set_up(model.setup(), model, self.rank_host)
         await self._until(lambda: len(self.loaded) == model.layout.size)
         loaded = [self.loaded[rank] for rank in range(model.layout.size)]
-        facts = {"kv_format": model.kv_format(loaded), "max_model_len": model.max_model_len}
+        facts = {
+            "fingerprint": model.checkpoint.fingerprint,
+            "kv_format": model.kv_format(loaded),
+            "max_model_len": model.max_model_len,
+        }
         self.identity = self.identity.model_copy(update=facts)
         self._to_ranks(Allocate(pages := model.pool_pages(loaded)))
         await self._until(lambda: all(rank.state == "ready" for rank in self.rank_statuses()))

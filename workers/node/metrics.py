@@ -21,7 +21,8 @@ P = ParamSpec("P")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _OUTCOMES = (
     *("finished", "cancelled", "aborted", "overloaded", "draining", "not_ready", "request_timeout"),
-    *("worker_crashed", "link_broken", "peer_left", "room_expired", "other"),
+    *("worker_crashed", "link_broken", "peer_left", "room_expired", "link_idle"),
+    *("resume_too_long", "other"),
 )
 """A peer's error code is outside input, so the label takes only these."""
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class ProbeRules:
     check_interval: float = 5.0
     """Between probes of a ready third-party worker; infinite to probe only on suspicion."""
     check_timeout: float = 5.0
