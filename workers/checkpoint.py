@@ -22,7 +22,6 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "chat_template.json",
     _INDEX,
 ]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -108,7 +107,8 @@ def _open(folder: Path) -> Checkpoint:
     if missing := [name for name in shapes if name not in digests]:
         raise FatalError(f"its weights lack {missing[0]}")
     if not (folder / "tokenizer.json").exists():
-        raise FatalError("it has no tokenizer.json")
+        how = "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+        raise FatalError(f"it has no tokenizer.json; transformers writes one with {how}")
     whole = hashlib.sha256(msgspec.json.encode(config, order="deterministic"))
     whole.update((folder / "tokenizer.json").read_bytes())
     whole.update(b"".join(digests[name] for name in shapes))

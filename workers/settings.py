@@ -70,6 +70,9 @@ class EngineSettings(Settings):
     max_queued_requests: int = Field(
         default=4096, ge=0, description="Sequences that may wait beyond those; more get a 429."
     )
+    threads: Count | None = Field(
+        default=None, description="Compute threads for each rank. Unset: the cores, shared out."
+    )
     chunked_prefill_size: Count | None = Field(
         default=None, description="Prompt tokens in one step. Unset: 2,048 on a GPU, 512 on a CPU."
     )
@@ -130,9 +133,6 @@ class WorkerSettings(EngineSettings, ServiceSettings):
     ] = Field(default=None, description="Where followers join the leader.")
     base_gpu_id: int = Field(
         default=0, ge=0, description="The first of the visible GPUs that this node's ranks take."
-    )
-    threads: Count | None = Field(
-        default=None, description="Compute threads for each rank. Unset: the cores, shared out."
     )
     max_payload_size: Count = Field(default=64 * 2**20, description="Largest body, in bytes.")
     ssl_certfile: Path | None = Field(default=None, description="Serve --port over TLS with this.")

@@ -79,7 +79,11 @@ def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], in
         workers.append(Service(name, url, "worker", shared | own))
 
     address = {"host": settings.host, "port": settings.port}
-    router = Service("router", settings.url, "router", address | logging)
+    timeouts = {
+        "request_timeout_secs": settings.request_timeout,
+        "shutdown_grace_period_secs": settings.drain_timeout,
+    }
+    router = Service("router", settings.url, "router", address | timeouts | logging)
     keys = {"cluster_token": settings.cluster_token, "api_key": settings.api_key}
     secrets = {variable_name(name): key.get_secret_value() for name, key in keys.items() if key}
     return Plan(router, workers, devices, secrets)

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from pdcore.addresses import is_loopback, is_wildcard, join_host_port
 from pdcore.settings import AnyCase, Flag, Host, Port, Secret, ServiceSettings
-from workers.settings import Count, EngineSettings
+from workers.settings import EngineSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MAX_WORKERS = 64
@@ -38,9 +38,6 @@ class UpSettings(EngineSettings, ServiceSettings):
         default=False, description="Exit after the sample answer: 0 if it came, else 1."
     )
     api_key: Secret | None = Field(default=None, description="Bearer key that clients must send.")
-    threads: Count | None = Field(
-        default=None, description="Compute threads for each rank. Unset: the cores, shared out."
-    )
     log_level: Annotated[Literal["debug", "info", "warn", "warning", "error"], AnyCase] = Field(
         default="warning", description="Least severe level that the services log."
     )

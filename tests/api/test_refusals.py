@@ -1,9 +1,12 @@
 """Bad input gets an error that names the field or the limit, and never reaches the engine."""
 
+import asyncio
+
 import pytest
 
 from tests.api.answers import CHAT, COMPLETIONS, GENERATE
 from tests.api.edge import BODY_LIMIT, CONTEXT, POOL
+from tests.support.waiting import until
 
 GOOD = {
     COMPLETIONS: {"prompt": "a", "max_tokens": 2},
@@ -69,6 +72,7 @@ REFUSED = [
     (CHAT, {"tools": [{"type": "function"}]}, "tools", "not supported"),
     (CHAT, {"tool_choice": "required"}, "tool_choice", "not supported"),
     (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+    (COMPLETIONS, {"prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
     (CHAT, {"echo": True}, "echo", "not supported"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs"),
     (CHAT, {"max_completion_tokens": "many"}, "max_completion_tokens", "integer"),
@@ -125,3 +129,25 @@ async def test_no_value_of_any_field_is_an_internal_error(http, backend, path):
         for value in (True, -1, 2**80, 1e-320, "", [], [None], [[]], {}, {"messages": [1]}):
             reply = await http.post(path, json=GOOD[path] | {name: value})
             assert reply.status_code in (200, 400), (name, value, reply.text)
+
+
+async def test_the_bytes_that_wait_to_be_tokenized_are_bounded(http, monkeypatch):
+    monkeypatch.setattr("workers.api.routes.MAX_UNREAD_BYTES", 1000)
+    begun, may_end = asyncio.Event(), asyncio.Event()
+
+    async def slow_and_large():
+        yield b'{"prompt": "a", "max_tokens": 1' + b" " * 2000
+        begun.set()
+        await may_end.wait()
+        yield b"}"
+
+    async def is_refused():
+        return (await http.post(COMPLETIONS, json=GOOD[COMPLETIONS])).status_code == 429
+
+    large = asyncio.create_task(http.post(COMPLETIONS, content=slow_and_large()))
+    await until(begun.is_set)
+    await http.get("/v1/models")  # by its answer, the bytes that were sent before it have been read
+    await until(is_refused)
+    may_end.set()
+    assert (await large).status_code == 200
+    assert not await is_refused()

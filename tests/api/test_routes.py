@@ -285,3 +285,9 @@ async def test_a_reader_that_stops_is_not_written_to_and_is_then_dropped(
     backend.script = [9] * 50_000 + [asyncio.Event()]  # far more than the sockets can hold
     with await post_and_read_nothing(http, path, body | {"stream": True}):
         await until(lambda: backend.jobs and not backend.open, "the job to be cancelled")
+
+
+async def test_generate_lists_a_scored_prompt_of_one_token(http):
+    body = {"input_ids": [7], "return_logprob": True, "logprob_start_len": 0}
+    reply = await http.post(GENERATE, json=body | {"sampling_params": {"max_new_tokens": 1}})
+    assert reply.json()["meta_info"]["input_token_logprobs"] == [[None, 7, None]]

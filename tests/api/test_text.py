@@ -105,7 +105,6 @@ def test_end_tokens_and_defaults_come_from_the_model(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "named"),
     [
-        ("tokenizer.json", None, "no tokenizer.json"),
         ("tokenizer.json", "{", "tokenizer or template"),
         ("tokenizer_config.json", "[1", "tokenizer_config.json"),
         ("chat_template.jinja", "{% if %}", "TemplateSyntaxError"),

@@ -64,7 +64,7 @@ def test_a_config_that_cannot_be_served(folder, changes, words):
         ("config.json", None, "no config.json"),
         ("config.json", b"{", "malformed config.json"),
         ("config.json", b"[]", "not a JSON object"),
-        ("tokenizer.json", None, "no tokenizer.json"),
+        ("tokenizer.json", None, "no tokenizer.json; transformers writes one"),
         ("model.safetensors", None, "only safetensors"),
         ("model.safetensors", b"", "not a safetensors file"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1", "not a safetensors"),

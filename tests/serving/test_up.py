@@ -42,6 +42,12 @@ def test_the_cores_are_shared_out_and_worker_flags_are_passed_on():
     ] * 2
 
 
+def test_the_router_keeps_to_the_workers_timeouts():
+    made, _ = plan("--drain-timeout 5 --request-timeout 3600")
+    router = load(RouterSettings, "router", made.router.arguments()[1:], {})
+    assert (router.shutdown_grace_period_secs, router.request_timeout_secs) == (5, 3600)
+
+
 def test_gpus_are_used_if_every_rank_can_have_its_own():
     _, workers = plan("--pp-size 2", gpus=4)
     assert [(worker.device, worker.base_gpu_id) for worker in workers] == [("cuda", 0), ("cuda", 2)]

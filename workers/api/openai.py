@@ -127,12 +127,12 @@ class CompletionForm(_OpenAIForm):
 
     def _prompt_news(self, sample: Sample) -> News:
         echo, ids = self._echo(sample), sample.job.prompt
-        if not sample.scores and (len(ids) > 1 or self.body.logprobs is None):
+        if self.body.logprobs is None or not (scored := sample.scored_prompt()):
             return News(echo, [], [])
         decode, piece = Utf8Decoder("replace").decode, self.text.vocabulary.piece
         *starts, length = accumulate((len(decode(piece(token))) for token in ids), initial=0)
         added = max(0, length - len(echo))  # by the tokenizer, in front: BOS, or a space
-        return News(echo, [Token(ids[0]), *sample.scores], [max(0, at - added) for at in starts])
+        return News(echo, scored, [max(0, at - added) for at in starts])
 
     def _written(self, news: News) -> Json:
         if self.body.logprobs is None:

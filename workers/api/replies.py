@@ -43,9 +43,10 @@ class Run:
             raise failures.exceptions[0] from None
 
     async def _follow(self, sample: Sample, progress: Progress | None) -> None:
+        # First, or it could wait for the very pages that the sample holds.
+        await self._recover_logprobs(sample)
         if sample.needs_engine:
             async with self.backend.generate(sample.job) as steps:
-                await self._recover_logprobs(sample)
                 async for step in steps:
                     sample.record(_closing(step) if self.prefill_leg else step)
                     if sample.transcript.finish:
@@ -54,8 +55,6 @@ class Run:
                         await progress(sample)
                 else:
                     raise RuntimeError("the engine ended a job without a finish reason")
-        else:
-            await self._recover_logprobs(sample)
         if progress:
             await progress(sample)
 

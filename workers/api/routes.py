@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 
@@ -20,6 +21,7 @@ from workers.api.sglang import GenerateForm
 from workers.api.text import Text
 from workers.engine.jobs import Backend
 
+T = TypeVar("T")
 FormType = Callable[[Json, Text, str], Form]
 _FORMS: dict[str, FormType] = {
     "/v1/completions": CompletionForm,
@@ -28,9 +30,11 @@ _FORMS: dict[str, FormType] = {
 }
 _NO_MODEL = ("", "unknown")
 """What sglang-router sends for a client that named none."""
+MAX_UNREAD_BYTES = 2**30
+"""Of bodies that wait to be tokenized, unless one alone has more."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Edge:
     backend: Backend
     text: Callable[[], Text]
@@ -41,6 +45,7 @@ class _Edge:
     started: int = field(default_factory=lambda: int(time.time()))
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(4, "text"))
     """For work that grows with a request, so that the loop keeps planning and answering health."""
+    unread_bytes: int = 0
 
     async def generate(self, form_type: FormType, request: web.Request) -> web.StreamResponse:
         headers = {"x-request-id": request_id(request.headers)}
@@ -52,20 +57,39 @@ class _Edge:
     async def _answer(
         self, form_type: FormType, request: web.Request, headers: dict[str, str]
     ) -> web.StreamResponse:
-        raw = await read_body(request, self.max_body_bytes)
-        names = headers["x-request-id"], trace_id(request.headers)
-        context = Context(*self.backend.max_context(), self.default_bootstrap_port, *names)
-        off_loop = partial(asyncio.get_running_loop().run_in_executor, self.threads)
-        run, stream = await off_loop(self._prepare, form_type, raw, self.text(), context)
-        del raw
+        run, stream = await self._read(form_type, request, headers["x-request-id"])
         if stream:
             return await EventStream(request, run, headers).send()
         await run.finish()
-        scored = run.samples[0].job.sampling.logprobs is not None
-        whole = (
-            await off_loop(run.form.whole, run.samples) if scored else run.form.whole(run.samples)
-        )
+        if run.samples[0].job.sampling.logprobs is None:
+            whole = run.form.whole(run.samples)
+        else:
+            whole = await self._off_loop(partial(run.form.whole, run.samples))
         return await send_whole(request, json_response(whole, headers=headers))
+
+    async def _read(self, form_type: FormType, request: web.Request, name: str) -> tuple[Run, bool]:
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            if self.unread_bytes > held and self.unread_bytes + size > MAX_UNREAD_BYTES:
+                message = f"{self.unread_bytes} bytes of requests already wait to be tokenized"
+                raise ApiError(429, "overloaded", message, headers={"Retry-After": "1"})
+            held += size
+            self.unread_bytes += size
+
+        try:
+            raw = await read_body(request, self.max_body_bytes, hold)
+            names = name, trace_id(request.headers)
+            context = Context(*self.backend.max_context(), self.default_bootstrap_port, *names)
+            return await self._off_loop(
+                partial(self._prepare, form_type, raw, self.text(), context)
+            )
+        finally:
+            self.unread_bytes -= held
+
+    def _off_loop(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self.threads, work)
 
     def _prepare(
         self, form_type: FormType, raw: bytes, text: Text, context: Context

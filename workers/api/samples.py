@@ -13,8 +13,6 @@ from workers.engine.jobs import Job, RoomAddress, Step
 from workers.messages import Sampling, Token
 
 T = TypeVar("T")
-_GREEDY_BELOW = 1e-5
-"""Dividing by a smaller temperature can overflow."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +70,11 @@ class Sample:
     @property
     def needs_engine(self) -> bool:
         return not self.transcript.finish or self.job.prompt_logprobs is not None
+
+    def scored_prompt(self) -> list[Token]:
+        """Empty if it has not been scored. Its first token has no score."""
+        prompt = self.job.prompt
+        return [Token(prompt[0]), *self.scores] if len(self.scores) == len(prompt) - 1 else []
 
     def replay(self, resume: Resume) -> None:
         self.resumed, self._surplus = True, resume.sent_chars
@@ -203,9 +206,8 @@ def _rules(options: Options, text: Text, max_tokens: int) -> Rules:
 
 
 def _sampling(options: Options, seed: int, logprobs: int | None, vocab_size: int) -> Sampling:
-    greedy = options.temperature < _GREEDY_BELOW or options.top_p == 0
     return Sampling(
-        temperature=0.0 if greedy else options.temperature,
+        temperature=options.temperature if options.top_p else 0.0,
         top_p=options.top_p or 1.0,
         top_k=options.top_k if 0 < options.top_k < vocab_size else 0,
         min_p=options.min_p,

@@ -103,7 +103,8 @@ class Schema(BaseModel):
         if not isinstance(given, dict):
             return given
         for name, value in given.items():
-            if name in UNSUPPORTED and value and value not in _NEUTRAL.get(name, ()):
+            asks = value or type(value) in (int, float)
+            if name in UNSUPPORTED and asks and value not in _NEUTRAL.get(name, ()):
                 raise unsupported(name)
         return {name: value for name, value in given.items() if value is not None}
 

@@ -2,6 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Raw
+from msgspec.json import encode
 
 from pdcore.bodies import validate
 from pdcore.errors import bad_request
@@ -10,6 +14,14 @@ from workers.api.samples import Ask, Sample
 from workers.api.schemas import GenerateBody
 from workers.api.text import Text
 from workers.messages import Token
+
+
+@dataclass(frozen=True, slots=True)
+class _Scores:
+    """Kept as JSON: to encode them all again for each event would hold up every other stream."""
+
+    tokens: list[bytes] = field(default_factory=list)
+    tops: list[bytes] = field(default_factory=list)
 
 
 class GenerateForm(Form):
@@ -26,6 +38,7 @@ class GenerateForm(Form):
         self._prompts = getattr(body, self._field)
         self._is_batch = self._prompts == fields[self._field] or body.sampling_params.n > 1
         self._texts: defaultdict[int, str] = defaultdict(str)
+        self._scores: dict[int, tuple[_Scores, _Scores]] = {}
 
     def ask(self) -> Ask:
         body = self.body
@@ -56,29 +69,39 @@ class GenerateForm(Form):
             "cached_tokens": sample.cached_tokens,
         }
         if self.body.return_logprob:
-            meta |= self._logprobs("input", self._scored_prompt(sample))
-            meta |= self._logprobs("output", sample.tokens)
+            meta |= self._logprobs(sample)
         text, ids = self._texts[sample.index], sample.transcript.ids
         answer: Json = {"text": text, "output_ids": ids, "meta_info": meta}
         if self.body.return_prompt_token_ids:
             answer["prompt_token_ids"] = sample.job.prompt
         return answer
 
-    def _scored_prompt(self, sample: Sample) -> list[Token]:
-        if self.body.logprob_start_len < 0 or not sample.scores:
-            return []
-        return [Token(sample.job.prompt[0]), *sample.scores][self.body.logprob_start_len :]
-
-    def _logprobs(self, side: str, tokens: list[Token]) -> Json:
-        found: Json = {f"{side}_token_logprobs": [self._entry(t.id, t.logprob) for t in tokens]}
-        if self.body.top_logprobs_num:
-            tops = [[self._entry(*other) for other in token.top] or None for token in tokens]
-            found[f"{side}_top_logprobs"] = tops
+    def _logprobs(self, sample: Sample) -> Json:
+        if sample.index not in self._scores:
+            self._scores[sample.index] = prompt, _ = _Scores(), _Scores()
+            if (start := self.body.logprob_start_len) >= 0:
+                self._add(prompt, sample.scored_prompt()[start:])
+        prompt, output = self._scores[sample.index]
+        self._add(output, sample.tokens[len(output.tokens) :])
+        found: Json = {}
+        for side, scores in (("input", prompt), ("output", output)):
+            found[f"{side}_token_logprobs"] = _array(scores.tokens)
+            if self.body.top_logprobs_num:
+                found[f"{side}_top_logprobs"] = _array(scores.tops)
         return found
+
+    def _add(self, scores: _Scores, tokens: list[Token]) -> None:
+        for token in tokens:
+            scores.tokens.append(encode(self._entry(token.id, token.logprob)))
+            scores.tops.append(encode([self._entry(*other) for other in token.top] or None))
 
     def _entry(self, token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
         name = self.text.vocabulary.name(token) if self.body.return_text_in_logprobs else None
         return logprob, token, name
+
+
+def _array(items: list[bytes]) -> Raw:
+    return Raw(b"[%b]" % b",".join(items))
 
 
 def _finish_reason(sample: Sample) -> Json | None:

@@ -1,7 +1,7 @@
 """Chat templates, rendered in a sandbox with the helpers that models' authors expect."""
 
 import json
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -41,7 +41,8 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        # In UTC, since both legs must render one prompt.
+        environment.globals["strftime_now"] = lambda pattern: datetime.now(UTC).strftime(pattern)
         self._template = environment.from_string(source)
         self._variables = {**special_tokens, "tools": None, "documents": None}
 

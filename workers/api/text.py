@@ -28,11 +28,6 @@ class Text:
 
 def load_text(model_dir: Path, vocab_size: int) -> Text:
     """Raises FatalError if the folder's files cannot be used."""
-    if not (model_dir / "tokenizer.json").is_file():
-        raise FatalError(
-            f"{model_dir} has no tokenizer.json; transformers writes one with "
-            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
-        )
     model = _read(model_dir / "config.json")
     config = _read(model_dir / "tokenizer_config.json")
     generation = _read(model_dir / "generation_config.json") or model

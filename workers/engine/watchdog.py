@@ -165,6 +165,6 @@ class Watchdog:
         )
 
 
-def _place(rank: _Rank) -> tuple[int, int]:
-    """How far a rank has come."""
-    return rank.done, rank.beat.layer
+def _place(rank: _Rank) -> tuple[int, int, int]:
+    """How far a rank has come. Ranks in one layer are of one stage, and count alike."""
+    return rank.done, rank.beat.layer, rank.beat.collectives

@@ -18,7 +18,7 @@ from workers.messages import Draw, Sampling
 from workers.rank.device import Device
 
 _COLDEST = 1e-5
-"""A lower temperature is greedy."""
+"""A lower temperature is greedy, as dividing by it can overflow."""
 
 
 class Sampler:
