@@ -79,6 +79,10 @@ class Dispatcher:
                 recovery.failed(booking, failed, monotonic(), self._can_repeat(body, progress))
             if progress and progress.events:
                 facts = replace(facts, begun_by=attempt.decode)
+                # The decode computes it all anyway to score it, and a room might expire meanwhile.
+                facts.pairs &= not (
+                    body.route is Route.GENERATE and body.asks_for("return_logprob")
+                )
             booking = await self._place_again(call, facts, recovery)
             call.tally.counts["retries",] += 1
 

@@ -212,7 +212,7 @@ class Edge:
             raise bad_request(f"model: name one of {served}", "model")
         message = f"model: {asked[:200]!r} is not served here; there is {served}"
         if not self._directory.settled:  # clients do not retry a 404
-            message += ", but this router has just started and may not know every worker"
+            message += ", but this router may not know every worker yet"
             raise ApiError(503, "not_settled", message, param="model", owner="router")
         raise ApiError(404, "model_not_found", message, param="model")
 

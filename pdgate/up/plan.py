@@ -80,7 +80,7 @@ def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], in
 
     address = {"host": settings.host, "port": settings.port}
     timeouts = {
-        "request_timeout_secs": settings.request_timeout,
+        "request_timeout_secs": shared.get("request_timeout"),
         "shutdown_grace_period_secs": settings.drain_timeout,
     }
     router = Service("router", settings.url, "router", address | timeouts | logging)

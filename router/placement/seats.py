@@ -25,7 +25,7 @@ class Facts:
     """Worker ids and links."""
     request_id: str = ""
     pairs: bool = True
-    """False for a batch that was left whole, which cannot be handed off."""
+    """False for what is not to be handed off, such as a batch that was left whole."""
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.api.answers import CHAT, COMPLETIONS, GENERATE, events_of, joined, resume_after, streamed
-from tests.api.edge import edge, ids_of
+from tests.api.edge import POOL, edge, ids_of
 from tests.support.models import EOS
 
 ROOM = {"bootstrap_host": "127.0.0.1", "bootstrap_port": None, "bootstrap_room": 7}
@@ -102,3 +102,11 @@ async def test_a_resume_is_scored_before_it_takes_pages_of_its_own(http, backend
     reply = await http.post(GENERATE, json=body | {"sampling_params": {"max_new_tokens": 4}})
     assert reply.status_code == 200
     assert [job.prompt_logprobs for job in backend.jobs] == [0, None]
+
+
+@pytest.mark.parametrize("logprobs", [False, True])
+@pytest.mark.parametrize("prompt", [POOL - 2, POOL + 1])
+async def test_a_resume_that_outgrew_this_pool_is_left_to_another(http, backend, prompt, logprobs):
+    body = {"input_ids": [7] * prompt, "return_logprob": logprobs}
+    reply = await http.post(GENERATE, json=body | {"resume": {"output_ids": backend.script[:2]}})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "resume_too_long")

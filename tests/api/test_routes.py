@@ -287,7 +287,10 @@ async def test_a_reader_that_stops_is_not_written_to_and_is_then_dropped(
         await until(lambda: backend.jobs and not backend.open, "the job to be cancelled")
 
 
-async def test_generate_lists_a_scored_prompt_of_one_token(http):
+@pytest.mark.parametrize(("role", "listed"), [("decode", [[None, 7, None]]), ("prefill", [])])
+async def test_one_leg_lists_a_scored_prompt_of_one_token(backend, role, listed):
     body = {"input_ids": [7], "return_logprob": True, "logprob_start_len": 0}
-    reply = await http.post(GENERATE, json=body | {"sampling_params": {"max_new_tokens": 1}})
-    assert reply.json()["meta_info"]["input_token_logprobs"] == [[None, 7, None]]
+    body |= {"bootstrap_host": "127.0.0.1", "bootstrap_room": 1}
+    async with edge(backend, role) as http:
+        reply = await http.post(GENERATE, json=body | {"sampling_params": {"max_new_tokens": 1}})
+    assert reply.json()["meta_info"]["input_token_logprobs"] == listed

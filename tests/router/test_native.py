@@ -77,6 +77,7 @@ async def test_a_decode_killed_in_mid_stream_changes_nothing_for_the_client(clus
         requests.append(sampling | {"path": CHAT, "messages": [{"role": "user", "content": "Hi"}]})
         options = sampling | {"max_new_tokens": LENGTH, "ignore_eos": True}
         requests.append({"path": GENERATE, "text": "Hi", "sampling_params": options})
+    requests.append(requests[-1] | {"return_logprob": True})
     unbroken = [await ask(http, alone.url, **request) for request in requests]
     assert sum(c["finish_reason"] == "stop" for call in unbroken for c in call.choices) == 2
 
@@ -89,6 +90,7 @@ async def test_a_decode_killed_in_mid_stream_changes_nothing_for_the_client(clus
         identities = {(o.get("meta_info", o)["id"], o.get("created")) for o in call.objects}
         assert len(identities) == 1
     assert await router.metric("pdgate_router_resumes_total", mode="ids") == len(calls)
+    assert await router.metric("pdgate_router_fallbacks_total") == 1  # the one with logprobs
 
 
 async def test_a_resume_that_outgrew_the_prefills_pool_goes_to_a_decode_alone(cluster, http):

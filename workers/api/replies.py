@@ -28,7 +28,6 @@ class Run:
     backend: Backend
     form: Form
     samples: Sequence[Sample]
-    prefill_leg: bool
 
     async def finish(self, progress: Progress | None = None) -> None:
         """`progress` is called after each token, and once at least for each sample."""
@@ -48,7 +47,7 @@ class Run:
         if sample.needs_engine:
             async with self.backend.generate(sample.job) as steps:
                 async for step in steps:
-                    sample.record(_closing(step) if self.prefill_leg else step)
+                    sample.record(_closing(step) if sample.prefill_leg else step)
                     if sample.transcript.finish:
                         break
                     if progress:
@@ -62,7 +61,7 @@ class Run:
         """Score the prompt and the tokens from before a resume, if the reply repeats them."""
         job, alternatives = sample.job, sample.job.sampling.logprobs
         wanted = self.form.repeats_logprobs and alternatives is not None
-        if not (wanted and sample.resumed) or self.prefill_leg:
+        if not (wanted and sample.resumed) or sample.prefill_leg:
             return
         scoring = Job(
             job.prompt + job.output,

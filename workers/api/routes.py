@@ -100,8 +100,9 @@ class _Edge:
         form = form_type(fields, text, self.model_name)
         ask = form.ask()
         samples = make_samples(ask, text, context, form.id)
-        prefill_leg = self.role == "prefill" and samples[0].job.room is not None
-        return Run(self.backend, form, samples, prefill_leg), ask.body.stream
+        for sample in samples:
+            sample.prefill_leg = self.role == "prefill" and sample.job.room is not None
+        return Run(self.backend, form, samples), ask.body.stream
 
     def _check_model(self, model: str) -> None:
         if model != self.model_name:

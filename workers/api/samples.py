@@ -57,6 +57,8 @@ class Sample:
     job: Job
     transcript: Transcript
     resumed: bool = False
+    prefill_leg: bool = False
+    """It ends with its first token, and leaves the prompt's scores to the decode leg."""
     cached_tokens: int = 0
     scores: list[Token] = field(default_factory=list)
     """Of the prompt, from its second token on."""
@@ -74,7 +76,9 @@ class Sample:
     def scored_prompt(self) -> list[Token]:
         """Empty if it has not been scored. Its first token has no score."""
         prompt = self.job.prompt
-        return [Token(prompt[0]), *self.scores] if len(self.scores) == len(prompt) - 1 else []
+        if self.prefill_leg or len(self.scores) != len(prompt) - 1:
+            return []
+        return [Token(prompt[0]), *self.scores]
 
     def replay(self, resume: Resume) -> None:
         self.resumed, self._surplus = True, resume.sent_chars
@@ -133,7 +137,17 @@ def make_samples(ask: Ask, text: Text, context: Context, reply_id: str) -> list[
             samples.append(Sample(index, prompt, job, Transcript(text.vocabulary, rules)))
     if resume:
         samples[0].replay(resume)
+        _check_resume_fits(samples[0], context.pool_tokens)
     return samples
+
+
+def _check_resume_fits(sample: Sample, pool: int) -> None:
+    """No fault of the client's: the answer grew on another worker, and a third may have room."""
+    job = sample.job
+    computes = sample.needs_engine or job.sampling.logprobs is not None
+    if computes and (length := len(job.prompt) + len(job.output)) >= pool:
+        message = f"{length} tokens leave no room in this worker's KV pool of {pool} tokens"
+        raise ApiError(503, "resume_too_long", message)
 
 
 def _refusal(param: str, problem: str, code: str = "invalid_value") -> ApiError:
@@ -171,7 +185,7 @@ def _tokenize(prompt: Prompt, ask: Ask, text: Text, context: Context) -> list[in
         raise _refusal(param, problem, "context_length_exceeded")
     if not (prompt and ids):
         raise _refusal(param, "must not be empty")
-    if len(ids) >= pool:
+    if len(ids) >= pool and not ask.body.resume:
         problem = (
             f"{len(ids)} tokens and an answer can never fit this worker's KV pool "
             f"of {pool} tokens (--max-total-tokens)"

@@ -77,8 +77,6 @@ class Engine:
             raise ApiError(503, "draining", f"worker {self._url} is draining")
         if (length := len(job.prompt) + len(job.output)) >= (longest := self.scheduler.longest):
             message = f"{length} tokens leave no room for an answer within {longest}"
-            if job.output:  # it grew on another worker, and one with a larger pool can go on
-                raise ApiError(503, "resume_too_long", message)
             raise bad_request(message, "prompt", "context_length_exceeded")
         settings = self.settings
         if len(self.scheduler.live) >= settings.max_running_requests + settings.max_queued_requests:
