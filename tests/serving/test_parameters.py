@@ -92,10 +92,12 @@ async def test_a_resume_changes_nothing(_shared, alone, tmp_path, cut):
             async with counting(spare) as (resumed,):
                 doomed.kill()
                 answers = {name: await stream.task for name, stream in streams.items()}
+        fallbacks = await router.metric("pdgate_router_fallbacks_total")
     for name, answer in answers.items():
         assert answer == nearly(alone[name][1]), name
     unfinished = sum(length > cut for name in CASES for length in lengths[name])
-    assert resumed.handoffs == unfinished > 40
+    assert fallbacks == 1  # the /generate with logprobs, which a decode must score for itself
+    assert resumed.handoffs == unfinished - 1 > 40
 
 
 async def test_logprobs_through_a_hand_off_are_transformers(shared):
