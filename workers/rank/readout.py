@@ -71,7 +71,7 @@ class Readout:
             return tokens.double().expand(-1, 2 + 2 * self._alternatives)
         if self._alternatives:
             tokens = torch.cat([tokens, logprobs.topk(self._alternatives).indices], dim=1)
-        found = logprobs.gather(1, tokens).nan_to_num_(_LEAST_LOGPROB, neginf=_LEAST_LOGPROB)
+        found = logprobs.gather(1, tokens).nan_to_num_(_LEAST_LOGPROB).clamp_(min=_LEAST_LOGPROB)
         return torch.cat([tokens.double(), found.double()], dim=1)
 
     def _outcome(
