@@ -21,7 +21,7 @@ test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
 	$(MAKE) bench-gpu
 
-include $(wildcard */targets.mk */*/targets.mk)
+include $(shell find benchmarks tests -name targets.mk)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -8,14 +8,14 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 from pydantic import SecretStr
 
-from bootstrap.app import Routes
-from bootstrap.following import Following
+from bootstrap.api.app import Routes
+from bootstrap.api.metrics import Collector
 from bootstrap.journal import Journal
-from bootstrap.metrics import Collector
 from bootstrap.records import Worker
 from bootstrap.registry import Registry
-from bootstrap.roster import OnChange
+from bootstrap.replication.following import Following
 from bootstrap.settings import DirectorySettings
+from bootstrap.state.roster import OnChange
 from pdcore.errors import Incident
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ import logging
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from bootstrap.app import Routes
+from bootstrap.api.app import Routes
+from bootstrap.api.metrics import Collector
 from bootstrap.journal import Journal
-from bootstrap.metrics import Collector
 from bootstrap.registry import Registry
 from bootstrap.settings import RegistrySettings
 from pdcore.addresses import Endpoint

@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
+from bootstrap.capabilities import Capabilities, capabilities_of
+from bootstrap.capabilities import Dialect as Dialect
 from pdcore.addresses import Endpoint
 from pdcore.errors import Incident
 from pdcore.settings import Port, Url
@@ -14,9 +16,6 @@ HEARTBEAT_INTERVAL_S = 0.5
 MAX_RANKS = 256
 
 Role = Literal["prefill", "decode", "both"]
-Dialect = Literal["native", "sglang", "vllm-nixl", "vllm-mooncake", "trtllm"]
-PREFILLS_FOR_ITSELF: frozenset[Dialect | None] = frozenset({"native", "vllm-nixl", "vllm-mooncake"})
-"""Dialects whose decodes can take a request with no hand-off."""
 RankState = Literal["missing", "starting", "ready", "failed", "stopped"]
 """In a dead worker only the first cause has `failed`; the rest have `stopped`."""
 LinkState = Literal["connecting", "up", "broken"]
@@ -182,6 +181,10 @@ class Worker(Record):
     metadata: dict[str, str] = {}
     api_key: SecretStr | None = Field(default=None, exclude=True)
     """What a third-party engine wants as a bearer token. Native workers get the cluster token."""
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities_of(self.dialect)
 
     @property
     def routable(self) -> bool:

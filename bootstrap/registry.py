@@ -9,16 +9,16 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Self
 
 from bootstrap.calls import Caller
-from bootstrap.feed import Feed
-from bootstrap.findings import Finding, Probe
-from bootstrap.leases import LEASE_S
-from bootstrap.probes import run_probe
+from bootstrap.probing.probes import run_probe
 from bootstrap.records import Heartbeat, HeartbeatReply, Worker
-from bootstrap.roster import OnChange
+from bootstrap.replication.feed import Feed
 from bootstrap.settings import TableSettings
 from bootstrap.specs import Listing, WorkerSpec
+from bootstrap.state.leases import LEASE_S
+from bootstrap.state.probe_results import Probe, ProbeResult
+from bootstrap.state.roster import OnChange
+from bootstrap.state.table import Table
 from bootstrap.state_file import StateFile
-from bootstrap.table import Table
 from pdcore.errors import ApiError, Incident, describe
 from pdcore.tasks import AwakeClock, Tasks
 
@@ -71,7 +71,7 @@ class Registry:
             self._saved_drains = set(state.drained)
             self._tasks.start(self._keep_file_true(), "keeping the state file true")
         if settings.service_discovery:
-            from bootstrap.kubernetes import connect  # its library is large, and an extra
+            from bootstrap.discovery.kubernetes import connect  # its library is large, and an extra
 
             discovery = await connect(settings)
             self._tasks.start(discovery.run(self._discovered, self._discovery_failed), "discovery")
@@ -191,9 +191,9 @@ class Registry:
             finding = await run_probe(probe, self._settings, self._caller)
         except Exception as error:
             log.exception("the probe of %s failed", probe.spec.url)
-            finding = Finding("void", describe(error))
+            finding = ProbeResult("void", describe(error))
         now = self.clock()
         if time.monotonic() - now - slept > STALL_S and finding.verdict in ("silent", "failing"):
-            finding = Finding("void", "we were stalled, and may have missed its answer")
+            finding = ProbeResult("void", "we were stalled, and may have missed its answer")
         self.verdicts[finding.verdict] += 1
         self.table.report(probe, finding, now)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bootstrap.leases import waiting_for, worker_of
 from bootstrap.records import Heartbeat, RankStatus, Worker
+from bootstrap.state.leases import waiting_for, worker_of
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError, bad_request
 

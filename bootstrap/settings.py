@@ -8,8 +8,8 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, SecretStr, ValidationError, model_validator
 
 from bootstrap.records import Dialect
-from bootstrap.rules import ProbeRules
 from bootstrap.specs import Word, WorkerSpec
+from bootstrap.state.rules import ProbeRules
 from pdcore.errors import first_problem
 from pdcore.settings import Flag, Port, Seconds, Secret, ServiceSettings, Url
 from pdcore.tls import client_tls

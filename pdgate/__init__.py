@@ -1,1 +1,5 @@
 """The command line."""
+
+from pdcore import aliases
+
+aliases.install()

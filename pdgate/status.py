@@ -11,7 +11,7 @@ from typing import Annotated
 from pydantic import Field, ValidationError
 
 from bootstrap.calls import Caller, CallError
-from bootstrap.status import Status
+from bootstrap.state.status import Status
 from pdcore.auth import bearer
 from pdcore.logs import printable
 from pdcore.settings import Flag, Seconds, Secret, Settings, Url

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from bootstrap.records import Worker
-from bootstrap.status import Status
+from bootstrap.state.status import Status
 from pdcore.errors import Incident
 from pdcore.logs import printable
 

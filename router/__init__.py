@@ -1,1 +1,5 @@
 """The router: admits, places, attempts and relays requests."""
+
+from pdcore import aliases
+
+aliases.install()

@@ -18,15 +18,15 @@ from pdcore.processes import settle_heap
 from pdcore.serving import json_errors, listen, metrics_response, serving, stop_signal
 from pdcore.tasks import Tasks
 from pdcore.tls import server_tls
-from router.admission import Admission
-from router.attempts import Deadlines, Means
-from router.dispatch import Dispatcher
-from router.edge import Edge
+from router.attempt.dispatch import Dispatcher
+from router.attempt.runner import AttemptDeps, Deadlines
 from router.metrics import Metrics
 from router.placement.fleet import Fleet
 from router.placement.placer import Placer
 from router.placement.policies import CacheAware, policy_named
-from router.routes import Routes
+from router.server.admission import Admission
+from router.server.edge import Edge
+from router.server.routes import Routes
 from router.settings import MOST_RUNNING, RouterSettings
 from router.upstream import Upstreams
 
@@ -67,7 +67,7 @@ class Router:
             settings.inter_token_timeout_secs,
         )
         self.dispatcher = Dispatcher(
-            Means(self._upstreams, self._placer, deadlines),
+            AttemptDeps(self._upstreams, self._placer, deadlines),
             settings.retry_rules(),
             self.directory.suspect,
             resume_from_text=not settings.disable_text_resume,

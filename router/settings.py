@@ -11,10 +11,10 @@ from pydantic import Field, SecretStr, model_validator
 from bootstrap.settings import DirectorySettings
 from pdcore.errors import FatalError
 from pdcore.settings import AnyCase, Flag, Host, Port, Seconds, Secret
+from router.attempt.recovery import RetryRules
 from router.compat import IgnoredFlags, RefusedFlags, Switch
 from router.placement.breaker import BreakerRules
 from router.placement.policies import PolicyName
-from router.recovery import RetryRules
 
 MOST_RUNNING = 16384
 Policy = Annotated[PolicyName, AnyCase]

@@ -19,7 +19,7 @@ from pdcore.addresses import Endpoint, is_address
 from pdcore.errors import OWN_LIMITS, describe
 from pdcore.names import Resolver
 from pdcore.tasks import Tasks
-from router.bodies import Parts
+from router.request.bodies import Parts
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import settings
 
 from pdcore.serving import raise_file_limit
-from tests.support.cluster import Cluster
-from tests.support.processes import Services
+from testing.cluster import Cluster
+from testing.processes import Services
 
 raise_file_limit()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

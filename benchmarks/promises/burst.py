@@ -3,13 +3,13 @@
 import argparse
 import asyncio
 
-from benchmarks.promises.running import incidents, run_with_cluster
+from benchmarks.promises.running import run_with_cluster
 from pdgate.bench import BenchSettings
 from pdgate.bench.load import Load
 from pdgate.bench.report import as_table, spread, summarize
 from pdgate.bench.workload import make_workload
-from tests.support.ranks import LAST_WORDS
-from tests.support.waiting import until
+from testing.ranks import LAST_WORDS
+from testing.waiting import until
 
 INPUT, OUTPUT = 128, 100
 
@@ -49,7 +49,7 @@ async def run(cluster, count, running):
     assert report.failures and all(cause.startswith("HTTP 429") for cause in report.failures)
     waits = spread(outcome.ended - outcome.sent for outcome in excess.outcomes if outcome.failure)
     print(f"A refusal took {waits.p50:.3f} s at the median, and {waits.max:.3f} s at most")
-    assert not await incidents(cluster) and pids == [await w.rank_pids() for w in workers]
+    assert not await cluster.incidents() and pids == [await w.rank_pids() for w in workers]
     assert await cluster.router.metric("pdgate_router_retries_total") == 0
     for worker in workers:
         await worker.at_rest()
@@ -60,7 +60,7 @@ async def run(cluster, count, running):
     await workers[1].arm(0, "abort")
     report = await sending
     assert report.requests == 2 * running and "cut stream" not in report.failures
-    [incident] = await incidents(cluster)
+    [incident] = await cluster.incidents()
     assert incident["cause"]["rank"] == 0 and LAST_WORDS in incident["cause"]["error"]
     told = sum(
         LAST_WORDS in outcome.failure.detail for outcome in doomed.outcomes if outcome.failure

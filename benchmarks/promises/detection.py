@@ -10,8 +10,8 @@ import time
 
 import aiohttp
 
-from benchmarks.promises.running import incidents, run_with_cluster
-from tests.support.traffic import Traffic
+from benchmarks.promises.running import run_with_cluster
+from testing.traffic import Traffic
 
 TARGETS_S = {signal.SIGKILL: 1.0, signal.SIGSTOP: 5.0}
 VICTIMS = ("the leader's rank", "a follower's rank", "the leader's node", "a follower's node")
@@ -36,7 +36,7 @@ async def measure(cluster, worker, victim, number):
 
 
 async def stay_calm_while_busy(cluster, seconds):
-    before = len(await incidents(cluster))
+    before = len(await cluster.incidents())
     count = 4 * os.cpu_count()
     hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
     try:
@@ -46,7 +46,7 @@ async def stay_calm_while_busy(cluster, seconds):
         for hog in hogs:
             hog.kill()
             hog.wait()
-    alarms = len(await incidents(cluster)) - before
+    alarms = len(await cluster.incidents()) - before
     moved = await cluster.router.metric("pdgate_router_retries_total")
     print(
         f"Beside {count} spinning processes for {seconds} s: {traffic.answered} answers,", end=" "

@@ -7,7 +7,7 @@ from pathlib import Path
 import uvloop
 
 from pdcore.serving import raise_file_limit
-from tests.support.cluster import Cluster
+from testing.cluster import Cluster
 
 
 def run_with_cluster(work):
@@ -23,7 +23,3 @@ def run_with_cluster(work):
     finally:
         cluster.stop()
     shutil.rmtree(folder)
-
-
-async def incidents(cluster):
-    return (await cluster.router.get("/incidents")).json()["incidents"]

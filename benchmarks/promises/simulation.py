@@ -7,8 +7,8 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from tests.simulation.bugs import BUGS, first_seed_to_catch
-from tests.simulation.scenario import simulate
+from testing.simulation.bugs import BUGS, first_seed_to_catch
+from testing.simulation.scenario import simulate
 
 
 def tally(seed):

@@ -16,11 +16,11 @@ import aiohttp
 import psutil
 import uvloop
 
-from bootstrap.leases import all_ranks
 from bootstrap.records import Heartbeat, Identity, LinkStatus, Load, new_boot_id
+from bootstrap.state.leases import all_ranks
 from pdcore.processes import child_environment, python_command
 from pdcore.serving import raise_file_limit
-from tests.support.waiting import free_port, until
+from testing.waiting import free_port, until
 
 MARK = 987654321
 """Stands for the figures that change with each heartbeat."""

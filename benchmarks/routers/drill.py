@@ -23,8 +23,8 @@ from typing import IO, Any
 import aiohttp
 
 from benchmarks.routers import mock_sglang as mock
-from benchmarks.routers import peers
 from benchmarks.routers.mock_sglang import Engine, Fault, Json
+from testing import peers
 
 FLAGS = """--prefill-policy round_robin --decode-policy round_robin
     --health-check-endpoint /health_generate --health-check-interval-secs 1

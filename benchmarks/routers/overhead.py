@@ -23,7 +23,6 @@ from typing import ClassVar
 import aiohttp
 import uvloop
 
-from benchmarks.routers import peers
 from benchmarks.routers.harness import (
     MODEL,
     USAGE,
@@ -32,6 +31,7 @@ from benchmarks.routers.harness import (
     print_table,
     router,
 )
+from testing import peers
 
 TOKEN_GAP_S = 0.02
 STREAMS, STREAM_TOKENS = 200, 150

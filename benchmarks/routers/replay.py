@@ -25,7 +25,6 @@ import aiohttp
 import uvloop
 from aiohttp import web
 
-from benchmarks.routers import peers
 from benchmarks.routers.harness import (
     MODEL,
     USAGE,
@@ -35,6 +34,7 @@ from benchmarks.routers.harness import (
     router,
     with_ratios,
 )
+from testing import peers
 
 BLOCK_TOKENS, CHARS_PER_TOKEN = 512, 4
 SECONDS_PER_OUTPUT_TOKEN = 0.02

@@ -9,10 +9,10 @@ import os
 
 import uvloop
 
-from benchmarks.routers import peers
 from benchmarks.routers.harness import print_table
 from benchmarks.routers.overhead import Engine, running, session
 from pdcore.serving import raise_file_limit
+from testing import peers
 
 CLIENTS, EACH = 32, 300
 LONG_RUN = 10

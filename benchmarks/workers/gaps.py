@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.workers.harness import Services, Timing, complete, fresh_prompt, print_table
-from tests.support.models import DEFAULT_MODEL
+from testing.models import DEFAULT_MODEL
 
 STREAMS, LONG_PROMPT = 8, 1024
 LAYOUTS = {

@@ -9,7 +9,7 @@ import asyncio
 from statistics import median
 
 from benchmarks.workers.harness import Services, complete, fresh_prompt, print_table
-from tests.support.models import DEFAULT_MODEL
+from testing.models import DEFAULT_MODEL
 
 
 async def cold_and_cached(session, url, length):

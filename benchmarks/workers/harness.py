@@ -14,7 +14,7 @@ from pathlib import Path
 import aiohttp
 
 from pdcore.processes import child_environment, python_command
-from tests.support.waiting import free_port
+from testing.waiting import free_port
 
 NAME = "bench"
 CORES = sorted(os.sched_getaffinity(0))

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from benchmarks.workers.harness import CORES, NAME, complete, fresh_prompt
 from workers.checkpoint import open_checkpoint, weight_files
-from workers.rank.rope import pair_up
+from workers.rank.models.rope import pair_up
 
 _SLOT_TOKENS = 256
 

@@ -6,7 +6,7 @@ import shutil
 import torch
 from safetensors.torch import save_file
 
-from tests.support.models import tiny_model
+from testing.models import tiny_model
 from workers.config import parse_config
 
 SHAPE = {

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, logging
 from benchmarks.workers import llama_cpp
 from benchmarks.workers.harness import CORES, Services, complete, fresh_prompt, print_table
 from benchmarks.workers.random_model import write_qwen3_4b
-from tests.support.models import DEFAULT_MODEL
+from testing.models import DEFAULT_MODEL
 from workers.checkpoint import open_checkpoint
 from workers.rank.linear import best_form, has_onednn, packed, plain
 

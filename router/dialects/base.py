@@ -2,10 +2,10 @@
 
 import contextlib
 
-from router.attempts import Attempt
-from router.bodies import Route
-from router.events import MalformedReply, value_of
-from router.failures import Failure, Kind, LegRole, failure
+from router.attempt.failures import Failure, Kind, LegRole, failure
+from router.attempt.runner import Attempt
+from router.request.bodies import Route
+from router.stream.events import MalformedReply, value_of
 
 
 class Dialect:

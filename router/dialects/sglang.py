@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from router.attempts import Attempt
-from router.bodies import Route
+from router.attempt.failures import Failure, Kind, LegRole
+from router.attempt.runner import Attempt
 from router.dialects.base import Dialect, link_failure, message_of
-from router.events import Splitter, data_of, fields_of, value_of
-from router.failures import Failure, Kind, LegRole
+from router.request.bodies import Route
+from router.stream.events import Splitter, data_of, fields_of, value_of
 
 Scores = dict[str, list[object]]
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from router.attempts import Attempt
-from router.bodies import Body, Route
+from router.attempt.failures import Failure, Kind, LegRole
+from router.attempt.runner import Attempt
 from router.dialects.base import Dialect, link_failure, message_of
-from router.events import MalformedReply, fields_of, value_of
-from router.failures import Failure, Kind, LegRole
+from router.request.bodies import Body, Route
+from router.stream.events import MalformedReply, fields_of, value_of
 
 Json = dict[str, Any]
 

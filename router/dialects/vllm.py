@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from pdcore.addresses import Endpoint
-from router.attempts import Attempt
-from router.bodies import Body, Route
+from router.attempt.failures import Failure, Kind, LegRole, failure
+from router.attempt.runner import Attempt
 from router.dialects.base import Dialect, link_failure, message_of
-from router.events import MalformedReply, fields_of, value_of
-from router.failures import Failure, Kind, LegRole, failure
+from router.request.bodies import Body, Route
+from router.stream.events import MalformedReply, fields_of, value_of
 from router.upstream import Leg
 
 Params = dict[str, Any]

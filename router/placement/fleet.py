@@ -6,7 +6,7 @@ from bootstrap.records import Worker
 from pdcore.errors import Incident
 from router.placement.breaker import Breaker, BreakerRules
 from router.placement.prefixes import PrefixIndex
-from router.placement.seats import Link, Others, Pace, Pool, Seat
+from router.placement.targets import Link, Others, Pace, Pool, Target
 
 UNKNOWN_CACHE_TOKENS = 1_500_000
 """The cache assumed of a worker that does not report its size."""
@@ -23,7 +23,7 @@ def _standing(worker: Worker) -> tuple[object, ...]:
 
 class Fleet:
     def __init__(self, rules: BreakerRules) -> None:
-        self.seats: dict[str, list[Seat]] = {}
+        self.seats: dict[str, list[Target]] = {}
         """By worker id."""
         self.links: dict[Link, Breaker] = {}
         """Only links that have failed are listed."""
@@ -60,7 +60,7 @@ class Fleet:
         old = seats[0].worker if seats else None
         if old is None or len(seats) != ranks or old.role != worker.role:
             breaker = Breaker(self._rules)
-            seats = [Seat(worker, rank, breaker, PrefixIndex(0)) for rank in range(ranks)]
+            seats = [Target(worker, rank, breaker, PrefixIndex(0)) for rank in range(ranks)]
             self.seats[worker.id], self._stale, old = seats, True, None
         else:
             self._stale |= _standing(old) != _standing(worker)
@@ -134,7 +134,7 @@ class Fleet:
                 self.links.pop((status.peer_id, decode.id), None)
 
 
-def _why_out(seat: Seat) -> str:
+def _why_out(seat: Target) -> str:
     worker = seat.worker
     if worker.routable:
         return f"{worker.role} {worker.url} failed too often, and its breaker is open"
@@ -143,7 +143,7 @@ def _why_out(seat: Seat) -> str:
     )
 
 
-def _others(seat: Seat, ranks: int) -> Others:
+def _others(seat: Target, ranks: int) -> Others:
     load = seat.worker.load
     return Others(
         max(0, (load.running + load.waiting) // ranks - len(seat.bookings)),

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Container
 from functools import partial
 
-from bootstrap.records import PREFILLS_FOR_ITSELF, Worker
-from router.failures import Failure
+from bootstrap.records import Worker
+from router.attempt.failures import Failure
 from router.placement.fleet import Fleet
 from router.placement.policies import STICKY, Choice, Policy, decode_pressure, rendezvous
 from router.placement.prefixes import Prompt
-from router.placement.seats import Booking, Facts, Pool, Seat
+from router.placement.targets import Booking, PlacementRequest, Pool, Target
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,9 @@ class Placer:
         self._min_handoff = min_handoff
         self._turn = 0
         # In a fleet too large to score whole: who last saw each mark, lately and before that.
-        self._holders: tuple[dict[int, Seat], dict[int, Seat]] = ({}, {})
+        self._holders: tuple[dict[int, Target], dict[int, Target]] = ({}, {})
 
-    def place(self, facts: Facts, now: float) -> Booking | None:
+    def place(self, facts: PlacementRequest, now: float) -> Booking | None:
         """Book a pair, or one worker for both phases. None if no worker can serve."""
         if (pool := self.fleet.pools.get(facts.model)) is None:
             return None
@@ -52,7 +52,7 @@ class Placer:
         return None
 
     def can_serve(self, model: str, now: float) -> bool:
-        pool, facts = self.fleet.pools[model], Facts(model, _ANY_PROMPT)
+        pool, facts = self.fleet.pools[model], PlacementRequest(model, _ANY_PROMPT)
         if _usable(pool.wholes + _self_sufficient(pool.decodes), facts, now):
             return True
         return bool(_usable(pool.decodes, facts, now)) and any(
@@ -91,7 +91,9 @@ class Placer:
             elif seat := booking.seat_of(failure.owner):
                 seat.breaker.failed(now)
 
-    def _pair(self, pool: Pool, facts: Facts, now: float) -> tuple[Seat | None, Seat | None]:
+    def _pair(
+        self, pool: Pool, facts: PlacementRequest, now: float
+    ) -> tuple[Target | None, Target | None]:
         prefills = pool.prefills
         while prefill := self._pick_prefill(prefills, pool, facts, now):
             if decode := self._pick_decode(self._linked(prefill, pool, facts, now), facts, now):
@@ -99,7 +101,9 @@ class Placer:
             prefills = _without_its_like(prefill, prefills, pool, facts, now)
         return None, None
 
-    def _linked(self, prefill: Seat, pool: Pool, facts: Facts, now: float) -> list[Seat]:
+    def _linked(
+        self, prefill: Target, pool: Pool, facts: PlacementRequest, now: float
+    ) -> list[Target]:
         """The decodes that this prefill can hand off to."""
         partners = pool.partners_of(prefill.worker)
         if not (facts.avoid or self.fleet.links):
@@ -107,13 +111,15 @@ class Placer:
         cut_off = self.fleet.cut_off(prefill.worker.id, facts.avoid, now)
         return _other_than(cut_off, partners) if cut_off else partners
 
-    def _near_decode(self, pool: Pool, facts: Facts, now: float) -> Seat | None:
+    def _near_decode(self, pool: Pool, facts: PlacementRequest, now: float) -> Target | None:
         """A decode that lacks so little of the prompt that a hand-off would not pay."""
         prompt, least = facts.prompt, self._min_handoff
         able = _self_sufficient(pool.decodes)
         return self._pick_decode([s for s in able if s.cache.uncached(prompt) < least], facts, now)
 
-    def _pick_prefill(self, seats: list[Seat], pool: Pool, facts: Facts, now: float) -> Seat | None:
+    def _pick_prefill(
+        self, seats: list[Target], pool: Pool, facts: PlacementRequest, now: float
+    ) -> Target | None:
         prompt, policy = facts.prompt, self._prefill_policy
         if len(seats) > MANY_PREFILLS and policy not in STICKY:
             holders = _usable(self._holders_of(prompt, seats), facts, now)
@@ -125,19 +131,21 @@ class Placer:
             uncached.append(seat.cache.uncached(prompt))
         return _pick("prefill", policy, Choice(candidates, uncached, facts, now, pool.rate))
 
-    def _pick_decode(self, seats: list[Seat], facts: Facts, now: float) -> Seat | None:
+    def _pick_decode(
+        self, seats: list[Target], facts: PlacementRequest, now: float
+    ) -> Target | None:
         policy = self._decode_policy
         is_large = len(seats) > MANY_DECODES and policy not in STICKY
         candidates = self._sample(seats, facts, now) if is_large else _usable(seats, facts, now)
         return _pick("decode", policy, Choice(candidates, [], facts, now, 0.0))
 
-    def _sample(self, seats: list[Seat], facts: Facts, now: float) -> list[Seat]:
+    def _sample(self, seats: list[Target], facts: PlacementRequest, now: float) -> list[Target]:
         """A window that moves on with each placement; or all, if none in it can be used."""
         start = self._turn * SAMPLE % len(seats)
         window = seats[start : start + SAMPLE] + seats[: max(0, start + SAMPLE - len(seats))]
         return _usable(window, facts, now) or _usable(seats, facts, now)
 
-    def _holders_of(self, prompt: Prompt, seats: list[Seat]) -> list[Seat]:
+    def _holders_of(self, prompt: Prompt, seats: list[Target]) -> list[Target]:
         """The seat that last saw the longest prefix of this prompt, if it is one of these."""
         lately, before = self._holders
         for mark in reversed(prompt.marks):
@@ -146,7 +154,7 @@ class Placer:
         return []
 
     def _book(
-        self, pool: Pool, prefill: Seat | None, decode: Seat, prompt: Prompt, now: float
+        self, pool: Pool, prefill: Target | None, decode: Target, prompt: Prompt, now: float
     ) -> Booking:
         first, most_marks = prefill or decode, self.fleet.marks_each
         booking = Booking(prefill, decode, prompt.tokens, first.cache.add(prompt, most_marks), pool)
@@ -165,7 +173,7 @@ class Placer:
         return booking
 
 
-def _usable(seats: list[Seat], facts: Facts, now: float) -> list[Seat]:
+def _usable(seats: list[Target], facts: PlacementRequest, now: float) -> list[Target]:
     """The filter."""
     usable = []
     for seat in seats:
@@ -178,22 +186,22 @@ def _usable(seats: list[Seat], facts: Facts, now: float) -> list[Seat]:
     return usable
 
 
-def _other_than(ids: Container[object], seats: list[Seat]) -> list[Seat]:
+def _other_than(ids: Container[object], seats: list[Target]) -> list[Target]:
     return [seat for seat in seats if seat.worker.id not in ids]
 
 
-def _like(worker: Worker, seats: list[Seat]) -> list[Seat]:
+def _like(worker: Worker, seats: list[Target]) -> list[Target]:
     kind = worker.dialect, worker.fingerprint
     return [seat for seat in seats if (seat.worker.dialect, seat.worker.fingerprint) == kind]
 
 
-def _self_sufficient(decodes: list[Seat]) -> list[Seat]:
-    return [seat for seat in decodes if seat.worker.dialect in PREFILLS_FOR_ITSELF]
+def _self_sufficient(decodes: list[Target]) -> list[Target]:
+    return [seat for seat in decodes if seat.worker.capabilities.prefills_for_itself]
 
 
 def _without_its_like(
-    prefill: Seat, prefills: list[Seat], pool: Pool, facts: Facts, now: float
-) -> list[Seat]:
+    prefill: Target, prefills: list[Target], pool: Pool, facts: PlacementRequest, now: float
+) -> list[Target]:
     """Leave out a prefill that found no decode, and those that would find none either."""
     partners = pool.partners_of(prefill.worker)
     if _usable(partners, facts, now):  # only its own links are at fault
@@ -201,11 +209,11 @@ def _without_its_like(
     return [seat for seat in prefills if pool.partners_of(seat.worker) is not partners]
 
 
-def _lighter(one: Seat, other: Seat) -> bool:
+def _lighter(one: Target, other: Target) -> bool:
     return (decode_pressure(one, 0), one.turn) < (decode_pressure(other, 0), other.turn)
 
 
-def _pick(role: str, policy: Policy, choice: Choice) -> Seat | None:
+def _pick(role: str, policy: Policy, choice: Choice) -> Target | None:
     if not choice.seats:
         return None
     scores = policy(choice)
@@ -221,7 +229,7 @@ def _pick(role: str, policy: Policy, choice: Choice) -> Seat | None:
     return picked
 
 
-def _break_tie(choice: Choice, scores: list[float], best: float) -> Seat:
+def _break_tie(choice: Choice, scores: list[float], best: float) -> Target:
     """By the first mark that nobody has. It is the same for every turn of a conversation that is
     new to this router, yet differs between conversations that share a system prompt."""
     prompt = choice.facts.prompt

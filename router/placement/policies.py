@@ -7,7 +7,7 @@ from random import Random
 from typing import Literal
 from zlib import crc32
 
-from router.placement.seats import Facts, Seat
+from router.placement.targets import PlacementRequest, Target
 
 PolicyName = Literal[
     "least_work",
@@ -33,10 +33,10 @@ STREAMS_PER_TOKEN = 1 / 4096
 class Choice:
     """What a policy is given."""
 
-    seats: list[Seat]
+    seats: list[Target]
     uncached: list[int]
     """How many of the prompt's tokens each lacks; empty when a decode is being chosen."""
-    facts: Facts
+    facts: PlacementRequest
     now: float
     rate: float
     """The mean prefill speed, in tokens a second; 0 until it is known."""
@@ -45,7 +45,7 @@ class Choice:
 Policy = Callable[[Choice], list[float]]
 
 
-def rendezvous(key: int, seat: Seat) -> float:
+def rendezvous(key: int, seat: Target) -> float:
     """An order of the seats that depends on the key alone, and so is the same at every router."""
     mixed = (key ^ seat.salt) * 0x9E3779B97F4A7C15
     return ((mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 >> 32) & 0xFFFFFFFF
@@ -65,7 +65,7 @@ def least_work(choice: Choice) -> list[float]:
     return scores
 
 
-def decode_pressure(seat: Seat, tokens: int) -> float:
+def decode_pressure(seat: Target, tokens: int) -> float:
     """Its load with this request, made steeper as its KV pool fills."""
     held = seat.held + seat.others.held + tokens
     total = seat.worker.load.total_tokens

@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from bootstrap import feed, registry, replicas
+from bootstrap import registry
+from bootstrap.replication import feed, replicas
 
 
 @pytest.fixture

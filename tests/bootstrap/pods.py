@@ -1,6 +1,6 @@
 """Pods as the Kubernetes API gives them."""
 
-from bootstrap.pods import LWS
+from bootstrap.discovery.pods import LWS
 
 
 def pod(name, ip=None, role="decode", ready=True, phase="Running", annotations=None, **labels):

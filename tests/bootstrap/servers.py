@@ -13,7 +13,7 @@ from bootstrap.registry import Registry
 from bootstrap.settings import DirectorySettings, RegistrySettings
 from pdcore.serving import json_errors, listen, serving
 from pdcore.settings import load
-from tests.support.waiting import free_port, until
+from testing.waiting import free_port, until
 
 HANG = object()
 _TLS = httpx.create_ssl_context()

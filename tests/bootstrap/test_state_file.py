@@ -7,9 +7,9 @@ from pydantic import SecretStr
 
 from bootstrap.state_file import StateFile
 from pdcore.errors import ApiError, FatalError
+from testing.waiting import until
 from tests.bootstrap.servers import RegistryServer, Scripted, sglang
 from tests.bootstrap.virtual import id_of
-from tests.support.waiting import until
 
 CLEAN = json.dumps({"version": 1, "workers": [{"url": "http://d:1", "worker_type": "decode"}]})
 

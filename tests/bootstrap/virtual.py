@@ -2,18 +2,18 @@
 
 import itertools
 
-from bootstrap.findings import Finding
-from bootstrap.leases import all_ranks
 from bootstrap.records import Heartbeat, Identity, Worker
-from bootstrap.rules import ProbeRules
 from bootstrap.specs import Listing, WorkerSpec
-from bootstrap.table import Table
+from bootstrap.state.leases import all_ranks
+from bootstrap.state.probe_results import ProbeResult
+from bootstrap.state.rules import ProbeRules
+from bootstrap.state.table import Table
 from pdcore.addresses import Endpoint
 from pdcore.errors import Cause, Incident
 
 P, D = "http://prefill:1", "http://decode:1"
-REFUSED = Finding("refused", "connection refused")
-SILENT = Finding("silent", "no answer")
+REFUSED = ProbeResult("refused", "connection refused")
+SILENT = ProbeResult("silent", "no answer")
 _sequence = itertools.count(1)
 
 
@@ -58,7 +58,7 @@ def incident(rank, error="boom", url=P, boot="1", then=()):
 
 def native(*arguments, **fields):
     """What a probe of a native node finds."""
-    return lambda: Finding("healthy", heartbeat=beat(*arguments, **fields))
+    return lambda: ProbeResult("healthy", heartbeat=beat(*arguments, **fields))
 
 
 def engine(url=P, role="prefill", dialect="sglang", **fields):
@@ -66,12 +66,12 @@ def engine(url=P, role="prefill", dialect="sglang", **fields):
     worker = Worker(
         id=id_of(url), url=url, role=role, state="starting", model="m", dialect=dialect, **fields
     )
-    return Finding("healthy", described=worker)
+    return ProbeResult("healthy", described=worker)
 
 
 def stub(url, role="prefill"):
     worker = Worker(id=id_of(url), url=url, role=role, state="follower", node_rank=None)
-    return Finding("follower", described=worker)
+    return ProbeResult("follower", described=worker)
 
 
 class World:

@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 
-from tests.support.cluster import Answer, hand_off, prompts
-from tests.support.models import reference, tiny_model
-from tests.support.waiting import until
+from testing.cluster import Answer, hand_off, prompts
+from testing.models import reference, tiny_model
+from testing.waiting import until
 
 _seeds = itertools.count(1000)
 ENDLESS = 1900

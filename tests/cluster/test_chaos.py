@@ -1,4 +1,4 @@
-from benchmarks.promises import chaos
+from testing import chaos
 
 
 async def test_one_fault_of_each_kind_costs_clients_nothing(cluster):

@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
-from tests.support.cluster import Cluster, prompts
-from tests.support.models import reference
-from tests.support.namespaces import network
+from testing.cluster import Cluster, prompts
+from testing.models import reference
+from testing.namespaces import network
 
 
 def list_all_four(cluster, prefill, decode, **options):

@@ -7,6 +7,9 @@ from functools import partial
 import psutil
 import pytest
 
+from testing.cluster import complete, hand_off, prompts
+from testing.models import reference, tiny_model
+from testing.waiting import until
 from tests.cluster.checks import (
     ENDLESS,
     cancel,
@@ -16,9 +19,6 @@ from tests.cluster.checks import (
     reaches,
     serves,
 )
-from tests.support.cluster import complete, hand_off, prompts
-from tests.support.models import reference, tiny_model
-from tests.support.waiting import until
 
 
 async def pair(cluster, *flags, prefill=(), decode=(), **layout):

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.support.cluster import Cluster, complete, hand_off, prompts
-from tests.support.models import DEFAULT_MODEL, reference
+from testing.cluster import Cluster, complete, hand_off, prompts
+from testing.models import DEFAULT_MODEL, reference
 
 # Small chunks and pieces, so that a prompt takes several of each.
 PREFILL_FLAGS = ("--page-size", 4, "--chunked-prefill-size", 32, "--handoff-piece-tokens", 24)

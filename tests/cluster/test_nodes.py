@@ -5,10 +5,10 @@ import signal
 import psutil
 import pytest
 
+from testing.cluster import complete, is_running
+from testing.models import tiny_model
+from testing.waiting import until
 from tests.cluster.checks import expected, fresh_prompt
-from tests.support.cluster import complete, is_running
-from tests.support.models import tiny_model
-from tests.support.waiting import until
 
 WHOLE_LAYOUT = {
     "current": "prefill_dp_rank=-1&prefill_cp_rank=-1&target_tp_rank=-1&target_pp_rank=-1",

@@ -6,10 +6,10 @@ import signal
 
 import pytest
 
+from testing.cluster import complete, hand_off, is_running
+from testing.ranks import FAULTS, LAST_WORDS
+from testing.waiting import until
 from tests.cluster.checks import cancel, expected, fresh_prompt, reaches, serves
-from tests.support.cluster import complete, hand_off, is_running
-from tests.support.ranks import FAULTS, LAST_WORDS
-from tests.support.waiting import until
 
 PLACES = {
     "leader": ({"tp": 2, "nnodes": 2}, 0),

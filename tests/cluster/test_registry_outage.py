@@ -2,8 +2,8 @@
 
 import signal
 
-from tests.support.traffic import Traffic
-from tests.support.waiting import until
+from testing.traffic import Traffic
+from testing.waiting import until
 
 
 async def test_no_request_fails_or_moves_while_the_registry_is_killed_or_frozen(cluster):

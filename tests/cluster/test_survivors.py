@@ -8,9 +8,9 @@ from functools import partial
 import psutil
 import pytest
 
+from testing.cluster import complete, hand_off
+from testing.waiting import until
 from tests.cluster.checks import ENDLESS, expected, fresh_prompt, in_mid_stream, reaches, serves
-from tests.support.cluster import complete, hand_off
-from tests.support.waiting import until
 
 
 async def link_of(decode, state):

@@ -44,7 +44,7 @@ def test_the_commands_shown_parse_and_the_make_targets_exist(page):
         words = shlex.split(re.split(r" [&|>]", rest)[0], comments=True)
         load(COMMANDS[name].settings_model(), name, words, {})
     shown = "\n".join([code, *re.findall(r"`make [^`]*`", text)])
-    makefiles = [ROOT / "Makefile", *ROOT.glob("*/targets.mk"), *ROOT.glob("*/*/targets.mk")]
+    makefiles = [ROOT / "Makefile", *ROOT.glob("[bt]*/**/targets.mk")]
     phony = re.findall(r"^\.PHONY:(.*)", "\n".join(map(Path.read_text, makefiles)), re.M)
     targets = re.findall(r"(?:^|`)make ([a-z][\w-]*)", shown, re.M)
     assert set(targets) <= set(" ".join(phony).split())

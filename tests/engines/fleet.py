@@ -16,11 +16,11 @@ from pathlib import Path
 
 import psutil
 
+from testing import models
+from testing.processes import Service
+from testing.waiting import free_port, until
 from tests.engines.fakes import model
 from tests.engines.real.install import python_of
-from tests.support import models
-from tests.support.processes import Service
-from tests.support.waiting import free_port, until
 from workers.checkpoint import open_checkpoint
 
 MODEL = "smol"

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import aiohttp
 import openai
 
+from testing.processes import Service
+from testing.waiting import until
 from tests.engines.fleet import MODEL
-from tests.support.processes import Service
-from tests.support.waiting import until
 
 TEXT = "The capital of France is"
 CHAT = [{"role": "user", "content": "Tell me a story about a lighthouse."}]

@@ -5,8 +5,8 @@ import asyncio
 import openai
 import pytest
 
+from testing.waiting import until
 from tests.engines.front import CHAT, TEXT
-from tests.support.waiting import until
 
 PROMPTS = [f"Day {day}. " + "We walked along the river. " * day + "Then" for day in range(1, 9)]
 

@@ -7,8 +7,8 @@ import contextlib
 
 import pytest
 
+from testing.waiting import until
 from tests.engines.front import CHAT, TEXT
-from tests.support.waiting import until
 
 REQUESTS = (CHAT, True), (TEXT, False)
 

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
+from testing.waiting import free_port
 from tests.engines.front import TEXT
 from tests.engines.test_traps import prefilled, twins
-from tests.support.waiting import free_port
 
 
 def hostile_fields(port):

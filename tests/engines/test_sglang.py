@@ -5,9 +5,9 @@ import json
 
 import pytest
 
+from testing.waiting import free_port, until
 from tests.engines.fleet import MODEL
 from tests.engines.front import CHAT, TEXT, Answer
-from tests.support.waiting import free_port, until
 
 pytestmark = pytest.mark.dialects("sglang")
 GREEDY = {"max_new_tokens": 4, "temperature": 0}

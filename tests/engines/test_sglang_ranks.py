@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
+from testing.models import tiny_model
+from testing.waiting import free_port, until
 from tests.engines.fleet import Fleet
-from tests.support.models import tiny_model
-from tests.support.waiting import free_port, until
 
 pytestmark = pytest.mark.dialects("sglang")
 # Two ranks of one engine refuse to start without a core each.

@@ -5,8 +5,8 @@ import asyncio
 import openai
 import pytest
 
+from testing.waiting import until
 from tests.engines.front import CHAT, TEXT, Answer
-from tests.support.waiting import until
 
 IN_TURN = ["--policy", "round_robin"]
 STORY = "Once upon a time, in a small village by the sea, there lived"

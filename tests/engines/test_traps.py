@@ -13,8 +13,8 @@ import uuid
 import httpx
 import pytest
 
+from testing.waiting import until
 from tests.engines.fleet import MODEL
-from tests.support.waiting import until
 
 sglang = pytest.mark.dialects("sglang")
 vllm = pytest.mark.dialects("vllm-nixl", "vllm-mooncake")

@@ -6,9 +6,17 @@ import signal
 import pytest
 import torch
 
-from tests.rank.kernel_cases import CASES, check_case
-from tests.rank.ranks import GREEDY, Link, Local, Ranks, deal_pages, generate, random_prompts
-from tests.support.models import FAMILIES, reference, tiny_model
+from testing.models import FAMILIES, reference, tiny_model
+from tests.workers.rank.kernel_cases import CASES, check_case
+from tests.workers.rank.ranks import (
+    GREEDY,
+    Link,
+    Local,
+    Ranks,
+    deal_pages,
+    generate,
+    random_prompts,
+)
 from workers import messages as m
 
 pytestmark = pytest.mark.gpu

@@ -7,8 +7,8 @@ import ssl
 
 import httpx
 
+from testing.waiting import free_port, until
 from tests.operations.programs import run, running
-from tests.support.waiting import free_port, until
 
 ADMIN_TOKEN = "admin-token"
 

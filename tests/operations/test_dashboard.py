@@ -7,10 +7,10 @@ import os
 import pytest
 
 from pdcore.errors import Cause, Incident
+from testing.cluster import prompts
 from tests.bootstrap.servers import RegistryServer, Scripted
 from tests.bootstrap.virtual import beat
 from tests.operations.programs import program
-from tests.support.cluster import prompts
 
 pytestmark = pytest.mark.programs
 

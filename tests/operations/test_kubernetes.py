@@ -5,12 +5,12 @@ import asyncio
 import pytest
 import yaml
 
+from testing.waiting import free_port, until
 from tests.bootstrap.pods import member, pod
 from tests.bootstrap.servers import RegistryServer, Scripted, sglang
 from tests.engines.fleet import MODEL, Engine, Fleet
 from tests.operations.kubernetes import ADMIN_TOKEN, Wire
 from tests.operations.programs import CHART
-from tests.support.waiting import free_port, until
 
 pytestmark = pytest.mark.programs
 
@@ -45,7 +45,7 @@ async def test_pods_come_and_go_as_the_watch_tells(api, start):
 
 async def test_pods_that_vanish_during_a_broken_watch_are_dropped(api, start, monkeypatch):
     """Their engines go on answering, so no probe could find this out."""
-    monkeypatch.setattr("bootstrap.kubernetes.LIST_TIMEOUT_S", 3)
+    monkeypatch.setattr("bootstrap.discovery.kubernetes.LIST_TIMEOUT_S", 3)
     api.add_namespace("gaps")
     stays, deleted, evicted, new = await engines_at(start, port := free_port(), 4)
     for name, engine in ("stays", stays), ("deleted", deleted), ("evicted", evicted):

@@ -10,9 +10,9 @@ import httpx
 import pytest
 import yaml
 
+from testing.cluster import prompts
+from testing.waiting import free_port, until
 from tests.operations.programs import CHART, DEPLOY, ROOT, run, running
-from tests.support.cluster import prompts
-from tests.support.waiting import free_port, until
 
 ALERTS, ALERT_TESTS = CHART / "monitoring" / "alerts.yml", Path(__file__).with_name("alerts.yml")
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]

@@ -17,7 +17,7 @@ from pdcore.bodies import parse_object, read_body
 from pdcore.errors import FatalError
 from pdcore.serving import json_errors, json_response, listen, request_id, serving
 from pdcore.tasks import AwakeClock, Tasks
-from tests.support.waiting import until
+from testing.waiting import until
 
 
 @pytest.fixture

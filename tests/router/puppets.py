@@ -8,7 +8,7 @@ import struct
 
 import aiohttp
 
-from tests.support.waiting import free_port, until
+from testing.waiting import free_port, until
 
 MODEL = "m"
 COMPLETIONS, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"

@@ -11,12 +11,12 @@ from functools import partial
 import aiohttp
 import pytest
 
-from benchmarks.routers import peers
+from testing import peers
+from testing.cluster import MODEL_NAME, complete, prompts
+from testing.models import reference
+from testing.waiting import free_port, until
 from tests.router.puppets import CHAT, COMPLETIONS, GENERATE, Call
 from tests.serving.stall import stall_after
-from tests.support.cluster import MODEL_NAME, complete, prompts
-from tests.support.models import reference
-from tests.support.waiting import free_port, until
 
 CUT, LENGTH = 4, 12
 POISON = [300, 301, 300, 302]
@@ -146,7 +146,7 @@ async def test_with_every_prefill_killed_a_decode_prefills_for_itself(cluster):
 
 
 def crash_on_poison():
-    from workers.rank.model import Model
+    from workers.rank.models.model import Model
 
     forward = Model.forward
 

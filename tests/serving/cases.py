@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.api.answers import CHAT, COMPLETIONS, GENERATE, answer_of, events_of
-from tests.support.cluster import MODEL_NAME
-from tests.support.models import EOS
+from testing.cluster import MODEL_NAME
+from testing.models import EOS
+from tests.workers.api.answers import CHAT, COMPLETIONS, GENERATE, answer_of, events_of
 
 TEXT = "Prefill reads the whole prompt, then decode writes: naïve 日本語, one token at a time."
 TALK = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}]

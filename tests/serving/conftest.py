@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from tests.support.cluster import Cluster
-from tests.support.models import tiny_model
+from testing.cluster import Cluster
+from testing.models import tiny_model
 
 
 @pytest.fixture(scope="package")

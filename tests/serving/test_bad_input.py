@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from tests.api.answers import CHAT, COMPLETIONS
 from tests.serving.cases import CHATTY, GREEDY, ask, path_of, sent
 from tests.serving.counters import counting
+from tests.workers.api.answers import CHAT, COMPLETIONS
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 TOOL = {"type": "function", "function": {"name": "f"}}

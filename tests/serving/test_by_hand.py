@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 from pdcore.addresses import Endpoint
-from tests.support.cluster import complete
-from tests.support.models import reference, tiny_model
+from testing.cluster import complete
+from testing.models import reference, tiny_model
 
 PROMPT = "Each service is started by hand."
 

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from tests.api.answers import COMPLETIONS
-from tests.api.test_reference import PAGE
+from tests.workers.api.answers import COMPLETIONS
+from tests.workers.api.test_reference import PAGE
 
 
 def examples(language):

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from testing.cluster import MODEL_NAME, Cluster
+from testing.models import DEFAULT_MODEL
 from tests.serving.clients import run_client
 from tests.serving.counters import counting
-from tests.support.cluster import MODEL_NAME, Cluster
-from tests.support.models import DEFAULT_MODEL
 
 pytestmark = [pytest.mark.programs, pytest.mark.timeout(900)]
 

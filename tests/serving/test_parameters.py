@@ -6,7 +6,9 @@ import functools
 import httpx
 import pytest
 
-from tests.api.answers import COMPLETIONS, events_of
+from testing.cluster import Cluster
+from testing.models import reference
+from testing.waiting import until
 from tests.serving.cases import (
     CASES,
     GREEDY,
@@ -20,9 +22,7 @@ from tests.serving.cases import (
 )
 from tests.serving.counters import counting
 from tests.serving.stall import stall_after
-from tests.support.cluster import Cluster
-from tests.support.models import reference
-from tests.support.waiting import until
+from tests.workers.api.answers import COMPLETIONS, events_of
 
 
 @pytest.fixture(scope="module")

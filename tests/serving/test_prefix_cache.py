@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from testing.cluster import complete, prompts
 from tests.serving.counters import counting
-from tests.support.cluster import complete, prompts
 
 PAGE = 16
 PROMPT, OTHER = (prompt[:70] for prompt in prompts(2, length=200))

@@ -5,9 +5,9 @@ import asyncio
 import openai
 import pytest
 
+from testing.cluster import MODEL_NAME, Cluster
+from testing.models import DEFAULT_MODEL, reference
 from tests.serving.counters import counting
-from tests.support.cluster import MODEL_NAME, Cluster
-from tests.support.models import DEFAULT_MODEL, reference
 
 MAX_TOKENS = 20
 KV_BYTES_PER_TOKEN = 30 * 2 * 3 * 64 * 4  # layers, K and V, heads, head size, float32

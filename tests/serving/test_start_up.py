@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import tiny_model
+from testing.models import tiny_model
 
 MODEL_COMMANDS = ["worker", "up"]
 # As in a plain install, where importing any of these fails.

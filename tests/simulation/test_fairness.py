@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.simulation.scenario import Cluster
+from testing.simulation.scenario import Cluster
 from workers.engine.jobs import Job, RoomAddress
 from workers.engine.pages import PagePool
 from workers.engine.scheduler import ADMIT_TOKENS, Limits, Scheduler

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.simulation.bugs import BUGS, first_seed_to_catch
-from tests.simulation.scenario import FAULTS, PHASES, simulate
+from testing.simulation.bugs import BUGS, first_seed_to_catch
+from testing.simulation.scenario import FAULTS, PHASES, simulate
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def test_three_hundred_histories_keep_every_promise():
 
 
 def test_a_seed_replays_exactly_even_in_another_process():
-    program = "from tests.simulation.scenario import simulate as s; print(s(11).world.digest)"
+    program = "from testing.simulation.scenario import simulate as s; print(s(11).world.digest)"
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
 
     other = subprocess.run(

@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from bootstrap.leases import waiting_for
 from bootstrap.records import Heartbeat, Identity, Load, RankStatus, new_boot_id
+from bootstrap.state.leases import waiting_for
 from pdcore import VERSION
 from pdcore.errors import ApiError, Cause, FatalError
 from pdcore.processes import settle_heap

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from pdcore.errors import describe
 from workers.messages import Setup
-from workers.rank.channel import Channel, Group
-from workers.rank.gloo import GlooChannel, gloo_group
-from workers.rank.store import RelayStore
+from workers.rank.distributed.channel import Channel, Group
+from workers.rank.distributed.gloo import GlooChannel, gloo_group
+from workers.rank.distributed.store import RelayStore
 
 _CACHE_LINE = 64
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -25,12 +25,12 @@ from workers.messages import (
 from workers.rank.cuda.device import CudaDevice
 from workers.rank.cuda.runner import CudaRunner
 from workers.rank.device import Device, is_out_of_memory, keep_freed_memory
+from workers.rank.distributed.mailboxes import Mailboxes
+from workers.rank.distributed.store import Relay
 from workers.rank.groups import Groups
-from workers.rank.link import Link
-from workers.rank.mailboxes import Mailboxes
 from workers.rank.node import Progress, Reporter
 from workers.rank.runner import Runner
-from workers.rank.store import Relay
+from workers.rank.transfer.link import Link
 
 
 class Executor:

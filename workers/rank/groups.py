@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from workers.rank.channel import RECEIVER, SENDER, TAG, Group, describe_failure
 from workers.rank.device import Device
+from workers.rank.distributed.channel import RECEIVER, SENDER, TAG, Group, describe_failure
+from workers.rank.distributed.store import Relay, RelayStore
 from workers.rank.node import CollectiveError, Progress
-from workers.rank.store import Relay, RelayStore
 
 
 class Groups:

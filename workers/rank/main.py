@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from pdcore.errors import FatalError, describe
 from pdcore.processes import settle_heap
 from workers.messages import Allocate, Disconnect, Failed, Order, Plan, Ready, Setup, StorePut
-from workers.rank.mailboxes import Mailboxes
+from workers.rank.distributed.mailboxes import Mailboxes
 from workers.rank.node import CollectiveError, Node, Progress, start_thread
 
 _STDERR = 2

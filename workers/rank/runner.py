@@ -4,17 +4,17 @@ from torch import Tensor
 
 from pdcore.errors import describe
 from workers.messages import Chunk, Draw, Notice, Outcome, Sampling
+from workers.rank.attention.backend import AttentionBackend
+from workers.rank.attention.checks import check_step
+from workers.rank.attention.cpu import CpuAttention
 from workers.rank.batch import Batch, batch_order, make_batch
-from workers.rank.checks import check_step
-from workers.rank.cpu_step import CpuStep
 from workers.rank.device import Device, is_out_of_memory
 from workers.rank.groups import Groups
-from workers.rank.model import Model
+from workers.rank.models.model import Model
+from workers.rank.models.rope import rotations
 from workers.rank.node import Progress, Reporter
 from workers.rank.pool import Pool
-from workers.rank.readout import Readout
-from workers.rank.rope import rotations
-from workers.rank.step import Step
+from workers.rank.sampling.readout import Readout
 
 WARM_UP_DRAW = Draw(
     Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1),
@@ -34,8 +34,8 @@ class Runner:
         self.rotations = rotations(self.setup.config, self.setup.max_model_len).to(device.where)
         self.step_type = self._checked_step()
 
-    def fast_step(self) -> type[Step]:
-        return CpuStep
+    def fast_step(self) -> type[AttentionBackend]:
+        return CpuAttention
 
     def headroom(self) -> int:
         """The memory that steps and links will need, where that must be known beforehand."""
@@ -74,7 +74,7 @@ class Runner:
         pages = [self.pool.spare_page] * -(-(start + length) // self.setup.page_size)
         return Chunk(start, [0] * length, pages, WARM_UP_DRAW)
 
-    def step(self, batch: Batch) -> Step:
+    def step(self, batch: Batch) -> AttentionBackend:
         return self.step_type(self.setup, self.pool, self.rotations, batch)
 
     def run_layers(
@@ -84,7 +84,7 @@ class Runner:
         self.device.flush()
         return self.model.forward(self.step(batch), received, rows)
 
-    def _checked_step(self) -> type[Step]:
+    def _checked_step(self) -> type[AttentionBackend]:
         try:
             fast = self.fast_step()
             check_step(fast, self.device, self.rotations)
@@ -92,7 +92,7 @@ class Runner:
             if is_out_of_memory(error):
                 raise
             self.notify(f"the fast path failed its check, so plain torch runs: {describe(error)}")
-            return Step
+            return AttentionBackend
         return fast
 
     def _compute(

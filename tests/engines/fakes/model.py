@@ -51,7 +51,7 @@ def generate(kv, limit, options):
 
 
 class Reference:
-    """What transformers is to a real engine; see `tests.support.models.Reference`."""
+    """What transformers is to a real engine; see `testing.models.Reference`."""
 
     encode, decode = staticmethod(encode), staticmethod(decode)
 

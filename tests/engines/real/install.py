@@ -7,7 +7,7 @@ import sys
 import venv
 from pathlib import Path
 
-from tests.support.models import DEFAULT_MODEL
+from testing.models import DEFAULT_MODEL
 from workers.checkpoint import open_checkpoint
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pdgate"

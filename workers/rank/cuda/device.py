@@ -9,11 +9,11 @@ from torch import Tensor
 
 from pdcore.errors import FatalError
 from workers.messages import Setup
-from workers.rank.channel import Channel, Group
 from workers.rank.cuda import nccl
 from workers.rank.cuda.uploads import Uploads
 from workers.rank.device import Device
-from workers.rank.store import RelayStore
+from workers.rank.distributed.channel import Channel, Group
+from workers.rank.distributed.store import RelayStore
 
 _UPLOAD_BYTES = 16 * 2**20
 

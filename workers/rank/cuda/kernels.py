@@ -1,6 +1,6 @@
 # Triton reads annotations as its own types, and is not installed where there is no GPU.
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, import-not-found"
-"""Triton kernels. `qkv` and the cache are laid out as `Step` and `Pool` say, and are contiguous.
+"""Triton kernels. `qkv` and the cache are contiguous, in the layout that `Pool` describes.
 
 What changes from step to step is not specialised on, so nothing is compiled while serving.
 """

@@ -20,9 +20,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from workers.messages import Setup
-from workers.rank.channel import RECEIVER, SENDER, TAG, Group
+from workers.rank.distributed.channel import RECEIVER, SENDER, TAG, Group
+from workers.rank.distributed.store import RelayStore
 from workers.rank.node import start_thread
-from workers.rank.store import RelayStore
 
 LINK_BYTES = 128 * 2**20
 """NCCL's own buffers for one link, outside torch's allocator: two pairs of `_PAIR_BLOCKS`."""

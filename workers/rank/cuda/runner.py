@@ -5,13 +5,13 @@ from torch import Tensor
 
 from pdcore.errors import describe
 from workers.messages import Chunk
-from workers.rank.checks import relative_error
+from workers.rank.attention.backend import AttentionBackend
+from workers.rank.attention.checks import relative_error
 from workers.rank.cuda.graphs import Graphs
 from workers.rank.cuda.nccl import LINK_BYTES
 from workers.rank.device import is_out_of_memory
-from workers.rank.readout import SCORED_ROWS
 from workers.rank.runner import Runner
-from workers.rank.step import Step
+from workers.rank.sampling.readout import SCORED_ROWS
 
 _FRAGMENTATION = 1.25
 _GRAPH_BYTES = 32 * 2**20
@@ -23,10 +23,10 @@ class CudaRunner(Runner):
     graphs: Graphs | None = None
     _uncaptured: Graphs | None = None
 
-    def fast_step(self) -> type[Step]:
-        from workers.rank.cuda.step import CudaStep  # Triton may be missing
+    def fast_step(self) -> type[AttentionBackend]:
+        from workers.rank.cuda.attention import CudaAttention  # Triton may be missing
 
-        return CudaStep
+        return CudaAttention
 
     def headroom(self) -> int:
         where = self.device.where

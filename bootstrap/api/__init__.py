@@ -1,0 +1,1 @@
+"""The registry's HTTP routes, its metrics and its dashboard."""

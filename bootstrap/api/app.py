@@ -1,0 +1,209 @@
+"""The registry's HTTP routes, served by `pdgate bootstrap` and by every router."""
+
+import asyncio
+import contextlib
+import math
+import re
+import weakref
+from typing import Any
+
+from aiohttp import web
+from pydantic import SecretStr, ValidationError
+
+from bootstrap.api import dashboard, listings
+from bootstrap.records import Heartbeat, Suspicion, Worker
+from bootstrap.registry import Registry
+from bootstrap.replication.following import Following
+from bootstrap.route_table import route_of
+from bootstrap.specs import WorkerSpec
+from bootstrap.state.status import status_of
+from bootstrap.state.table import not_found
+from pdcore.addresses import Endpoint, is_loopback, is_wildcard
+from pdcore.auth import key_refusal, presents, require_admin, require_token
+from pdcore.bodies import parse_object, read_body, read_model, validate
+from pdcore.errors import ApiError, bad_request
+from pdcore.serving import json_response
+
+MAX_HEARTBEAT_BYTES = 2**22
+MAX_WAIT_S = 30.0
+_ID = re.compile(r"[0-9a-f]{12}")
+
+
+class Routes:
+    def __init__(
+        self, source: Registry | Following, token: SecretStr | None, key: SecretStr | None = None
+    ) -> None:
+        self._source, self._token, self._key = source, token, key
+        self._connections: weakref.WeakSet[asyncio.Task[None]] = weakref.WeakSet()
+
+    def add_to(self, app: web.Application) -> None:
+        routes = [
+            web.put("/ranks", self._heartbeat),
+            web.get("/incidents", self._incidents),
+            web.get("/route", self._route),
+            web.get("/status", self._status),
+            web.get("/targets", self._targets),
+            web.get("/watch", self._watch),
+        ]
+        for path in ("/workers", "/workers/"):
+            routes += [web.get(path, self._list), web.post(path, self._enlist)]
+        routes += [
+            web.post("/workers/{id:.+}/drain", self._drain),
+            web.post("/workers/{id:.+}/check", self._check),
+            web.get("/workers/{id:.+}", self._get),
+            web.put("/workers/{id:.+}", self._update),
+            web.delete("/workers/{id:.+}", self._remove),
+        ]
+        app.add_routes(routes + dashboard.routes())
+
+    def _require_reader(self, request: web.Request) -> None:
+        if self._token:
+            require_token(request, self._token)
+        elif self._key and not presents(request, self._key) and not self._is_admin(request):
+            raise key_refusal()
+
+    def _is_admin(self, request: web.Request) -> bool:
+        with contextlib.suppress(ApiError):
+            require_admin(request, self._token)
+            return True
+        return False
+
+    def _id(self, text: str) -> str:
+        """A worker's id, given that or its URL."""
+        text = text.strip().rstrip("/")
+        if _ID.fullmatch(text.lower()):
+            return self._source.resolve(text.lower())
+        try:
+            return self._source.resolve(Endpoint.parse(text).worker_id)
+        except ValueError:
+            raise not_found(text.rpartition("@")[2]) from None
+
+    def _worker(self, text: str) -> Worker:
+        if worker := self._source.workers.get(self._id(text)):
+            return worker
+        raise not_found(text)
+
+    async def _heartbeat(self, request: web.Request) -> web.Response:
+        require_admin(request, self._token)
+        raw = await read_body(request, MAX_HEARTBEAT_BYTES)
+        try:
+            beat = Heartbeat.model_validate_json(raw)
+        except ValidationError:  # the slower way takes other encodings, and explains a refusal
+            beat = validate(Heartbeat, parse_object(raw))
+        if request.task not in self._connections:
+            _require_reachable(beat, request)
+            # A node keeps this connection open, so its closing is the first sign of a kill.
+            worker_id = beat.worker.id
+            request.task.add_done_callback(lambda _: self._source.suspect(worker_id))
+            self._connections.add(request.task)
+        reply = await self._source.heartbeat(beat)
+        return web.Response(body=reply.model_dump_json().encode(), content_type="application/json")
+
+    async def _list(self, request: web.Request) -> web.Response:
+        self._require_reader(request)
+        return json_response(listings.workers(self._source.workers, self._source.settled))
+
+    async def _get(self, request: web.Request) -> web.Response:
+        self._require_reader(request)
+        return json_response(listings.worker(self._worker(request.match_info["id"])))
+
+    async def _enlist(self, request: web.Request) -> web.Response:
+        require_admin(request, self._token)
+        return await self._accept(await read_model(request, WorkerSpec))
+
+    async def _update(self, request: web.Request) -> web.Response:
+        """Like posting it again, but what the body leaves out stays as it is."""
+        require_admin(request, self._token)
+        fields = parse_object(await read_body(request, 2**20))
+        worker = self._worker(request.match_info["id"])
+        given = validate(WorkerSpec, fields | {"url": worker.url})
+        changes = {name: getattr(given, name) for name in given.model_fields_set}
+        return await self._accept(self._source.spec_of(worker).model_copy(update=changes))
+
+    async def _accept(self, spec: WorkerSpec) -> web.Response:
+        behind = await self._source.enlist(spec)
+        location = f"/workers/{spec.id}"
+        reply = _accepted(spec.id, "it gets traffic once a probe finds it ready", behind)
+        reply |= {"url": spec.url, "location": location}
+        return json_response(reply, 202, {"Location": location})
+
+    async def _remove(self, request: web.Request) -> web.Response:
+        require_admin(request, self._token)
+        worker_id = self._id(request.match_info["id"])
+        behind = await self._source.remove(worker_id)
+        return json_response(_accepted(worker_id, "removed; open requests finish", behind), 202)
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        require_admin(request, self._token)
+        worker_id = self._id(request.match_info["id"])
+        behind = await self._source.drain(worker_id)
+        return json_response(_accepted(worker_id, "draining; open requests finish", behind), 202)
+
+    async def _check(self, request: web.Request) -> web.Response:
+        require_admin(request, self._token)
+        raw = await read_body(request, MAX_HEARTBEAT_BYTES)
+        suspicion = validate(Suspicion, parse_object(raw) if raw.strip() else {})
+        worker = self._worker(request.match_info["id"])
+        self._source.suspect(worker.id, suspicion.incident)
+        return json_response(_accepted(worker.id, "it is being probed", []), 202)
+
+    async def _route(self, request: web.Request) -> web.Response:
+        self._require_reader(request)
+        if not (name := request.query.get("worker")):
+            raise bad_request("name the worker by its id or URL: /route?worker=ID", "worker")
+        worker = self._worker(name)
+        worker = self._source.workers.get(worker.leader, worker)
+        return json_response(route_of(worker, request.query))
+
+    async def _incidents(self, request: web.Request) -> web.Response:
+        self._require_reader(request)
+        return json_response({"incidents": listings.incidents(self._source.incidents())})
+
+    async def _status(self, request: web.Request) -> web.Response:
+        self._require_reader(request)
+        source = self._source
+        status = status_of(source.workers, source.incidents(), source.problems(), source.settled)
+        body = status.model_dump_json().encode()
+        headers = {"Cache-Control": "no-store"}
+        return web.Response(body=body, content_type="application/json", headers=headers)
+
+    async def _targets(self, request: web.Request) -> web.Response:
+        self._require_reader(request)
+        if not self._source.settled:  # Prometheus keeps its targets when it gets an error
+            raise ApiError(503, "not_settled", "the registry has just started; ask again")
+        return json_response(listings.targets(self._source.workers))
+
+    async def _watch(self, request: web.Request) -> web.Response:
+        self._require_reader(request)
+        registry = self._source
+        if not isinstance(registry, Registry):
+            raise ApiError(421, "not_a_registry", "this router follows a registry; follow that one")
+        cursor = request.query.get("cursor", "")
+        await registry.feed.wait(cursor, _seconds(request.query.get("wait", "0")))
+        keys = request.query.get("keys") == "true" and self._is_admin(request)
+        changes = registry.feed.changes(cursor, settled=registry.settled, keys=keys)
+        body = changes.model_dump_json(exclude_defaults=True).encode()
+        return web.Response(body=body, content_type="application/json")
+
+
+def _accepted(worker_id: str, message: str, behind: list[str]) -> dict[str, Any]:
+    reply = {"status": "accepted", "worker_id": worker_id, "message": message}
+    return reply | ({"registries_behind": behind} if behind else {})
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return min(seconds, MAX_WAIT_S)
+    raise bad_request("wait must be a number of seconds", "wait")
+
+
+def _require_reachable(beat: Heartbeat, request: web.Request) -> None:
+    """Workers on several machines that all advertise loopback would pass for one."""
+    host, peer = Endpoint.parse(beat.worker.url).host, request.remote or ""
+    here = request.get_extra_info("sockname", ("",))[0]
+    if (is_loopback(host) or is_wildcard(host)) and not (is_loopback(peer) or peer == here):
+        message = (
+            f"{beat.worker.url} cannot be reached from here: set the worker's --advertise-host"
+        )
+        raise bad_request(message, "worker.url")

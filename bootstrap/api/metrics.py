@@ -1,0 +1,110 @@
+"""The registry's metrics, read off the table at each scrape so that no stale label survives."""
+
+import typing
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from prometheus_client import registry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from bootstrap.records import RankState, Role, Worker, WorkerState
+from bootstrap.registry import Registry
+from bootstrap.replication.following import Following
+from bootstrap.state.probe_results import Verdict
+from bootstrap.state.status import links_of, models_of
+from pdcore.errors import CauseKind
+
+Samples = Iterable[tuple[Sequence[str], float]]
+
+
+def _gauge(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = GaugeMetricFamily(f"pdgate_registry_{name}", text, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, float(value))
+    return family
+
+
+def _counter(name: str, text: str, labels: Sequence[str], samples: Samples) -> Metric:
+    family = CounterMetricFamily(f"pdgate_registry_{name}", text, labels=labels)
+    for values, value in samples:
+        family.add_metric(values, value)
+    return family
+
+
+class Collector(registry.Collector):
+    def __init__(self, source: Registry | Following) -> None:
+        self._source = source
+
+    def collect(self) -> Iterator[Metric]:
+        source = self._source
+        own = source if isinstance(source, Registry) else source.own
+        yield from _of_workers(source.workers)
+        yield from _of_ranks_and_links(source.workers)
+        yield _gauge("settled", "0 while workers may be unknown.", [], [([], source.settled)])
+        if isinstance(source, Following):
+            text = "1 while this router follows a settled registry."
+            yield _gauge("connected", text, [], [([], source.connected)])
+        text = "1 while Kubernetes cannot be asked for pods."
+        yield _gauge("discovery_failing", text, [], [([], bool(own.discovery_problem))])
+        yield _counter("heartbeats", "Heartbeats received.", [], [([], own.heartbeats)])
+        verdicts = [([each], own.verdicts[each]) for each in typing.get_args(Verdict)]
+        yield _counter("probes", "Probes, by what they found.", ["verdict"], verdicts)
+        counts = own.table.incidents.counts
+        kinds = [([kind], counts[kind]) for kind in typing.get_args(CauseKind)]
+        yield _counter("incidents", "Incidents recorded here, by kind.", ["kind"], kinds)
+        latest = {incident.worker: incident for incident in reversed(source.incidents())}
+        yield _gauge(
+            "incident_timestamp_seconds",
+            "When each worker's latest incident began.",
+            ["worker", "kind", "rank", "node_rank"],
+            (
+                (
+                    [url, each.cause.kind, _text(each.cause.rank), _text(each.cause.node_rank)],
+                    each.at,
+                )
+                for url, each in latest.items()
+            ),
+        )
+
+
+def _text(number: int | None) -> str:
+    return "" if number is None else str(number)
+
+
+def _of_workers(workers: Mapping[str, Worker]) -> Iterator[Metric]:
+    counts = Counter((worker.role, worker.state) for worker in workers.values())
+    pairs = [(r, s) for r in typing.get_args(Role) for s in typing.get_args(WorkerState)]
+    yield _gauge("workers", "Listed workers.", ["role", "state"], ((p, counts[p]) for p in pairs))
+    yield _gauge(
+        "worker_state",
+        "1 for the state that each worker is in.",
+        ["worker", "role", "model", "state"],
+        (([w.url, w.role, w.model, w.state], 1) for w in workers.values()),
+    )
+    strays = (([w.url], 1) for w in workers.values() if w.node_rank != 0 and not w.leader)
+    yield _gauge("stray_follower", "1 for a follower whose leader is unknown.", ["worker"], strays)
+    served = (([model.name], model.serving) for model in models_of(workers.values()))
+    yield _gauge("model_serving", "1 if a model's ready workers can serve it.", ["model"], served)
+
+
+def _of_ranks_and_links(workers: Mapping[str, Worker]) -> Iterator[Metric]:
+    """Those that are well are only counted: naming thousands would stall a router's streams."""
+    ranks = Counter(rank.state for worker in workers.values() for rank in worker.ranks)
+    counts = (([state], ranks[state]) for state in typing.get_args(RankState))
+    yield _gauge("ranks", "Ranks of listed workers.", ["state"], counts)
+    unready = (
+        ([worker.url, str(rank.rank), str(rank.node_rank), rank.state], 1)
+        for worker in workers.values()
+        for rank in worker.ranks
+        if rank.state != "ready"
+    )
+    labels = ["worker", "rank", "node_rank", "state"]
+    yield _gauge("rank_state", "1 for each rank that is not ready.", labels, unready)
+    live = (worker for worker in workers.values() if worker.state != "dead")
+    up = sum(link.state == "up" for worker in live for link in worker.links)
+    yield _gauge("links_up", "Links that are up.", [], [([], up)])
+    down = {(each.prefill, each.decode, each.state) for each in links_of(workers, with_up=False)}
+    labels = ["prefill", "decode", "state"]
+    yield _gauge(
+        "link_state", "1 for each link that is not up.", labels, ((key, 1) for key in down)
+    )

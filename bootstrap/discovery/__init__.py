@@ -1,0 +1,1 @@
+"""Discovery, which finds workers among the pods of a Kubernetes cluster."""

@@ -1,0 +1,1 @@
+"""Replication, which copies a standalone registry's table to the routers that follow it."""

@@ -1,0 +1,189 @@
+"""A router that follows standalone registries: one by long poll, and the next if that fails."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+import msgspec
+
+from bootstrap.calls import CallError
+from bootstrap.records import Heartbeat, HeartbeatReply, Suspicion, Worker
+from bootstrap.registry import Registry
+from bootstrap.replication.replicas import Replicas, accepted
+from bootstrap.replication.view import View
+from bootstrap.settings import DirectorySettings
+from bootstrap.specs import WorkerSpec
+from bootstrap.state.roster import OnChange
+from pdcore.errors import ApiError, Incident
+from pdcore.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 0.2
+UNSETTLED_S = 5.0
+"""A registry that stays unsettled for this long, as without Kubernetes, is left for the next."""
+SUSPICION_GAP_S = 0.2
+SHOW_CHANGE_S = 1.0
+"""How long the reply to a change waits for that change to come back in a poll."""
+
+
+class Following:
+    """Use as `async with`. `own` probes what the router's flags list, and what it must check."""
+
+    def __init__(self, settings: DirectorySettings, on_change: OnChange) -> None:
+        self.own = Registry(settings, lambda worker_id, _: self._view.refresh(worker_id))
+        self.settled = False
+        self._view: View = View(self.own.table, on_change)
+        self._replicas = Replicas(settings)
+        self._failures: dict[str, str] = {}
+        self._incidents: Sequence[Incident] = ()
+        self._suspected: dict[str, Incident | None] = {}
+        self._polled = asyncio.Event()
+        self._stack, self._tasks = contextlib.AsyncExitStack(), Tasks()
+
+    async def __aenter__(self) -> Self:
+        for part in (self.own, self._replicas, self._tasks):
+            await self._stack.enter_async_context(part)
+        self._tasks.start(self._keep_following(), "following the registry")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    @property
+    def workers(self) -> Mapping[str, Worker]:
+        return self._view.workers
+
+    @property
+    def connected(self) -> bool:
+        return self._view.trusting
+
+    def incidents(self) -> Sequence[Incident]:
+        """The registry's, and those that only this router saw."""
+        told = {(incident.worker, incident.boot_id) for incident in self._incidents}
+        own = [each for each in self.own.incidents() if (each.worker, each.boot_id) not in told]
+        return sorted([*self._incidents, *own], key=lambda incident: -incident.at)
+
+    def problems(self) -> list[str]:
+        problems = self.own.problems()
+        if len(self._failures) == len(self._replicas.urls):
+            why = "; ".join(f"{url}: {failure}" for url, failure in self._failures.items())
+            problems.append(f"no registry answers, so the router probes by itself ({why})")
+        if kept := [worker.url for worker in self._view.kept()]:
+            problems.append(f"the registry has lost {', '.join(kept[:8])}: post them again")
+        return problems
+
+    def resolve(self, worker_id: str) -> str:
+        return self.own.resolve(worker_id)
+
+    def spec_of(self, worker: Worker) -> WorkerSpec:
+        return self._view.spec_of(worker)
+
+    async def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
+        replies = await self._replicas.tell("PUT", "/ranks", beat.model_dump_json().encode())
+        return HeartbeatReply(drain=any(reply.json().get("drain") for reply in accepted(replies)))
+
+    def suspect(self, worker_id: str, incident: Incident | None = None) -> None:
+        self.own.suspect(worker_id, incident)
+        if worker_id not in self.workers:
+            return
+        if worker_id not in self._suspected:
+            self._tasks.start(self._pass_on_suspicion(worker_id), "a suspicion")
+        self._suspected[worker_id] = incident or self._suspected.get(worker_id)
+
+    async def enlist(self, spec: WorkerSpec) -> list[str]:
+        behind = await self._replicas.change(
+            "POST", "/workers", msgspec.json.encode(spec.revealed())
+        )
+        await self._show_change(lambda: spec.id in self.workers)
+        return behind
+
+    async def remove(self, worker_id: str) -> list[str]:
+        behind = await self._change("DELETE", worker_id, "")
+        self._view.drop(worker_id, self.own.clock())
+        if worker_id in self.own.workers:
+            await self.own.remove(worker_id)
+        return behind
+
+    async def drain(self, worker_id: str) -> list[str]:
+        behind = await self._change("POST", worker_id, "/drain")
+        if worker_id in self.own.workers:
+            await self.own.drain(worker_id)
+        await self._show_change(lambda: not (w := self.workers.get(worker_id)) or not w.routable)
+        return behind
+
+    async def _change(self, method: str, worker_id: str, action: str) -> list[str]:
+        """A drain, and a native worker's removal, are of one start and must not hit the next."""
+        worker = self.workers.get(worker_id)
+        start = worker.boot_id if worker and (action or worker.dialect == "native") else ""
+
+        def restarted() -> bool:
+            now = self.workers.get(worker_id)
+            return bool(start and now and now.boot_id not in ("", start))
+
+        try:
+            path = f"/workers/{worker_id}{action}"
+            return await self._replicas.change(method, path, outdated=restarted)
+        except ApiError as error:
+            if error.status != 404 or worker_id not in self.own.workers:
+                raise
+            return []  # only this router knows it
+
+    async def _show_change(self, shown: Callable[[], bool]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SHOW_CHANGE_S):
+                while not shown():
+                    self._polled.clear()
+                    await self._polled.wait()
+
+    async def _pass_on_suspicion(self, worker_id: str) -> None:
+        """One call for a burst of failures, and another only if it brought an incident."""
+        try:
+            sent: object = object()
+            while sent != (incident := self._suspected[worker_id]):
+                body = Suspicion(incident=incident).model_dump_json().encode()
+                await self._replicas.tell("POST", f"/workers/{worker_id}/check", body)
+                await asyncio.sleep(SUSPICION_GAP_S)
+                sent = incident
+        finally:
+            del self._suspected[worker_id]
+
+    async def _keep_following(self) -> None:
+        urls = self._replicas.urls
+        for url in itertools.cycle(urls):
+            try:
+                await self._follow(url)
+            except CallError as error:
+                if url not in self._failures:
+                    log.warning("registry %s has failed us: %s", url, error)
+                self._failures[url] = str(error)
+            except Exception:  # to stop for good would freeze the router's view
+                log.exception("following %s failed", url)
+                self._failures[url] = "an internal error; see the log"
+            self._view.lose_registry(self.own.clock())
+            if len(self._failures) == len(urls):
+                self.settled |= self.own.settled
+                await asyncio.sleep(RETRY_S)
+
+    async def _follow(self, url: str) -> None:
+        cursor, patient_until = "", self.own.clock() + UNSETTLED_S
+        while True:
+            changes = await self._replicas.poll(url, cursor)
+            if not cursor:
+                log.info("following registry %s", url)
+                self._failures.clear()
+            if self._replicas.owes(url):  # its list lacks a change that we know of
+                changes = changes.model_copy(update={"settled": False})
+            self._view.apply(changes, self.own.clock())
+            if changes.incidents is not None:
+                self._incidents = changes.incidents
+            cursor = changes.cursor
+            self.settled |= changes.settled
+            self._polled.set()
+            if changes.settled or len(self._replicas.urls) == 1:
+                patient_until = self.own.clock() + UNSETTLED_S
+            elif self.own.clock() > patient_until:
+                return

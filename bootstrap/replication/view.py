@@ -1,0 +1,139 @@
+"""A router's view of the workers: a registry's word, and its own probes where that is weak.
+
+No I/O; the time is an argument.
+"""
+
+from collections.abc import Iterable
+
+from pydantic import SecretStr
+
+from bootstrap.records import Changes, Worker
+from bootstrap.specs import Listing, WorkerSpec
+from bootstrap.state.roster import OnChange, Roster
+from bootstrap.state.table import Table
+
+
+class View:
+    """`own` is the router's table. Its `on_change` must call `refresh`."""
+
+    def __init__(self, own: Table, on_change: OnChange) -> None:
+        self.workers = Roster(on_change)
+        self.trusting = False
+        """Whether a settled registry is answering."""
+        self._own = own
+        self._told: dict[str, Worker] = {}
+        self._checked: set[str] = set()
+        """Workers that the router probes itself, though a registry told it of them."""
+        self._orphans: set[str] = set()
+        """Of those, the ones that the registry does not list."""
+        self._heard: dict[str, Worker] = {}
+        """What the registry that we follow has said, settled or not."""
+
+    def lose_registry(self, now: float) -> None:
+        """Go on with the workers that we know."""
+        self.trusting = False
+        self._check_all(self._told, now)
+
+    def apply(self, changes: Changes, now: float) -> None:
+        fresh = {worker.id: _with_key(worker, changes) for worker in changes.workers}
+        if changes.whole:
+            self._heard = {}
+        self._heard |= fresh
+        for worker_id in changes.removed:
+            self._heard.pop(worker_id, None)
+        if not changes.settled:
+            self._told |= {key: new for key, new in fresh.items() if key not in self.workers}
+            self.lose_registry(now)
+        elif changes.whole or not self.trusting:
+            self.trusting, fresh = True, self._heard
+            self._orphans |= self._told.keys() - fresh.keys()
+            self._check_all(self._orphans, now)
+        for worker_id in changes.removed:
+            self._remove(worker_id, now)
+        if changes.settled:
+            for worker in fresh.values():
+                self._take(worker, now)
+            self._review_orphans(now)
+
+    def drop(self, worker_id: str, now: float) -> None:
+        self._told.pop(worker_id, None)
+        self._orphans.discard(worker_id)
+        self._release(worker_id, now)
+
+    def refresh(self, worker_id: str) -> None:
+        """Show a worker's best record: our own if we probe it, else the registry's."""
+        told, own = self._told.get(worker_id), self._own.workers.get(worker_id)
+        worker = own if told is None or (own and worker_id in self._checked) else told
+        self.workers.show(worker_id, worker)
+
+    def _take(self, worker: Worker, now: float) -> None:
+        self._orphans.discard(worker.id)
+        shown = self.workers.get(worker.id)
+        if worker.unheard and worker.id not in self._checked:
+            # The fault may lie between the worker and the registry.
+            same_start = shown is not None and shown.boot_id == worker.boot_id
+            self._check(shown if shown and same_start else worker, now, doubted=True)
+        self._told[worker.id] = worker
+        if worker.unheard:
+            self.refresh(worker.id)
+        else:
+            self._release(worker.id, now)
+
+    def _remove(self, worker_id: str, now: float) -> None:
+        told = self._told.get(worker_id)
+        if told and told.unheard and worker_id in self._checked:
+            self._orphans.add(worker_id)  # perhaps it was only forgotten, for being out of reach
+        else:
+            self.drop(worker_id, now)
+
+    def _review_orphans(self, now: float) -> None:
+        """A registry may have lost what it knew, so the last working ones of a kind are kept."""
+        if not self._orphans:
+            return
+        served = {(w.model, w.role) for w in self._heard.values() if w.routable}
+        for worker_id in sorted(self._orphans):
+            worker = self.workers.get(worker_id)
+            if worker is None or not worker.routable or (worker.model, worker.role) in served:
+                self.drop(worker_id, now)
+
+    def kept(self) -> list[Worker]:
+        """Workers that get traffic though the registry does not list them."""
+        return [self.workers[key] for key in sorted(self._orphans) if key in self.workers]
+
+    def _check_all(self, ids: Iterable[str], now: float) -> None:
+        for worker_id in [key for key in ids if key not in self._checked]:
+            if (worker := self._told[worker_id]).state != "misconfigured":
+                self._check(worker, now, doubted=False)
+
+    def _check(self, worker: Worker, now: float, *, doubted: bool) -> None:
+        self._checked.add(worker.id)
+        spec = self.spec_of(worker)
+        listing = Listing(spec, "starting", worker.reason) if worker.held else Listing(spec)
+        self._own.adopt(listing, worker, now, doubted=doubted)
+        self.refresh(worker.id)
+
+    def spec_of(self, worker: Worker) -> WorkerSpec:
+        """A listing that would lead to this record."""
+        leader = self._told.get(worker.leader)
+        tells_its_role = worker.dialect == "native" or worker.role == "both"
+        return WorkerSpec(
+            url=worker.url,
+            worker_type=None if tells_its_role else worker.role,
+            bootstrap_port=worker.listed_bootstrap_port,
+            dialect=worker.dialect if worker.dialect != "native" else None,
+            model_id=worker.model,
+            api_key=worker.api_key,
+            leader=leader.url if leader else None,
+            node_rank=worker.node_rank or None,
+        )
+
+    def _release(self, worker_id: str, now: float) -> None:
+        if worker_id in self._checked:
+            self._checked.discard(worker_id)
+            self._own.delist(worker_id, "router", now)
+        self.refresh(worker_id)
+
+
+def _with_key(worker: Worker, changes: Changes) -> Worker:
+    key = changes.keys.get(worker.id)
+    return worker.model_copy(update={"api_key": SecretStr(key)}) if key else worker

@@ -1,0 +1,156 @@
+"""All that is known of one address, and the record that follows from it. No I/O."""
+
+import typing
+from typing import Any
+
+from bootstrap.records import Dialect, Node, Worker
+from bootstrap.specs import Listing, Source, WorkerSpec
+from bootstrap.state.leases import Lease, all_ranks, ended_by, stopped
+from bootstrap.state.probe_health import ProbeHealth
+from bootstrap.state.rules import ProbeRules
+from pdcore.errors import Incident
+
+_BY_PRECEDENCE: tuple[Source, ...] = typing.get_args(Source)
+
+
+class Entry:
+    def __init__(self, worker_id: str, url: str, rules: ProbeRules, now: float) -> None:
+        self.id, self.url = worker_id, url
+        self.listings: dict[Source, Listing] = {}
+        self.lease: Lease | None = None
+        """While there is one it is the judge; else the checkup is."""
+        self.checkup = ProbeHealth(rules, now)
+        self.incident: Incident | None = None
+        """The checkup's cause of death, with its time."""
+        self.registered = False
+        """It has sent heartbeats, so it needs no listing."""
+        self.draining = False
+        """An operator has asked that of this start."""
+        self.deleted = False
+        """An operator has removed this start, so its heartbeats must not bring it back."""
+        self.leader: Entry | None = None
+        self.followers: dict[int, Entry] = {}
+        """By node rank."""
+        self.dialect_of_peers: Dialect | None = None
+
+    @property
+    def listing(self) -> Listing | None:
+        if not self.listings:
+            return None
+        return next(self.listings[source] for source in _BY_PRECEDENCE if source in self.listings)
+
+    @property
+    def spec(self) -> WorkerSpec:
+        return listing.spec if (listing := self.listing) else WorkerSpec(url=self.url)
+
+    @property
+    def is_follower(self) -> bool:
+        if self.lease or not self.listings:
+            return False
+        described = self.checkup.described
+        return described.node_rank != 0 if described else self.spec.leader is not None
+
+    def worker(self, now: float) -> Worker:
+        worker = self._native(self.lease, now) if self.lease else self._probed()
+        if (listed := self.listing) and (port := listed.spec.bootstrap_port):
+            worker = _with(worker, listed_bootstrap_port=port)
+        if worker.state in ("dead", "misconfigured", "follower"):
+            return worker
+        if self.draining and worker.state != "draining":
+            return _with(worker, state="draining", reason="asked to drain", unheard=False)
+        for listing in self.listings.values():
+            if listing.hold:
+                return _held(worker, listing)
+        return worker
+
+    def _native(self, lease: Lease, now: float) -> Worker:
+        worker = lease.worker(now)
+        if self.followers:
+            worker = _with(worker, nodes=self._nodes(worker.nodes))
+        if not self.listings:
+            return worker
+        spec = self.spec
+        if spec.bootstrap_port and spec.bootstrap_port != worker.bootstrap_port:
+            worker = _with(worker, bootstrap_port=spec.bootstrap_port)
+        if spec.worker_type in (None, worker.role) or worker.state == "dead":
+            return worker
+        reason = wrong_role(spec, worker)
+        if self.registered:  # it would be served as what it is, had nobody listed it
+            return _with(worker, reason=worker.reason or reason)
+        return _with(worker, state="misconfigured", reason=reason)
+
+    def _probed(self) -> Worker:
+        checkup, spec = self.checkup, self.spec
+        worker = checkup.described or Worker(
+            id=self.id,
+            url=self.url,
+            role=spec.worker_type or "both",
+            state="starting",
+            model=spec.model_id,
+        )
+        worker = _with(worker, state=checkup.state, reason=checkup.reason, load=checkup.load)
+        worker = _with(worker, api_key=spec.api_key)
+        if self.is_follower:
+            return self._as_follower(worker)
+        if checkup.described:
+            rank_state = "starting" if checkup.state == "starting" else "ready"
+            blank = all_ranks(worker.tp_size, worker.pp_size, worker.nnodes)
+            worker = _with(
+                worker,
+                ranks=tuple(rank.model_copy(update={"state": rank_state}) for rank in blank),
+                nodes=self._nodes((Node(node_rank=0, url=self.url),)),
+                dialect=self.dialect_of_peers or worker.dialect,
+            )
+        if checkup.state != "dead":
+            return worker
+        if self.incident:
+            return ended_by(worker, self.incident, unheard=checkup.unheard)
+        return stopped(worker, checkup.reason)
+
+    def _as_follower(self, worker: Worker) -> Worker:
+        state, reason = worker.state, worker.reason
+        if self.checkup.described is None:  # such as a headless vLLM node, which opens no port
+            state, reason = "follower", f"cannot be watched ({reason})"
+        if (leader := self.leader) is None:
+            named = self.spec.leader or worker.metadata.get("leader_url")
+            whose = (
+                f"its leader, {named}, is not listed"
+                if named
+                else 'its leader is unknown: post it again with "leader"'
+            )
+            reason = "; ".join(filter(None, (reason, whose)))
+            rank = worker.node_rank or self.spec.node_rank
+            return _with(worker, state=state, reason=reason, node_rank=rank, incident=self.incident)
+        rank = next(rank for rank, entry in leader.followers.items() if entry is self)
+        reason = "; ".join(filter(None, (f"node {rank} of {leader.url}", reason)))
+        led = leader.lease.told if leader.lease else leader.checkup.described
+        role = led.role if led else worker.role
+        return _with(
+            worker, state=state, reason=reason, node_rank=rank, leader=leader.id, role=role
+        )
+
+    def _nodes(self, known: tuple[Node, ...]) -> tuple[Node, ...]:
+        urls = {rank: entry.url for rank, entry in self.followers.items()}
+        urls |= {node.node_rank: node.url for node in known}
+        return tuple(Node(node_rank=rank, url=url) for rank, url in sorted(urls.items()))
+
+
+def wrong_role(spec: WorkerSpec, worker: Worker) -> str:
+    return f"it is listed as {spec.worker_type}, but runs as {worker.role}"
+
+
+def _with(worker: Worker, **changes: Any) -> Worker:
+    return worker.model_copy(update=changes)
+
+
+def _held(worker: Worker, listing: Listing) -> Worker:
+    if not worker.routable and listing.hold == "starting" and worker.dialect == "native":
+        return worker  # its own account says more
+    ranks = tuple(
+        rank.model_copy(update={"state": "missing"})
+        if rank.node_rank in listing.missing_nodes
+        else rank
+        for rank in worker.ranks
+    )
+    worker = _with(worker, state=listing.hold, reason=listing.reason, ranks=ranks, unheard=False)
+    return _with(worker, held=listing.hold == "starting")

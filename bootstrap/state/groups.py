@@ -1,0 +1,95 @@
+"""What one listed address implies about another: whose follower it is, and its dialect."""
+
+import itertools
+from collections.abc import Callable, Collection
+
+from bootstrap.records import Role
+from bootstrap.state.entries import Entry
+
+ASSUMED = "dialect_assumed"
+"""In a worker's metadata: nothing that the engine said tells its KV connector."""
+
+
+class Groups:
+    def __init__(self, find: Callable[[str], Entry | None]) -> None:
+        self._find = find
+        self._deduced: dict[Entry, Entry] = {}
+        """Leaders deduced while no other was possible. A later worker does not undo them."""
+
+    def regroup(self, entries: Collection[Entry]) -> set[Entry]:
+        """Give each follower its leader. Returns the entries whose records may have changed."""
+        touched = {entry for entry in entries if entry.leader or entry.followers}
+        for entry in touched:
+            entry.leader, entry.followers = None, {}
+        followers = [entry for entry in entries if entry.is_follower]
+        deduced, self._deduced = self._deduced, {}
+        loose: dict[Role | None, list[Entry]] = {}
+        for follower in sorted(followers, key=lambda entry: (_rank(entry) is None, entry.url)):
+            if url := _named_leader(follower):
+                _attach(follower, self._find(url))
+            elif (leader := deduced.get(follower)) and self._find(leader.url) is leader:
+                self._deduced[follower] = leader
+                _attach(follower, leader)
+            else:
+                loose.setdefault(follower.spec.worker_type, []).append(follower)
+        for role, stubs in loose.items():
+            self._deduce(role, stubs, entries)
+        for entry in touched:
+            entry.checkup.lost_followers &= {follower.id for follower in entry.followers.values()}
+        leaders = {follower.leader for follower in followers if follower.leader}
+        return touched | leaders | set(followers) | _share_dialects(entries)
+
+    def _deduce(self, role: Role | None, stubs: list[Entry], entries: Collection[Entry]) -> None:
+        """A stub names no leader, so it can belong only to the one worker that lacks a node."""
+        short, unknown = [], False
+        for entry in entries:
+            if entry.lease or entry.is_follower:
+                continue
+            if (worker := entry.checkup.described) is None:
+                unknown |= role is None or entry.spec.worker_type in (None, role)
+            elif role in (None, worker.role) and len(entry.followers) < worker.nnodes - 1:
+                short.append((entry, worker.nnodes - 1 - len(entry.followers)))
+        if len(short) != 1:
+            return
+        [(leader, lacking)] = short
+        if len(stubs) > lacking:  # a dead one may have been replaced at another address
+            stubs = [stub for stub in stubs if stub.checkup.up]
+        for stub in stubs if len(stubs) <= lacking else ():
+            _attach(stub, leader)
+            if not unknown:
+                self._deduced[stub] = leader
+
+
+def _named_leader(follower: Entry) -> str | None:
+    described = follower.checkup.described
+    return follower.spec.leader or (described.metadata.get("leader_url") if described else None)
+
+
+def _rank(follower: Entry) -> int | None:
+    described = follower.checkup.described
+    return (described.node_rank if described else None) or follower.spec.node_rank
+
+
+def _attach(follower: Entry, leader: Entry | None) -> None:
+    if leader is None or leader.is_follower:
+        return
+    rank = _rank(follower)
+    if rank is None or rank in leader.followers:
+        rank = next(free for free in itertools.count(1) if free not in leader.followers)
+    follower.leader, leader.followers[rank] = leader, follower
+
+
+def _share_dialects(entries: Collection[Entry]) -> set[Entry]:
+    """A vLLM decode may show no sign of its connector, but the prefills of its model do."""
+    described = [(entry, worker) for entry in entries if (worker := entry.checkup.described)]
+    dialects: dict[str, set[str | None]] = {}
+    for _, worker in described:
+        if worker.role == "prefill" and (worker.dialect or "").startswith("vllm"):
+            dialects.setdefault(worker.model, set()).add(worker.dialect)
+    changed = set()
+    for entry, worker in described:
+        shares = ASSUMED in worker.metadata and dialects.get(worker.model) == {"vllm-mooncake"}
+        if shares != bool(entry.dialect_of_peers):
+            entry.dialect_of_peers = "vllm-mooncake" if shares else None
+            changed.add(entry)
+    return changed

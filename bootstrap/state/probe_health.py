@@ -1,0 +1,155 @@
+"""An address that sends no heartbeats, judged by probes. No I/O; the time is an argument."""
+
+import math
+
+from bootstrap.records import Load, Worker, WorkerState
+from bootstrap.state.leases import unheard_cause
+from bootstrap.state.probe_results import ProbeResult
+from bootstrap.state.rules import ProbeRules
+from pdcore.errors import Cause
+
+REFRESH_S = 30.0
+"""How often a healthy engine is asked again what it is."""
+RECHECK_S = 1.0
+"""How soon a failed check is repeated, and how often a follower's stub is looked at."""
+
+
+class ProbeHealth:
+    """The health of a third-party engine, or of whatever may turn out to be at an address."""
+
+    def __init__(self, rules: ProbeRules, now: float) -> None:
+        self.state: WorkerState = "starting"
+        self.reason = "not probed yet"
+        self.described: Worker | None = None
+        self.load = Load()
+        self.cause: Cause | None = None
+        """Why it died. None if it never came up, or left as planned."""
+        self.unheard = False
+        self.lost_followers: set[str] = set()
+        """While one is dead the engine stays out, unless it has since been restarted."""
+        self._rules = rules
+        self._streak = 0
+        """Failed probes in a row while it is up; good ones in a row while it is dead."""
+        self._work_done: float | None = None
+        self._progressed = self._described_at = now
+        self._come_up_by = now + rules.startup_timeout
+
+    @property
+    def up(self) -> bool:
+        return self.state in ("ready", "follower", "draining")
+
+    def assume(self, worker: Worker, *, doubted: bool) -> None:
+        """Go on from a registry's record. If that is `doubted`, one failed probe is enough."""
+        self.state, self.reason, self.load = worker.state, worker.reason, worker.load
+        if worker.dialect or worker.node_rank != 0:
+            self.described = worker.model_copy(update={"incident": None, "unheard": False})
+        if doubted and self.up:
+            self._streak = self._rules.failure_threshold - 1
+
+    def relist(self) -> None:
+        """Its listing has changed, so what it said must be judged anew."""
+        self._described_at = -math.inf
+
+    def interval(self) -> float:
+        rules = self._rules
+        if not self.up:
+            return rules.retry_interval
+        if self.state == "draining" or self._streak:
+            return min(rules.check_interval, RECHECK_S)
+        if self.state == "follower" and rules.check_interval < math.inf:
+            return min(rules.check_interval, RECHECK_S)
+        return rules.check_interval
+
+    def wants_refresh(self, now: float) -> bool:
+        return now - self._described_at >= REFRESH_S
+
+    def take(self, finding: ProbeResult, now: float, *, leaving: bool) -> bool:
+        """Judge a finding. Returns whether the engine is a new start, or is about to be."""
+        restarted = self._learn(finding, now)
+        if restarted:
+            self.lost_followers.clear()
+        progressed = self._note_progress(finding, now)
+        verdict = finding.verdict
+        if verdict in ("busy", "unready", "failing") and not self._is_an_engine():
+            verdict, progressed = "failing", False
+            finding = ProbeResult(verdict, finding.reason)
+        if verdict == "misconfigured":
+            self.state, self.reason, self.cause, self._streak = verdict, finding.reason, None, 0
+        elif verdict in ("healthy", "follower"):
+            self._pass(finding)
+        elif not self.up:
+            self._stay_down(finding, now)
+        elif verdict == "refused":
+            planned = leaving or self.state == "draining"
+            self.die(None if planned else unheard_cause(finding), unheard=not planned)
+        elif verdict in ("busy", "unready") or progressed:
+            self._wait_for_progress(finding, now)
+        else:
+            self._fail(finding)
+        return restarted
+
+    def die(self, cause: Cause | None, *, unheard: bool = False) -> None:
+        self.state, self.reason = "dead", str(cause) if cause else "stopped"
+        self.cause, self.unheard, self._streak = cause, unheard, 0
+
+    def _is_an_engine(self) -> bool:
+        return self.described is not None and self.described.node_rank == 0
+
+    def _learn(self, finding: ProbeResult, now: float) -> bool:
+        self.load = finding.load or self.load
+        if (new := finding.described) is None:
+            return finding.verdict == "refused"
+        old, self.described, self._described_at = self.described, new, now
+        return bool(old and old.boot_id and new.boot_id and old.boot_id != new.boot_id)
+
+    def _note_progress(self, finding: ProbeResult, now: float) -> bool:
+        before, after = self._work_done, finding.work_done
+        progressed = None not in (before, after) and before != after
+        if after is not None:
+            self._work_done = after
+        if progressed or finding.verdict == "healthy":
+            self._progressed = now
+        return progressed
+
+    def _pass(self, finding: ProbeResult) -> None:
+        if self.state == "dead":
+            self._streak += 1
+            if self.lost_followers or self._streak < self._rules.success_threshold:
+                return
+        self.state = "follower" if finding.verdict == "follower" else "ready"
+        self.reason, self.cause, self.unheard, self._streak = finding.reason, None, False, 0
+
+    def _stay_down(self, finding: ProbeResult, now: float) -> None:
+        """A dead engine keeps the first cause as its reason."""
+        was_stuck = self.cause is not None and self.cause.kind == "stuck"
+        if finding.verdict == "busy" and (not was_stuck or self._progressed == now):
+            self._progressed = now
+            self._pass(ProbeResult("healthy"))
+            return
+        self._streak = 0
+        if self.state == "dead":
+            return
+        self.state, self.reason = "starting", finding.reason
+        if now >= self._come_up_by:
+            waited = f"{self._rules.startup_timeout:g} s"
+            self.state, self.reason = "dead", f"not up after {waited}: {finding.reason}"
+
+    def _wait_for_progress(self, finding: ProbeResult, now: float) -> None:
+        self._streak = 0
+        if now - self._progressed >= self._rules.busy_timeout:
+            stalled = f"it has finished no work for {self._rules.busy_timeout:g} s"
+            error = "; ".join(filter(None, (stalled, finding.reason)))
+            self.die(Cause(kind="stuck", error=error[:2000]))
+        elif finding.verdict == "unready":
+            self.state, self.reason = "draining", finding.reason
+        else:
+            self.state, self.reason = "ready", finding.reason and f"busy: {finding.reason}"
+
+    def _fail(self, finding: ProbeResult) -> None:
+        self._streak += 1
+        if self._streak < self._rules.failure_threshold:
+            return
+        if finding.verdict == "silent":
+            self.die(unheard_cause(finding), unheard=True)
+        else:
+            self.die(Cause(kind="stuck", error=finding.reason[:2000]))

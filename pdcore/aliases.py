@@ -1,0 +1,109 @@
+"""An import hook that keeps the old names in `pdcore.old_names` working."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from pdcore.old_names import MODULES, NAMES
+
+
+def install() -> None:
+    """Each package calls this as it is imported, so that it comes before any old path."""
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self) -> None:
+        self._renames: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for old, new in NAMES.items():
+            module, _, name = old.partition(":")
+            self._renames[module][name] = new
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name in MODULES:
+            return ModuleSpec(name, _MovedModule())
+        spec = PathFinder.find_spec(name, path) if name in self._renames else None
+        if spec and spec.loader:
+            spec.loader = _WithOldNames(spec.loader, self._renames[name])
+        return spec
+
+
+class _MovedModule(Loader):
+    """Both paths give the same module object, so a patch through one is seen through the other."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(MODULES[module.__name__])
+
+
+class _WithOldNames(Loader):
+    def __init__(self, loader: Loader, renames: dict[str, str]) -> None:
+        self._loader, self._renames = loader, renames
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        moved: dict[str, str] = {}
+        arguments: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for old, new in self._renames.items():
+            path, _, argument = old.removesuffix(")").partition("(")
+            if argument:
+                arguments[path][argument] = new
+            elif "." in path:
+                owner, _, attribute = path.partition(".")
+                _alias_attribute(getattr(module, owner), attribute, new)
+            else:
+                moved[path] = new if ":" in new else f"{module.__name__}:{new}"
+        for path, renamed in arguments.items():
+            _alias_arguments(module, path, renamed)
+        vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__, moved)
+
+
+def _look_up(module: str, moved: dict[str, str], name: str) -> Any:
+    """A moved name is imported only on use, since its new module may import this one."""
+    if name not in moved:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(moved[name])
+
+
+def _alias_attribute(cls: type, old: str, new: str) -> None:
+    if inspect.isroutine(getattr(cls, new, None)):
+        setattr(cls, old, inspect.getattr_static(cls, new))
+    else:
+        setattr(cls, old, property(lambda s: getattr(s, new), lambda s, v: setattr(s, new, v)))
+
+
+def _alias_arguments(module: ModuleType, path: str, renamed: dict[str, str]) -> None:
+    class_name, _, name = path.rpartition(".")
+    owner = getattr(module, class_name) if class_name else module
+    if inspect.isclass(cls := getattr(owner, name)):
+        owner, name = cls, "__init__"
+    setattr(owner, name, _accepting(renamed, getattr(owner, name)))
+
+
+def _accepting(renamed: dict[str, str], function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, taking its arguments under their old names as well."""
+
+    @functools.wraps(function)
+    def either(*args: Any, **keywords: Any) -> Any:
+        if keywords:
+            keywords = {renamed.get(name, name): value for name, value in keywords.items()}
+        return function(*args, **keywords)
+
+    # An old program that inspects the signature must find the names that it knows.
+    signature, old = inspect.signature(function), {new: old for old, new in renamed.items()}
+    parameters = [p.replace(name=old.get(p.name, p.name)) for p in signature.parameters.values()]
+    vars(either)["__signature__"] = signature.replace(parameters=parameters)
+    return either

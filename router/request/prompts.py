@@ -1,0 +1,53 @@
+"""Where a body keeps its prompt, whether that is a batch, and how placement sees it."""
+
+import re
+from zlib import crc32
+
+from pdcore.errors import bad_request
+from router.placement.prefixes import Prompt
+from router.request.bodies import Body, Route
+
+_FIELDS = {
+    Route.COMPLETIONS: ("prompt", "prompt_embeds"),
+    Route.CHAT: ("messages",),
+    Route.GENERATE: ("text", "input_ids", "input_embeds"),
+}
+_SALTS = frozenset({"tools", "cache_salt", "extra_key", "lora_path", "chat_template_kwargs"})
+"""Equal prompts share no KV unless these are equal too."""
+
+BYTES_PER_TOKEN = 4
+_TOKENS_PER_IMAGE = 1000
+_SMALLEST_WITH_MEDIA = 2**16
+_MEDIA = re.compile(rb';base64,[^"]*')
+_BATCH = re.compile(rb'\[\s*["\[]')
+_IDS = re.compile(rb"\[\s*\d")
+
+
+def prompt_field(body: Body) -> str:
+    names = _FIELDS[body.route]
+    for name in names:
+        if name in body.fields:
+            return name
+    raise bad_request(f"{names[0]}: this field is required", names[0])
+
+
+def is_batch(body: Body, name: str) -> bool:
+    return name in ("prompt", "text", "input_ids") and bool(
+        _BATCH.match(memoryview(body.fields[name]))
+    )
+
+
+def prompt_of(body: Body) -> Prompt:
+    """Made from the prompt's JSON as it is, since decoding it would copy it."""
+    text = memoryview(body.fields[prompt_field(body)])
+    tokens, salt = len(text) // BYTES_PER_TOKEN, 0
+    if _IDS.match(text):
+        sample = bytes(text[:1024])
+        tokens = (sample.count(b",") + 1) * len(text) // len(sample)
+    elif len(text) > _SMALLEST_WITH_MEDIA and body.route is Route.CHAT:
+        for media in _MEDIA.finditer(text):
+            tokens += _TOKENS_PER_IMAGE - (media.end() - media.start()) // BYTES_PER_TOKEN
+    if not _SALTS.isdisjoint(body.fields):
+        for name in sorted(_SALTS.intersection(body.fields)):
+            salt = crc32(memoryview(body.fields[name]), salt)
+    return Prompt.of(text, tokens, salt)

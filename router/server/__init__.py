@@ -1,0 +1,1 @@
+"""The HTTP server, which reads and admits each request and writes its reply."""

@@ -1,0 +1,145 @@
+"""The reply to one client, written straight to its socket, with exactly one ending."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping
+from http.client import responses
+from time import monotonic
+from typing import cast
+
+import msgspec
+from aiohttp import HttpVersion11, web
+
+from pdcore.errors import ApiError
+from pdcore.tasks import Tasks
+from router.placement.targets import Booking
+from router.stream.events import DONE, as_event
+
+HIGH_WATER = 2**16
+"""With this much unsent, a stream's worker is read no further. It is the transports' own mark."""
+_JSON = b"content-type: application/json\r\ncontent-length: %d\r\n"
+_STREAM = b"content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
+
+
+class _Written(web.StreamResponse):
+    """Tells aiohttp that the reply has been sent, and whether to keep the connection."""
+
+    def __init__(self, keep_alive: bool) -> None:
+        super().__init__()
+        self._keep_alive = keep_alive
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+_KEEP, _CLOSE = _Written(True), _Written(False)
+
+
+def header_lines(headers: Mapping[str, str]) -> bytes:
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+
+
+class Reply:
+    """No status is written until there is something to send with it."""
+
+    __slots__ = (
+        *("_booking", "_chunked", "_headers", "_request", "_resumes", "_tasks", "_timeout"),
+        *("_transport", "keep_alive", "started", "too_slow"),
+    )
+
+    def __init__(
+        self, request: web.BaseRequest, headers: bytes, tasks: Tasks, timeout: float
+    ) -> None:
+        self._request, self._headers, self._tasks, self._timeout = request, headers, tasks, timeout
+        self._transport = cast(asyncio.Transport, request.transport)
+        self._chunked = request.version >= HttpVersion11
+        self._booking: Booking | None = None
+        self._resumes: list[Callable[[], None]] = []
+        self.keep_alive = self._chunked and request.keep_alive
+        self.started = self.too_slow = False
+
+    def begin(self, booking: Booking) -> None:
+        self._booking = booking
+
+    def send(self, events: bytes) -> bool:
+        transport = self._transport
+        if transport.is_closing():
+            return True
+        if self._chunked:
+            events = b"%x\r\n%b\r\n" % (len(events), events)
+        transport.write(events if self.started else self._stream_head() + events)
+        return transport.get_write_buffer_size() <= HIGH_WATER
+
+    def when_drained(self, resume: Callable[[], None]) -> None:
+        self._resumes.append(resume)
+        if len(self._resumes) == 1:
+            self._tasks.start(self._resume_when_drained(), "wait for a slow reader")
+
+    async def _resume_when_drained(self) -> None:
+        await self.drain()
+        resumes, self._resumes = self._resumes, []
+        for resume in resumes:
+            resume()
+
+    def end_stream(self, events: bytes) -> None:
+        events += DONE
+        if self._chunked:
+            events = b"%x\r\n%b\r\n0\r\n\r\n" % (len(events), events)
+        self._write(b"" if self.started else self._stream_head(), events)
+
+    def end_whole(self, body: bytes, status: int = 200, headers: bytes = b"") -> None:
+        self._write(self._head(status, _JSON % len(body) + headers), body)
+
+    def fail(self, error: ApiError) -> None:
+        body = msgspec.json.encode(error.body())
+        if self.started:
+            self.end_stream(as_event(body))
+        else:
+            retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
+            self.end_whole(body, error.status, header_lines(retry | error.headers))
+
+    @property
+    def is_behind(self) -> bool:
+        transport = self._transport
+        return not transport.is_closing() and transport.get_write_buffer_size() > HIGH_WATER
+
+    async def drain(self, deadline: float = math.inf) -> None:
+        """Wait for the client to catch up. One that takes nothing for too long is cut off."""
+        while self.is_behind:
+            unsent = self._transport.get_write_buffer_size()
+            try:
+                async with asyncio.timeout(min(self._timeout, deadline - monotonic())):
+                    await self._request.writer.drain()
+                return
+            except ConnectionError:
+                return
+            except TimeoutError:
+                idle = self._transport.get_write_buffer_size() >= unsent
+                if self.is_behind and (idle or monotonic() >= deadline):
+                    self.too_slow = True
+                    self._transport.abort()
+
+    @property
+    def response(self) -> web.StreamResponse:
+        return _KEEP if self.keep_alive else _CLOSE
+
+    def _write(self, head: bytes, body: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.writelines((head, body))
+
+    def _stream_head(self) -> bytes:
+        return self._head(200, _STREAM + b"transfer-encoding: chunked\r\n" * self._chunked)
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        self.started = True
+        if booking := self._booking:
+            prefill, decode = (booking.prefill or booking.decode).worker, booking.decode.worker
+            pair = f"x-pdgate-prefill: {prefill.url}\r\nx-pdgate-decode: {decode.url}\r\n"
+            headers += pair.encode()
+        if not self.keep_alive:
+            headers += b"connection: close\r\n"
+        reason = b"OK" if status == 200 else responses.get(status, "Error").encode()
+        return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (status, reason, self._headers, headers)

@@ -1,0 +1,171 @@
+"""The router's other routes: health, models, and sglang-router's information routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from time import monotonic
+
+from aiohttp import web
+
+from bootstrap.records import Worker
+from pdcore import VERSION
+from pdcore.auth import require_admin
+from pdcore.errors import ApiError
+from pdcore.serving import json_response
+from router.placement.placer import Placer
+from router.request.bodies import Route
+from router.server.edge import Edge, cors_headers, require_key
+from router.settings import RouterSettings
+from router.upstream import Leg, Upstreams
+
+ASK_S = 10.0
+_AT_ONCE = 64
+_FLUSH_PATHS = {"vllm-nixl": "/reset_prefix_cache", "vllm-mooncake": "/reset_prefix_cache"}
+
+
+@dataclass(frozen=True)
+class Routes:
+    settings: RouterSettings
+    edge: Edge
+    placer: Placer
+    upstreams: Upstreams
+    unserved: Callable[[str], ApiError]
+    started: int = field(default_factory=lambda: int(time.time()))
+
+    def add_to(self, app: web.Application) -> None:
+        add = app.router
+        for route in Route:
+            add.add_post(route.value, partial(self.edge.generate, route))
+            add.add_route("OPTIONS", route.value, self.preflight)
+        add.add_get("/v1/models", self.models)
+        add.add_route("OPTIONS", "/v1/models", self.preflight)
+        add.add_get("/v1/models/{name:.+}", self.model)
+        for path in ("/health", "/liveness"):
+            add.add_get(path, self.liveness)
+        for path in ("/readiness", "/health_generate"):
+            add.add_get(path, self.readiness)
+        for prefix in ("/", "/get_"):
+            add.add_get(prefix + "model_info", self.model_info)
+            add.add_get(prefix + "server_info", self.server_info)
+        add.add_get("/get_loads", self.loads)
+        add.add_post("/flush_cache", self.flush_cache)
+
+    def _workers(self) -> list[Worker]:
+        workers = (seats[0].worker for seats in self.placer.fleet.seats.values())
+        return [worker for worker in workers if worker.state != "follower"]
+
+    async def preflight(self, request: web.Request) -> web.Response:
+        headers = cors_headers(request, self.settings)
+        if headers:
+            asked = request.headers.get("Access-Control-Request-Headers", "")
+            headers["Access-Control-Allow-Headers"] = asked if asked.isascii() else ""
+            headers["Access-Control-Allow-Methods"] = "GET, POST"
+        return web.Response(status=204, headers=headers)
+
+    async def liveness(self, request: web.Request) -> web.Response:
+        return web.Response(text="OK")
+
+    async def readiness(self, request: web.Request) -> web.Response:
+        """Ready if any model can be served, so that one model's trouble does not hide the rest."""
+        pools, now, workers = self.placer.fleet.pools, monotonic(), self._workers()
+        counts = {
+            "healthy_workers": sum(worker.routable for worker in workers),
+            "total_workers": len(workers),
+        }
+        if self.edge.draining:
+            reason = "this router is shutting down"
+        elif any(self.placer.can_serve(model, now) for model in pools):
+            return json_response({"status": "ready", **counts})
+        elif self.settings.api_key:  # this route is open, and a cause can quote a worker's log
+            reason = "insufficient healthy workers"
+        else:
+            reason = self.unserved(next(iter(pools), "")).message
+        return json_response({"status": "not ready", "reason": reason, **counts}, 503)
+
+    def _cards(self) -> dict[str, dict[str, object]]:
+        lengths: dict[str, list[int]] = {model: [] for model in self.placer.fleet.pools}
+        for worker in self._workers():
+            if worker.model and worker.max_model_len:
+                lengths[worker.model].append(worker.max_model_len)
+        head = {"object": "model", "created": self.started, "owned_by": "pdgate"}
+        return {
+            model: {"id": model, **head, "max_model_len": min(known, default=None)}
+            for model, known in sorted(lengths.items())
+        }
+
+    async def models(self, request: web.Request) -> web.Response:
+        require_key(request, self.settings)
+        listed = {"object": "list", "data": list(self._cards().values())}
+        return json_response(listed, headers=cors_headers(request, self.settings))
+
+    async def model(self, request: web.Request) -> web.Response:
+        require_key(request, self.settings)
+        name = request.match_info["name"]
+        if card := self._cards().get(name):
+            return json_response(card)
+        message = f"model: {name[:200]!r} is not served here"
+        raise ApiError(404, "model_not_found", message, param="model")
+
+    async def server_info(self, request: web.Request) -> web.Response:
+        require_key(request, self.settings)
+        counts = {"routers_count": 1, "workers_count": len(self._workers())}
+        return json_response({"router_manager": True, **counts, "version": VERSION})
+
+    async def model_info(self, request: web.Request) -> web.Response:
+        """A worker's own answer; for an engine that has no such route, what we know of it."""
+        require_key(request, self.settings)
+        ready = [worker for worker in self._workers() if worker.routable]
+        if not ready:
+            raise self.unserved("")
+        worker = min(ready, key=lambda worker: worker.role != "prefill")
+        origin = self.upstreams.origins[worker.id]
+        for path in ("/model_info", "/get_model_info"):
+            if (leg := await self.upstreams.fetch(origin, path, timeout=ASK_S)).status == 200:
+                return web.Response(body=origin.redact(leg.body), content_type="application/json")
+        names = {"model_path": worker.model, "served_model_name": worker.model}
+        return json_response(names | {"is_generation": True})
+
+    async def loads(self, request: web.Request) -> web.Response:
+        """The prompt tokens that each worker holds or has yet to compute."""
+        require_key(request, self.settings)
+        loads = [
+            {
+                "worker": seats[0].worker.url,
+                "load": sum(s.queued + s.held + s.others.queued + s.others.held for s in seats),
+                "requests": sum(seat.load for seat in seats),
+            }
+            for seats in self.placer.fleet.seats.values()
+            if seats[0].worker.state != "follower"
+        ]
+        return json_response({"workers": loads})
+
+    async def flush_cache(self, request: web.Request) -> web.Response:
+        require_admin(request, self.settings.cluster_token)
+        workers, turns = [w for w in self._workers() if w.routable], asyncio.Semaphore(_AT_ONCE)
+        origins = dict(self.upstreams.origins)
+
+        async def flush(worker: Worker) -> Leg:
+            path = _FLUSH_PATHS.get(worker.dialect or "", "/flush_cache")
+            async with turns:
+                leg = await self.upstreams.fetch(origins[worker.id], path, b"{}", timeout=ASK_S)
+            if leg.status == 200:
+                self.placer.fleet.forget_cache(worker.id)
+            return leg
+
+        legs = await asyncio.gather(*map(flush, workers))
+        failed = [
+            {"worker": worker.url, "error": leg.why or f"HTTP {leg.status}"}
+            for worker, leg in zip(workers, legs, strict=True)
+            if leg.status != 200
+        ]
+        flushed = len(workers) - len(failed)
+        report = {
+            "status": "partial_success" if failed else "success",
+            "message": f"flushed the cache of {flushed} of {len(workers)} workers",
+            "workers_flushed": flushed,
+            "total_http_workers": len(workers),
+            "total_workers": len(self._workers()),
+        }
+        return json_response(report | {"failed": failed}, 206 if failed else 200)

@@ -1,0 +1,173 @@
+"""One attempt's stream on its way to the client: whole events, and none before a token."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from time import monotonic
+from typing import Protocol
+
+from router.metrics import Histogram
+from router.request.calls import Sink
+from router.stream.events import (
+    MAX_EVENT_BYTES,
+    MalformedReply,
+    Splitter,
+    Usage,
+    as_event,
+    content_of,
+    data_of,
+    outcomes_of,
+)
+from router.stream.progress import PILE_BYTES, Progress
+
+Amend = Callable[[bytes], bytes]
+"""Rewrites the JSON of a reply or an event. It drops an event by returning nothing."""
+
+_UNFINISHED = (b'"finish_reason":null', b'"finish_reason": null')
+"""Text cannot fake these, since a quote inside a JSON string is escaped."""
+
+
+class Watcher(Protocol):
+    """Who is told how the stream goes."""
+
+    def on_first_token(self) -> None: ...
+
+    def on_slow_reader(self) -> None: ...
+
+    def on_done(self) -> None: ...
+
+    def on_error_event(self, data: bytes) -> None: ...
+
+    def on_malformed(self, why: str) -> None: ...
+
+
+class Relay:
+    """Events that say they are unfinished pass unread. Only the others are parsed.
+
+    The events before the first token are held back, so that a failure is still a status or an
+    unseen retry. So are those after a finish, until `[DONE]` proves the answer whole.
+    """
+
+    __slots__ = (
+        *("_gaps", "_held", "_marker", "_owed", "_spelling", "_splitter", "_watcher", "amends"),
+        *("flowing", "heard_at", "is_shut", "progress", "sink", "usage"),
+    )
+
+    def __init__(
+        self, watcher: Watcher, sink: Sink, progress: Progress, gaps: Histogram, choices: int
+    ) -> None:
+        self._watcher: Watcher | None = watcher
+        self.sink, self.progress, self._gaps = sink, progress, gaps
+        self._owed = choices  # finishes still to come
+        self._splitter = Splitter()
+        self._held = bytearray()
+        self._spelling = b""  # how this engine says "unfinished", while events may pass unread
+        self._marker = b""  # the same, while the next read also starts an event
+        self.amends: list[Amend] = []
+        self.is_shut = False
+        """While true, even tokens are held back."""
+        self.flowing = False
+        self.heard_at = 0.0
+        self.usage: Usage | None = None
+
+    def feed(self, data: bytes, checked: bool = False) -> None:
+        """The hot path, where a read is nearly always one event that says it is unfinished.
+
+        Calls are much of a token's cost, so the histogram and the progress are updated in place.
+        """
+        marker = self._marker
+        if not checked and not (
+            marker and data.rfind(marker) > 0 and data.find(b"\n\n") == len(data) - 2
+        ):
+            self._split(data)
+            return
+        try:
+            keeps_up = self.sink.send(data)
+        except MalformedReply as problem:
+            self._give_up(problem)
+            return
+        now, gaps, progress = monotonic(), self._gaps, self.progress
+        gap, self.heard_at = now - self.heard_at, now
+        gaps.counts[bisect_left(gaps.bounds, gap)] += 1
+        gaps.total += gap
+        progress.events += 1
+        progress.pile += data
+        if len(progress.pile) > PILE_BYTES:
+            progress.pack()
+        if not keeps_up and self._watcher:
+            self._watcher.on_slow_reader()
+
+    def stop(self) -> None:
+        """Ignore whatever else arrives."""
+        self._watcher, self._marker, self._spelling = None, b"", b""
+
+    def tail(self) -> bytes:
+        """What is still to be sent of a stream that is done."""
+        held, self._held = bytes(self._held), bytearray()
+        if not self.amends:
+            return held
+        return b"".join(map(self._amended, Splitter().feed(held)))
+
+    def _split(self, data: bytes) -> None:
+        try:
+            for event in self._splitter.feed(data):
+                if self._watcher is None:
+                    break
+                if self._spelling and self._spelling in event:
+                    self.feed(event, checked=True)
+                else:
+                    self._read(event, self._watcher)
+        except MalformedReply as problem:
+            self._give_up(problem)
+        self._marker = b"" if self._splitter.partial else self._spelling
+
+    def _give_up(self, problem: MalformedReply) -> None:
+        if self._watcher:
+            self._watcher.on_malformed(str(problem))
+
+    def _read(self, event: bytes, watcher: Watcher) -> None:
+        data = data_of(event)
+        if data == b"[DONE]":
+            if self._owed > 0:
+                raise MalformedReply("its stream ended without a finish reason")
+            watcher.on_done()
+            return
+        if not data:  # a comment keeps a connection alive, but is no progress
+            if self.flowing and not self.sink.send(event):
+                watcher.on_slow_reader()
+            return
+        for outcome in outcomes_of(data):
+            finishes = outcome.finishes
+            if outcome.is_failure(finishes):
+                watcher.on_error_event(data)
+                return
+            self._owed -= len(finishes)
+            self.usage = outcome.usage or outcome.meta_info or self.usage
+        self._held += event
+        self._spelling = b""
+        if len(self._held) > 2 * MAX_EVENT_BYTES:
+            raise MalformedReply("it sent too much that is no token")
+        if self._owed > 0 and not self.is_shut and (self.flowing or content_of(data).has_token):
+            self._release(event, watcher)
+
+    def _release(self, event: bytes, watcher: Watcher) -> None:
+        events = self.tail()
+        if not self.flowing:
+            self.flowing, self.heard_at = True, monotonic()
+            watcher.on_first_token()
+            if events:
+                self.progress.events += 1
+                self.progress.pile += events
+                if not self.sink.send(events):
+                    watcher.on_slow_reader()
+        elif events:
+            self.feed(events, checked=True)
+        else:
+            self.heard_at = monotonic()
+        if not self.amends:
+            self._spelling = next((words for words in _UNFINISHED if words in event), b"")
+
+    def _amended(self, event: bytes) -> bytes:
+        data = data_of(event)
+        for amend in self.amends:
+            data = data and amend(data)
+        return data and as_event(data)

@@ -1,0 +1,122 @@
+"""Holds a history to the seven promises. The fourth is checked by the ranks, as they read KV."""
+
+from collections import Counter
+
+from pdcore.errors import ApiError
+from testing.simulation.ranks import reference
+from testing.simulation.world import Broken
+
+ROUTED_AFTER_S = {"kill": 1.0, "raise": 1.0, "freeze": 5.0, "freeze-node": 5.0, "kill-node": 1.0}
+"""How long the router may go on choosing a worker after each fault."""
+
+
+def require(holds, promise, how):
+    if not holds:
+        raise Broken(promise, how)
+
+
+def pages_are_conserved(scheduler, who="the scheduler"):
+    pool = scheduler.pool
+    held = Counter(page for sequence in scheduler.live for page in sequence.pages)
+    require(
+        held == Counter({p: n for p, n in enumerate(pool._holders) if n}), 5, f"{who} miscounts"
+    )
+    everywhere = sorted([*held, *pool._free, *pool._evictable])
+    require(everywhere == list(range(pool.size)), 5, f"{who} has lost or doubled a page")
+
+
+class Checker:
+    def __init__(self, cluster):
+        self._cluster, self._world = cluster, cluster.world
+
+    def booked(self, booking):
+        """Promise 3."""
+        cluster = self._cluster
+        for seat in filter(None, (booking.prefill, booking.decode)):
+            for fault in cluster.faults if not cluster.registry_faulted else ():
+                struck = fault.worker.identity
+                if (struck.url, struck.boot_id) == (seat.worker.url, seat.worker.boot_id):
+                    late = self._world.now - fault.at > self._limit(fault)
+                    require(not late, 3, f"{seat} got traffic long after {fault}")
+
+    def _limit(self, fault):
+        worker = fault.worker
+        others = [other for other in self._cluster.faults if other.worker is worker]
+        if len(others) > 1 or (fault.kind == "freeze-node" and not worker.frozen):
+            return float("inf")
+        if fault.kind == "hang":
+            timeouts = (
+                worker.settings.watchdog_timeout + worker.serial * worker.settings.link_timeout
+            )
+            return timeouts + 3
+        return ROUTED_AFTER_S.get(fault.kind, float("inf"))
+
+    def cancelled_a_second_ago(self, request):
+        """Promise 5. A frozen process frees nothing, and a cut link tells nobody."""
+        for worker in self._cluster.current.values():
+            if worker.alive and not any(f.kind == "freeze-node" for f in self._cluster.faults):
+                names = [sequence.job.rid for sequence in worker.engine.scheduler.live]
+                require(request.name not in names, 5, f"{worker} still holds {request.name}")
+                pages_are_conserved(worker.engine.scheduler, worker)
+
+    def at_the_end(self):
+        self._every_request_ended_rightly()
+        self._nothing_is_held()
+        self._the_first_cause_is_told()
+        for worker in self._cluster.current.values():
+            record = self._cluster.router.record_of(worker.id)
+            routed = record.routable and record.boot_id == worker.identity.boot_id
+            healthy = worker.alive and worker.state == "ready"
+            require(
+                routed == healthy, 3, f"{worker} is {worker.state}, and shown as {record.state}"
+            )
+
+    def _every_request_ended_rightly(self):
+        cluster = self._cluster
+        for request in cluster.router.requests:
+            name, answer = request.name, reference(request.prompt, request.max_tokens)
+            require(len(request.ends) == 1, 1, f"{name} ended {len(request.ends)} times")
+            [end] = request.ends
+            require(request.sent == answer[: len(request.sent)], 2, f"{name} got wrong tokens")
+            require(end != "finished" or request.sent == answer, 1, f"{name} was cut short")
+            if len(cluster.faults) <= 1:
+                require(not isinstance(end, ApiError), 2, f"one fault cost {name}: {end}")
+            if not cluster.faults:
+                promise = 7 if cluster.registry_faulted else 1
+                require(
+                    not request.failures, promise, f"{name} moved for nothing: {request.failures}"
+                )
+
+    def _nothing_is_held(self):
+        for worker in self._cluster.current.values():
+            if worker.alive:
+                engine = worker.engine
+                pages_are_conserved(engine.scheduler, worker)
+                held = (
+                    engine.scheduler.pool.in_use or engine.scheduler.live or engine.end.rooms.open
+                )
+                require(not held, 5, f"{worker} still holds pages, sequences or rooms")
+        for [seat] in self._cluster.router.fleet.seats.values():
+            require(not (seat.bookings or seat.queued or seat.held), 5, f"{seat} is still booked")
+
+    def _the_first_cause_is_told(self):
+        """Promise 6."""
+        cluster, told = self._cluster, {}
+        for worker in cluster.started:
+            guilty = [f.rank for f in cluster.faults if f.worker is worker and f.rank is not None]
+            if incident := worker.incident:
+                require(incident.cause.rank in guilty, 6, f"an innocent was blamed: {incident}")
+                told[incident.worker, incident.boot_id] = incident.cause
+            require(not (guilty and worker.alive), 3, f"{worker} lives on without rank {guilty}")
+        errors = [f.error for request in cluster.router.requests for f in request.failures]
+        for incident in (error.incident for error in errors if error.incident):
+            self._names_a_fault(incident)
+        for incident in cluster.registry.table.incidents.newest_first():
+            self._names_a_fault(incident)
+            cause = told.get((incident.worker, incident.boot_id), incident.cause)
+            agrees = cause == incident.cause or cluster.registry_faulted
+            require(agrees, 6, f"the registry says {incident}, and the worker {cause}")
+
+    def _names_a_fault(self, incident):
+        struck = {(f.worker.url, f.worker.identity.boot_id) for f in self._cluster.faults}
+        require((incident.worker, incident.boot_id) in struck, 6, f"nothing caused {incident}")

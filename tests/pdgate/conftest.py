@@ -1,0 +1,1 @@
+from tests.bootstrap.conftest import start  # noqa: F401

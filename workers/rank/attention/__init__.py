@@ -1,0 +1,1 @@
+"""Attention over the paged KV cache, in plain torch and in a faster form for CPUs."""

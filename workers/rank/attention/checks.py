@@ -1,0 +1,70 @@
+"""Holds a device's fast step to the plain one, on made-up data in the model's own shapes."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from workers.messages import Chunk
+from workers.rank.attention.backend import AttentionBackend
+from workers.rank.batch import Batch, batch_order, make_batch
+from workers.rank.device import Device
+from workers.rank.pool import Pool
+
+SPANS = ((0, 1), (36, 1), (599, 1), (0, 5), (150, 140))
+"""Each chunk's start and length: a context that is split, a fresh prompt and a later chunk."""
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """Of the worst row. A NaN stays one, and is below no tolerance."""
+    found, expected = found.flatten(1).float(), expected.flatten(1).float()
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-9)).max())
+
+
+def check_step(
+    fast: type[AttentionBackend],
+    device: Device,
+    rotations: Tensor,
+    spans: tuple[tuple[int, int], ...] = SPANS,
+) -> None:
+    """Raises ValueError, naming what differs."""
+    setup = device.setup
+    chunks = _chunks(spans, setup.page_size, setup.max_model_len)
+    pool = Pool(device, sum(len(chunk.pages) for chunk in chunks))
+    batch = make_batch([chunks[i] for i in batch_order(chunks)], device)
+    device.flush()
+    for layer in {setup.config.windows[layer]: layer for layer in pool.layers}.values():
+        expected = dict(_results(AttentionBackend(setup, pool, rotations, batch), layer, batch))
+        for name, found in _results(fast(setup, pool, rotations, batch), layer, batch):
+            if not (error := relative_error(found, expected[name])) <= _TOLERANCES[device.dtype]:
+                raise ValueError(f"{name} is off by {error:.2%}")
+    device.finish()
+
+
+def _chunks(spans: tuple[tuple[int, int], ...], page_size: int, longest: int) -> list[Chunk]:
+    ends = [min(start + length, longest) for start, length in spans]
+    counts = [-(-end // page_size) for end in ends]
+    pages = reversed(range(sum(counts)))
+    return [
+        Chunk(max(end - length, 0), [0] * min(length, end), list(islice(pages, count)))
+        for (_, length), end, count in zip(spans, ends, counts, strict=True)
+    ]
+
+
+def _results(step: AttentionBackend, layer: int, batch: Batch) -> Iterator[tuple[str, Tensor]]:
+    config, cache, rows = step.setup.config, step.pool.layers[layer], len(batch.tokens)
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(cache)
+
+    cache.copy_(noise(*cache.shape))
+    qkv = noise(rows, step.heads + 2 * step.kv_heads, config.head_dim)
+    norms = noise(step.heads + step.kv_heads, config.head_dim) if config.family == "qwen3" else None
+    step.rotate_and_store(layer, qkv, norms)
+    yield "the rotation", qkv
+    yield "the stored KV", cache.clone()
+    yield "attention", step.attend(layer, qkv)
+    yield "the gate", step.gate(noise(3, 2 * 1100))

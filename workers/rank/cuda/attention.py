@@ -1,0 +1,133 @@
+"""A layer's work between its matrix products, in Triton kernels and flash attention."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from workers.rank.attention.backend import AttentionBackend
+from workers.rank.cuda import kernels
+
+_LEAST_SPLITS, _MOST_SPLITS = 4, 64
+_BLOCKS_PER_PROCESSOR = 4
+_HEAD_BLOCK, _GATE_BLOCK = 8, 1024
+_LEAST_DOT = 16
+"""`tl.dot` takes no smaller side."""
+GATHERED_TOKENS = 32768
+"""How much context runs gather at once, unless one alone has more. Since they can share cached
+pages, their contexts together may be far larger than the pool."""
+
+
+class CudaAttention(AttentionBackend):
+    capturable = True
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        rows, width = len(gate_up), gate_up.shape[1] // 2
+        gated = gate_up.new_empty(rows, width)
+        kernels.gate[rows, -(-width // _GATE_BLOCK)](gate_up, gated, width, _GATE_BLOCK)
+        return gated
+
+    def rotate_and_store(self, layer: int, qkv: Tensor, head_norms: Tensor | None) -> None:
+        rows, all_heads, dim = qkv.shape
+        kernels.rotate_and_store[rows, -(-all_heads // _HEAD_BLOCK)](
+            qkv,
+            self.pool.layers[layer],
+            self.batch.slots,
+            self.rotations,
+            head_norms,
+            self.setup.config.norm_eps,
+            HEADS=self.heads,
+            KV_HEADS=self.kv_heads,
+            DIM=dim,
+            NORMED=head_norms is not None,
+            HEAD_BLOCK=_HEAD_BLOCK,
+            DIM_BLOCK=_block_for(dim),
+        )
+
+    def attend_singles(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
+        """No shape here follows a context's length, so one graph serves all lengths."""
+        batch, dim = self.batch, qkv.shape[2]
+        if not (rows := len(batch.contexts)):
+            return
+        wanted = _BLOCKS_PER_PROCESSOR * _processors(qkv.device) // (rows * self.kv_heads)
+        splits = min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS)
+        partials = qkv.new_empty(rows, self.heads, splits, dim, dtype=torch.float32)
+        log_masses = qkv.new_empty(rows, self.heads, splits, dtype=torch.float32)
+        attended = qkv.new_empty(rows, self.heads, dim)
+        window = min(window or self.setup.max_model_len, self.setup.max_model_len)
+        # A block of keys and one of values take at most 32 KiB of shared memory.
+        block = max(_LEAST_DOT, min(64, 2**14 // (_block_for(dim) * qkv.element_size())))
+        sizes = {"DIM": dim, "DIM_BLOCK": _block_for(dim), "BLOCK": block}
+        kernels.attend_splits[rows, self.kv_heads, splits](
+            *(qkv, cache, batch.positions, batch.tables, batch.pages, partials, log_masses),
+            window,
+            dim**-0.5,
+            HEADS=self.heads,
+            KV_HEADS=self.kv_heads,
+            PAGE_SIZE=self.setup.page_size,
+            GROUP_BLOCK=_block_for(self.heads // self.kv_heads),
+            num_stages=2,
+            **sizes,
+        )
+        kernels.merge_splits[rows, self.heads](
+            *(partials, log_masses, batch.positions, attended, window, splits),
+            SPLIT_BLOCK=_MOST_SPLITS,
+            **sizes,
+        )
+        yield attended
+
+    def attend_runs(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
+        """torch's flash attention reads no small pages, so contexts are gathered for it."""
+        if not self.batch.runs or not _has_flash(qkv):
+            yield from super().attend_runs(qkv, cache, window)
+            return
+        for members, bounds in self._run_groups:
+            runs = self.batch.runs[members]
+            rows = slice(runs[0].rows.start, runs[-1].rows.stop)
+            if all(run.length == run.context_length for run in runs):
+                context = self._kv(qkv[rows])
+            else:
+                slots = self.batch.context_slots[runs[0].context.start : runs[-1].context.stop]
+                context = cache.index_select(0, slots)
+            # What `varlen_attn` calls; its own signature changed between torch 2.11 and 2.13.
+            # The causal mask aligns a run's last query with its last key.
+            yield torch.ops.aten._flash_attention_forward(
+                qkv[rows, : self.heads],
+                *context.unbind(1),
+                *bounds,
+                max(run.length for run in runs),
+                max(run.context_length for run in runs),
+                dropout_p=0.0,
+                is_causal=True,
+                return_debug_mask=False,
+                window_size_left=window - 1 if window else -1,
+                window_size_right=0,
+            )[0]
+
+    @functools.cached_property
+    def _run_groups(self) -> list[tuple[slice, Tensor]]:
+        """Neighbouring runs, and where the queries and the keys of each begin among theirs."""
+        runs, groups, first = self.batch.runs, [], 0
+        for last in range(1, len(runs) + 1):
+            start = runs[first].context.start
+            if last == len(runs) or runs[last].context.stop - start > GATHERED_TOKENS:
+                bounds = self.batch.run_bounds[:, first : last + 1]
+                groups.append((slice(first, last), bounds - bounds[:, :1]))
+                first = last
+        return groups
+
+
+def _block_for(size: int) -> int:
+    return max(_LEAST_DOT, 1 << (size - 1).bit_length())
+
+
+@functools.cache
+def _processors(where: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(where).multi_processor_count)
+
+
+def _has_flash(qkv: Tensor) -> bool:
+    dim = qkv.shape[2]
+    fits = qkv.dtype != torch.float32 and dim % 8 == 0 and dim <= 256
+    return fits and torch.cuda.get_device_capability(qkv.device) >= (8, 0)

@@ -1,0 +1,1 @@
+"""Sampling, which turns the last hidden states into tokens and logprobs."""

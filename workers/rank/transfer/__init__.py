@@ -1,0 +1,1 @@
+"""KV transfers between a prefill's rank and a decode's, through staging buffers."""

@@ -1,0 +1,127 @@
+"""One rank's end of a link: its staging buffers, and a thread that does all its waiting.
+
+Only plans touch pages, on the compute thread; transfers touch only staging buffers.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+import torch
+
+from workers.messages import Connect, Connected, Gather, LinkFailed, Scatter, Transfer, Transferred
+from workers.rank.device import Device
+from workers.rank.distributed.channel import describe_failure
+from workers.rank.distributed.store import Relay, RelayStore
+from workers.rank.node import start_thread
+from workers.rank.pool import Pool, slots_of
+from workers.rank.transfer.staging import Staging
+
+Job = Callable[[], None]
+
+
+class Link:
+    """Its first error is reported as `LinkFailed`, and after that it does nothing.
+
+    It ends when its mailbox closes, which is as soon as a `Disconnect` arrives: a kernel of its own
+    may be holding up the plans before that op. Those plans' copies are still made.
+    """
+
+    def __init__(self, op: Connect, relay: Relay, device: Device, pool: Pool) -> None:
+        self._relay, self._device = relay, device
+        self._sending = op.side == "prefill"
+        self._channel = device.channel(self._sending)
+        self._buffers: list[Staging] = []
+        self._failed, self._ended, self._issuing = False, threading.Event(), threading.Lock()
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()  # one build or transfer at a time
+        start_thread(f"link-{op.link}", self._work)
+        relay.mailbox.when_closed(self._end)
+        self._attempt(lambda: self._allocate(op, pool))
+        self._begin(self._connect, then=self._connected)
+
+    def copy(self, op: Gather | Scatter) -> None:
+        """Between pages and the staging buffers."""
+        if self._failed or not self._buffers:
+            return
+        places, offset = [], 0
+        for part in op.parts:
+            if part.pages:
+                slots = slots_of(part.pages, part.tokens, self._device.setup.page_size)
+                places.append((offset, self._device.upload(slots)))
+            offset += len(range(*part.tokens))
+        self._device.flush()
+        move = Staging.gather if isinstance(op, Gather) else Staging.scatter
+        for buffer in self._buffers:
+            for place in places:
+                move(buffer, *place)
+
+    def transfer(self, op: Transfer) -> None:
+        deadline = time.monotonic() + op.timeout
+        self._begin(lambda: self._post(op), then=lambda: self._finish(op, deadline))
+
+    def _end(self) -> None:
+        """From any thread, without blocking. The link's own thread then aborts the pairs."""
+        self._ended.set()
+        self._channel.interrupt()
+        self._jobs.put(None)
+
+    def _begin(self, start: Job, then: Job) -> None:
+        if self._channel.on_compute_thread:
+            with self._issuing:
+                self._attempt(start)
+        elif not self._ended.is_set():
+            self._jobs.put(start)
+        if not self._ended.is_set():
+            self._jobs.put(then)
+
+    def _work(self) -> None:
+        with self._device.aside(), torch.inference_mode():
+            while job := self._jobs.get():
+                self._attempt(job)
+            with self._issuing:  # no thread may be inside a call on a group that is aborted
+                pass
+            self._channel.close()
+
+    def _attempt(self, job: Job) -> None:
+        try:
+            if not self._ended.is_set():
+                job()
+        except Exception as error:
+            if not self._ended.is_set():
+                self._failed = True
+                self._ended.set()
+                # Before the pairs close, so that this is heard sooner than the peer's echo of it.
+                self._relay.report(LinkFailed(self._relay.link, describe_failure(error)))
+                self._jobs.put(None)
+
+    def _allocate(self, op: Connect, pool: Pool) -> None:
+        rank = self._device.setup.shard.rank
+        self._buffers = [
+            Staging(route, op.piece_tokens, pool, self._device)
+            for route in op.routes
+            if rank == (route.prefill_rank if self._sending else route.decode_rank)
+        ]
+
+    def _connect(self) -> None:
+        for buffer in self._buffers:
+            name = f"pair-{buffer.route.prefill_rank}-{buffer.route.decode_rank}"
+            self._channel.connect(RelayStore(self._relay, name), buffer.words)
+
+    def _connected(self) -> None:
+        self._channel.wait(self._relay.deadline)
+        self._relay.report(Connected(self._relay.link))
+
+    def _post(self, op: Transfer) -> None:
+        for buffer in self._buffers:
+            if self._sending:
+                buffer.seal(op)
+            else:
+                buffer.wipe(op)
+        self._channel.post([buffer.frame_size(op.tokens) for buffer in self._buffers])
+
+    def _finish(self, op: Transfer, deadline: float) -> None:
+        self._channel.wait(deadline)
+        for buffer in () if self._sending else self._buffers:
+            buffer.check(op)
+        self._relay.report(Transferred(op.link, op.sequence))
