@@ -105,6 +105,12 @@ class Chunk(Record, frozen=True):
     """Prompt tokens to score: `targets[i]` follows `tokens[i]`. May be shorter than `tokens`."""
     alternatives: int = 0
     """How many alternatives to report with each target."""
+    mask: bytes | None = None
+    """The tokens that a grammar allows `draw` to pick, or None if any token is allowed.
+
+    It holds little-endian int32 words, as llguidance fills them. Token `t` is allowed if bit
+    `t % 32` of word `t // 32` is set.
+    """
 
 
 class Forward(Message, frozen=True):

@@ -107,6 +107,19 @@ class EngineSettings(Settings):
     dist_timeout: Seconds = Field(
         default=1800, description="Seconds for every node to join, and again for ranks to load."
     )
+    chat_template: str | None = Field(
+        default=None, min_length=1, description="A Jinja file to use as the model's chat template."
+    )
+    tool_call_parser: str | None = Field(
+        default=None,
+        min_length=1,
+        description="The format of the model's tool calls. Unset: detected from the chat template.",
+    )
+    reasoning_parser: str | None = Field(
+        default=None,
+        min_length=1,
+        description="The format of the model's reasoning. Unset: detected from the chat template.",
+    )
 
 
 class WorkerSettings(EngineSettings, ServiceSettings):
