@@ -1,5 +1,6 @@
 """The `pdgate` command: finds the subcommand, loads its settings and runs it."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from pdcore import VERSION, logs
+from pdcore import VERSION, logs, output
 from pdcore.errors import FatalError
 from pdcore.processes import die_with_parent
 from pdcore.serving import raise_file_limit
@@ -19,11 +20,11 @@ log = logging.getLogger(__name__)
 
 
 class Command(NamedTuple):
-    """A subcommand. Its module is imported on use, so that the router pays for no other."""
+    """A subcommand. Its module is imported on use, so that each loads only what it needs."""
 
     summary: str
     module: str
-    """Has `async def run(settings)`, which may return an exit status."""
+    """The module has `async def run(settings)`, which may return an exit status."""
     settings: str
 
     def settings_model(self) -> type[Settings]:
@@ -51,14 +52,16 @@ def _usage() -> str:
 def _run(name: str, argv: Sequence[str]) -> int:
     command = COMMANDS[name]
     settings = load(command.settings_model(), f"pdgate {name}", argv)
-    if isinstance(settings, ServiceSettings):
+    if is_service := isinstance(settings, ServiceSettings):
         logs.configure(name, settings.log_level, settings.log_format)
     else:
         logs.configure(name, logging.getLevelName(logging.WARNING))
     for typed, meant in mistyped_secrets(type(settings), os.environ).items():
-        log.warning("%s is not a setting, and guards nothing: did you mean %s?", typed, meant)
+        log.warning("%s is not a setting, so it protects nothing: did you mean %s?", typed, meant)
     raise_file_limit()
-    return int(uvloop.run(importlib.import_module(command.module).run(settings)) or 0)
+    # A command that prints a report must wait for its reader, and a service must not.
+    with output.never_blocking() if is_service else contextlib.nullcontext():
+        return int(uvloop.run(importlib.import_module(command.module).run(settings)) or 0)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -73,7 +76,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(name, rest)
     except FatalError as error:
-        print(f"pdgate {name}: {logs.printable(str(error))}", file=sys.stderr)
+        print(f"pdgate {name}: {logs.printable(str(error))}", file=output.queued(sys.stderr))
         return 1
     except KeyboardInterrupt:
         return 130
+    except Exception:  # Python's own report would wait for ever on a pipe that nobody reads.
+        log.exception("pdgate %s failed", name)
+        return 1
+    finally:
+        output.drain()

@@ -8,11 +8,25 @@ import sys
 import httpx
 import psutil
 
+from pdcore import output
 from testing.waiting import free_port, until
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["testing.preload"])
 _TLS = httpx.create_ssl_context()  # loading certificates for every client would be slow
+
+
+def _wait_for_each_log_line():
+    """A test that has seen an event can then find its line in the log, with no race."""
+    queue = output.QueuedStream.write
+
+    def write(stream, text):
+        written = queue(stream, text)
+        if text.endswith("\n"):
+            stream.drain()
+        return written
+
+    output.QueuedStream.write = write
 
 
 def _main(arguments, environment, log_path, prepare):
@@ -23,6 +37,8 @@ def _main(arguments, environment, log_path, prepare):
     os.environ.update(environment)
     if prepare:
         prepare()
+    if os.path.samestat(os.fstat(2), os.fstat(log)):  # `prepare` may have sent stderr elsewhere.
+        _wait_for_each_log_line()
     from pdgate.cli import main
 
     sys.exit(main(arguments))
