@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from workers.grammar.spec import Grammar
 from workers.messages import Sampling, Token
 
 FinishReason = Literal["stop", "length"]
@@ -42,6 +43,8 @@ class Job:
     trace_id: str = ""
     rid: str = ""
     """The name by which `/abort_request` knows it."""
+    grammar: Grammar | None = None
+    """The form that the output must take. `stop_ids` must then hold the model's end tokens."""
 
 
 @dataclass(slots=True)

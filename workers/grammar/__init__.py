@@ -1,0 +1,1 @@
+"""Structured output: what form an answer must take, and the token masks that enforce it."""
