@@ -10,10 +10,10 @@ from pydantic import SecretStr
 
 from bootstrap.api.app import Routes
 from bootstrap.api.metrics import Collector
-from bootstrap.journal import Journal
 from bootstrap.records import Worker
-from bootstrap.registry import Registry
 from bootstrap.replication.following import Following
+from bootstrap.running.journal import Journal
+from bootstrap.running.registry import Registry
 from bootstrap.settings import DirectorySettings
 from bootstrap.state.roster import OnChange
 from pdcore.errors import Incident

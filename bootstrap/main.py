@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from bootstrap.api.app import Routes
 from bootstrap.api.metrics import Collector
-from bootstrap.journal import Journal
-from bootstrap.registry import Registry
+from bootstrap.running.journal import Journal
+from bootstrap.running.registry import Registry
 from bootstrap.settings import RegistrySettings
 from pdcore.addresses import Endpoint
 from pdcore.processes import settle_heap

@@ -27,6 +27,11 @@ Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=4000)]
 
 
+def wall_time() -> float:
+    """The clock that dates incidents. Tests and the simulation give the table their own."""
+    return time.time()
+
+
 def new_boot_id() -> str:
     """Boot ids sort by the time of the start."""
     return f"{time.time_ns() // 1000:014x}-{os.urandom(3).hex()}"

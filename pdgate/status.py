@@ -10,8 +10,8 @@ from typing import Annotated
 
 from pydantic import Field, ValidationError
 
+from bootstrap.api.status import Status
 from bootstrap.calls import Caller, CallError
-from bootstrap.state.status import Status
 from pdcore.auth import bearer
 from pdcore.logs import printable
 from pdcore.settings import Flag, Seconds, Secret, Settings, Url

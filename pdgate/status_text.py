@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from bootstrap.api.status import Status
 from bootstrap.records import Worker
-from bootstrap.state.status import Status
 from pdcore.errors import Incident
 from pdcore.logs import printable
 

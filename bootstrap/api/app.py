@@ -11,12 +11,12 @@ from aiohttp import web
 from pydantic import SecretStr, ValidationError
 
 from bootstrap.api import dashboard, listings
+from bootstrap.api.status import status_of
 from bootstrap.records import Heartbeat, Suspicion, Worker
-from bootstrap.registry import Registry
 from bootstrap.replication.following import Following
 from bootstrap.route_table import route_of
+from bootstrap.running.registry import Registry
 from bootstrap.specs import WorkerSpec
-from bootstrap.state.status import status_of
 from bootstrap.state.table import not_found
 from pdcore.addresses import Endpoint, is_loopback, is_wildcard
 from pdcore.auth import key_refusal, presents, require_admin, require_token

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from prometheus_client import registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from bootstrap.api.status import links_of, models_of
 from bootstrap.records import RankState, Role, Worker, WorkerState
-from bootstrap.registry import Registry
 from bootstrap.replication.following import Following
+from bootstrap.running.registry import Registry
 from bootstrap.state.probe_results import Verdict
-from bootstrap.state.status import links_of, models_of
 from pdcore.errors import CauseKind
 
 Samples = Iterable[tuple[Sequence[str], float]]

@@ -28,14 +28,14 @@ _ABSENT = (404, 405, 501)
 
 class _Concluded(Exception):
     def __init__(self, verdict: Verdict, reason: str = "", beat: Heartbeat | None = None) -> None:
-        self.finding = ProbeResult(verdict, reason, heartbeat=beat)
+        self.result = ProbeResult(verdict, reason, heartbeat=beat)
 
 
 async def run_probe(probe: Probe, settings: TableSettings, caller: Caller) -> ProbeResult:
     try:
         return await _Visit(probe, settings, caller).run()
     except _Concluded as early:
-        return early.finding
+        return early.result
     except CallError as error:
         return ProbeResult(error.verdict, str(error))
 
@@ -58,17 +58,17 @@ class _Visit:
             return await self._check_stub(None)
         if known is None or known.node_rank != 0:
             return await self._meet()
-        finding, vitals, _ = await self._check(known)
+        result, vitals, _ = await self._check(known)
         restarted = bool(vitals.boot_id) and vitals.boot_id != known.boot_id
-        if restarted or (probe.refresh and finding.verdict == "healthy"):
+        if restarted or (probe.refresh and result.verdict == "healthy"):
             try:
                 return await self._meet()
             except CallError:
                 pass  # its check has just answered, and that stands
             except _Concluded as early:
-                if early.finding.verdict != "failing":
+                if early.result.verdict != "failing":
                     raise
-        return finding if finding.reason else replace(finding, reason=_warning(known, finding))
+        return result if result.reason else replace(result, reason=_warning(known, result))
 
     async def _get(self, path: str, timeout: float | None = None) -> Reply:
         url, timeout = self._spec.url + path, timeout or self._probe.timeout
@@ -117,16 +117,16 @@ class _Visit:
         if worker.dialect in (None, "native"):
             reason = 'its engine is not one that we know: post it with "dialect", or set --dialect'
             return ProbeResult("misconfigured", reason)
-        finding, vitals, route = await self._check(worker)
-        if finding.verdict in ("healthy", "busy") and (bootstrap := await self._bootstrap(worker)):
-            finding = replace(finding, verdict=bootstrap.verdict, reason=bootstrap.reason)
+        result, vitals, route = await self._check(worker)
+        if result.verdict in ("healthy", "busy") and (bootstrap := await self._bootstrap(worker)):
+            result = replace(result, verdict=bootstrap.verdict, reason=bootstrap.reason)
         known = self._probe.known
         notes = {"health_route": route} if route else {}
-        if finding.verdict == "healthy" and finding.reason:
-            notes["warning"] = finding.reason
+        if result.verdict == "healthy" and result.reason:
+            notes["warning"] = result.reason
         boot_id = vitals.boot_id or (known.boot_id if known else "")
         changes = {"boot_id": boot_id, "metadata": worker.metadata | notes}
-        return replace(finding, described=worker.model_copy(update=changes))
+        return replace(result, described=worker.model_copy(update=changes))
 
     async def _describe(self) -> Worker | None:
         """None if it has no route that an engine has."""
@@ -218,8 +218,8 @@ class _Visit:
             # With no count of its work, only the end of this very check can clear a busy engine.
             lingers = verdict == "busy" and vitals.work_done is None and self._probe.known
             if not lingers or time.monotonic() - started >= self._settings.health_busy_timeout_secs:
-                finding = ProbeResult(verdict, reason, load=vitals.load, work_done=vitals.work_done)
-                return finding, vitals
+                result = ProbeResult(verdict, reason, load=vitals.load, work_done=vitals.work_done)
+                return result, vitals
 
     async def _vitals(self, worker: Worker) -> Vitals | None:
         """None if it does not answer. TensorRT-LLM's metrics are consumed by reading them."""
@@ -277,8 +277,8 @@ def _proves_nothing(route: str, worker: Worker) -> bool:
     return _engine(worker) == "vllm" and route != "/health_generate"
 
 
-def _warning(known: Worker, finding: ProbeResult) -> str:
-    return known.metadata.get("warning", "") if finding.verdict == "healthy" else ""
+def _warning(known: Worker, result: ProbeResult) -> str:
+    return known.metadata.get("warning", "") if result.verdict == "healthy" else ""
 
 
 def _native(told: object) -> _Concluded:

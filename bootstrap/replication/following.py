@@ -11,9 +11,9 @@ import msgspec
 
 from bootstrap.calls import CallError
 from bootstrap.records import Heartbeat, HeartbeatReply, Suspicion, Worker
-from bootstrap.registry import Registry
 from bootstrap.replication.replicas import Replicas, accepted
 from bootstrap.replication.view import View
+from bootstrap.running.registry import Registry
 from bootstrap.settings import DirectorySettings
 from bootstrap.specs import WorkerSpec
 from bootstrap.state.roster import OnChange

@@ -18,10 +18,10 @@ class Entry:
         self.id, self.url = worker_id, url
         self.listings: dict[Source, Listing] = {}
         self.lease: Lease | None = None
-        """While there is one it is the judge; else the checkup is."""
-        self.checkup = ProbeHealth(rules, now)
+        """While there is one it is the judge; else the health is."""
+        self.health = ProbeHealth(rules, now)
         self.incident: Incident | None = None
-        """The checkup's cause of death, with its time."""
+        """The health's cause of death, with its time."""
         self.registered = False
         """It has sent heartbeats, so it needs no listing."""
         self.draining = False
@@ -47,7 +47,7 @@ class Entry:
     def is_follower(self) -> bool:
         if self.lease or not self.listings:
             return False
-        described = self.checkup.described
+        described = self.health.described
         return described.node_rank != 0 if described else self.spec.leader is not None
 
     def worker(self, now: float) -> Worker:
@@ -80,20 +80,20 @@ class Entry:
         return _with(worker, state="misconfigured", reason=reason)
 
     def _probed(self) -> Worker:
-        checkup, spec = self.checkup, self.spec
-        worker = checkup.described or Worker(
+        health, spec = self.health, self.spec
+        worker = health.described or Worker(
             id=self.id,
             url=self.url,
             role=spec.worker_type or "both",
             state="starting",
             model=spec.model_id,
         )
-        worker = _with(worker, state=checkup.state, reason=checkup.reason, load=checkup.load)
+        worker = _with(worker, state=health.state, reason=health.reason, load=health.load)
         worker = _with(worker, api_key=spec.api_key)
         if self.is_follower:
             return self._as_follower(worker)
-        if checkup.described:
-            rank_state = "starting" if checkup.state == "starting" else "ready"
+        if health.described:
+            rank_state = "starting" if health.state == "starting" else "ready"
             blank = all_ranks(worker.tp_size, worker.pp_size, worker.nnodes)
             worker = _with(
                 worker,
@@ -101,15 +101,15 @@ class Entry:
                 nodes=self._nodes((Node(node_rank=0, url=self.url),)),
                 dialect=self.dialect_of_peers or worker.dialect,
             )
-        if checkup.state != "dead":
+        if health.state != "dead":
             return worker
         if self.incident:
-            return ended_by(worker, self.incident, unheard=checkup.unheard)
-        return stopped(worker, checkup.reason)
+            return ended_by(worker, self.incident, unheard=health.unheard)
+        return stopped(worker, health.reason)
 
     def _as_follower(self, worker: Worker) -> Worker:
         state, reason = worker.state, worker.reason
-        if self.checkup.described is None:  # such as a headless vLLM node, which opens no port
+        if self.health.described is None:  # such as a headless vLLM node, which opens no port
             state, reason = "follower", f"cannot be watched ({reason})"
         if (leader := self.leader) is None:
             named = self.spec.leader or worker.metadata.get("leader_url")
@@ -123,7 +123,7 @@ class Entry:
             return _with(worker, state=state, reason=reason, node_rank=rank, incident=self.incident)
         rank = next(rank for rank, entry in leader.followers.items() if entry is self)
         reason = "; ".join(filter(None, (f"node {rank} of {leader.url}", reason)))
-        led = leader.lease.told if leader.lease else leader.checkup.described
+        led = leader.lease.told if leader.lease else leader.health.described
         role = led.role if led else worker.role
         return _with(
             worker, state=state, reason=reason, node_rank=rank, leader=leader.id, role=role

@@ -35,7 +35,7 @@ class Groups:
         for role, stubs in loose.items():
             self._deduce(role, stubs, entries)
         for entry in touched:
-            entry.checkup.lost_followers &= {follower.id for follower in entry.followers.values()}
+            entry.health.lost_followers &= {follower.id for follower in entry.followers.values()}
         leaders = {follower.leader for follower in followers if follower.leader}
         return touched | leaders | set(followers) | _share_dialects(entries)
 
@@ -45,7 +45,7 @@ class Groups:
         for entry in entries:
             if entry.lease or entry.is_follower:
                 continue
-            if (worker := entry.checkup.described) is None:
+            if (worker := entry.health.described) is None:
                 unknown |= role is None or entry.spec.worker_type in (None, role)
             elif role in (None, worker.role) and len(entry.followers) < worker.nnodes - 1:
                 short.append((entry, worker.nnodes - 1 - len(entry.followers)))
@@ -53,7 +53,7 @@ class Groups:
             return
         [(leader, lacking)] = short
         if len(stubs) > lacking:  # a dead one may have been replaced at another address
-            stubs = [stub for stub in stubs if stub.checkup.up]
+            stubs = [stub for stub in stubs if stub.health.up]
         for stub in stubs if len(stubs) <= lacking else ():
             _attach(stub, leader)
             if not unknown:
@@ -61,12 +61,12 @@ class Groups:
 
 
 def _named_leader(follower: Entry) -> str | None:
-    described = follower.checkup.described
+    described = follower.health.described
     return follower.spec.leader or (described.metadata.get("leader_url") if described else None)
 
 
 def _rank(follower: Entry) -> int | None:
-    described = follower.checkup.described
+    described = follower.health.described
     return (described.node_rank if described else None) or follower.spec.node_rank
 
 
@@ -81,7 +81,7 @@ def _attach(follower: Entry, leader: Entry | None) -> None:
 
 def _share_dialects(entries: Collection[Entry]) -> set[Entry]:
     """A vLLM decode may show no sign of its connector, but the prefills of its model do."""
-    described = [(entry, worker) for entry in entries if (worker := entry.checkup.described)]
+    described = [(entry, worker) for entry in entries if (worker := entry.health.described)]
     dialects: dict[str, set[str | None]] = {}
     for _, worker in described:
         if worker.role == "prefill" and (worker.dialect or "").startswith("vllm"):

@@ -115,10 +115,10 @@ def stopped(worker: Worker, reason: str) -> Worker:
     return worker.model_copy(update={"state": "dead", "reason": reason, "ranks": ranks})
 
 
-def unheard_cause(finding: ProbeResult, node_rank: int | None = 0) -> Cause:
+def unheard_cause(result: ProbeResult, node_rank: int | None = 0) -> Cause:
     """The cause of a death that only a probe saw."""
-    error = finding.reason[:2000]
-    if finding.verdict == "silent":
+    error = result.reason[:2000]
+    if result.verdict == "silent":
         return Cause(kind="silent", node_rank=node_rank, error=error)
     return Cause(kind="unreachable", node_rank=node_rank, error=error)
 
@@ -205,19 +205,19 @@ class Lease:
         if overrules or adds:
             self.told = ended_by(self.told, incident)
 
-    def miss(self, finding: ProbeResult, started: float, now: float, wall: float) -> None:
+    def miss(self, result: ProbeResult, started: float, now: float, wall: float) -> None:
         """A probe failed. A refusal is a death at once, and anything else after long silence."""
         if not self.alive or self.heard > started:
             return
-        if finding.verdict != "refused" and self.patience(now) > _TIMER_SLACK_S:
+        if result.verdict != "refused" and self.patience(now) > _TIMER_SLACK_S:
             return
-        if self.told.state == "draining" and finding.verdict == "refused":
+        if self.told.state == "draining" and result.verdict == "refused":
             self.ended = True  # it left as planned, and its last heartbeat did not reach us
             self.told = stopped(self.told, "stopped")
             return
         # One heartbeat may have been on its way when it was killed, and proves no life.
-        self._may_straggle = finding.verdict == "refused"
-        cause = unheard_cause(finding)
+        self._may_straggle = result.verdict == "refused"
+        cause = unheard_cause(result)
         self.lost = Incident(worker=self.told.url, boot_id=self.told.boot_id, at=wall, cause=cause)
 
     def expired(self, now: float) -> bool:

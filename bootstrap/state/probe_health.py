@@ -63,29 +63,29 @@ class ProbeHealth:
     def wants_refresh(self, now: float) -> bool:
         return now - self._described_at >= REFRESH_S
 
-    def take(self, finding: ProbeResult, now: float, *, leaving: bool) -> bool:
-        """Judge a finding. Returns whether the engine is a new start, or is about to be."""
-        restarted = self._learn(finding, now)
+    def take(self, result: ProbeResult, now: float, *, leaving: bool) -> bool:
+        """Judge a result. Returns whether the engine is a new start, or is about to be."""
+        restarted = self._learn(result, now)
         if restarted:
             self.lost_followers.clear()
-        progressed = self._note_progress(finding, now)
-        verdict = finding.verdict
+        progressed = self._note_progress(result, now)
+        verdict = result.verdict
         if verdict in ("busy", "unready", "failing") and not self._is_an_engine():
             verdict, progressed = "failing", False
-            finding = ProbeResult(verdict, finding.reason)
+            result = ProbeResult(verdict, result.reason)
         if verdict == "misconfigured":
-            self.state, self.reason, self.cause, self._streak = verdict, finding.reason, None, 0
+            self.state, self.reason, self.cause, self._streak = verdict, result.reason, None, 0
         elif verdict in ("healthy", "follower"):
-            self._pass(finding)
+            self._pass(result)
         elif not self.up:
-            self._stay_down(finding, now)
+            self._stay_down(result, now)
         elif verdict == "refused":
             planned = leaving or self.state == "draining"
-            self.die(None if planned else unheard_cause(finding), unheard=not planned)
+            self.die(None if planned else unheard_cause(result), unheard=not planned)
         elif verdict in ("busy", "unready") or progressed:
-            self._wait_for_progress(finding, now)
+            self._wait_for_progress(result, now)
         else:
-            self._fail(finding)
+            self._fail(result)
         return restarted
 
     def die(self, cause: Cause | None, *, unheard: bool = False) -> None:
@@ -95,61 +95,61 @@ class ProbeHealth:
     def _is_an_engine(self) -> bool:
         return self.described is not None and self.described.node_rank == 0
 
-    def _learn(self, finding: ProbeResult, now: float) -> bool:
-        self.load = finding.load or self.load
-        if (new := finding.described) is None:
-            return finding.verdict == "refused"
+    def _learn(self, result: ProbeResult, now: float) -> bool:
+        self.load = result.load or self.load
+        if (new := result.described) is None:
+            return result.verdict == "refused"
         old, self.described, self._described_at = self.described, new, now
         return bool(old and old.boot_id and new.boot_id and old.boot_id != new.boot_id)
 
-    def _note_progress(self, finding: ProbeResult, now: float) -> bool:
-        before, after = self._work_done, finding.work_done
+    def _note_progress(self, result: ProbeResult, now: float) -> bool:
+        before, after = self._work_done, result.work_done
         progressed = None not in (before, after) and before != after
         if after is not None:
             self._work_done = after
-        if progressed or finding.verdict == "healthy":
+        if progressed or result.verdict == "healthy":
             self._progressed = now
         return progressed
 
-    def _pass(self, finding: ProbeResult) -> None:
+    def _pass(self, result: ProbeResult) -> None:
         if self.state == "dead":
             self._streak += 1
             if self.lost_followers or self._streak < self._rules.success_threshold:
                 return
-        self.state = "follower" if finding.verdict == "follower" else "ready"
-        self.reason, self.cause, self.unheard, self._streak = finding.reason, None, False, 0
+        self.state = "follower" if result.verdict == "follower" else "ready"
+        self.reason, self.cause, self.unheard, self._streak = result.reason, None, False, 0
 
-    def _stay_down(self, finding: ProbeResult, now: float) -> None:
+    def _stay_down(self, result: ProbeResult, now: float) -> None:
         """A dead engine keeps the first cause as its reason."""
         was_stuck = self.cause is not None and self.cause.kind == "stuck"
-        if finding.verdict == "busy" and (not was_stuck or self._progressed == now):
+        if result.verdict == "busy" and (not was_stuck or self._progressed == now):
             self._progressed = now
             self._pass(ProbeResult("healthy"))
             return
         self._streak = 0
         if self.state == "dead":
             return
-        self.state, self.reason = "starting", finding.reason
+        self.state, self.reason = "starting", result.reason
         if now >= self._come_up_by:
             waited = f"{self._rules.startup_timeout:g} s"
-            self.state, self.reason = "dead", f"not up after {waited}: {finding.reason}"
+            self.state, self.reason = "dead", f"not up after {waited}: {result.reason}"
 
-    def _wait_for_progress(self, finding: ProbeResult, now: float) -> None:
+    def _wait_for_progress(self, result: ProbeResult, now: float) -> None:
         self._streak = 0
         if now - self._progressed >= self._rules.busy_timeout:
             stalled = f"it has finished no work for {self._rules.busy_timeout:g} s"
-            error = "; ".join(filter(None, (stalled, finding.reason)))
+            error = "; ".join(filter(None, (stalled, result.reason)))
             self.die(Cause(kind="stuck", error=error[:2000]))
-        elif finding.verdict == "unready":
-            self.state, self.reason = "draining", finding.reason
+        elif result.verdict == "unready":
+            self.state, self.reason = "draining", result.reason
         else:
-            self.state, self.reason = "ready", finding.reason and f"busy: {finding.reason}"
+            self.state, self.reason = "ready", result.reason and f"busy: {result.reason}"
 
-    def _fail(self, finding: ProbeResult) -> None:
+    def _fail(self, result: ProbeResult) -> None:
         self._streak += 1
         if self._streak < self._rules.failure_threshold:
             return
-        if finding.verdict == "silent":
-            self.die(unheard_cause(finding), unheard=True)
+        if result.verdict == "silent":
+            self.die(unheard_cause(result), unheard=True)
         else:
-            self.die(Cause(kind="stuck", error=finding.reason[:2000]))
+            self.die(Cause(kind="stuck", error=result.reason[:2000]))

@@ -5,10 +5,9 @@ returns and `report` each. `now` must not advance while the caller is stalled.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterable
 
-from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, HeartbeatReply, Worker
+from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, HeartbeatReply, Worker, wall_time
 from bootstrap.specs import Listing, Source, WorkerSpec
 from bootstrap.state.entries import Entry, wrong_role
 from bootstrap.state.groups import Groups
@@ -34,7 +33,7 @@ def not_found(worker_id: str) -> ApiError:
 
 class Table:
     def __init__(
-        self, rules: ProbeRules, on_change: OnChange, wall: Callable[[], float] = time.time
+        self, rules: ProbeRules, on_change: OnChange, wall: Callable[[], float] = wall_time
     ) -> None:
         self.workers = Roster(on_change)
         self.incidents = Incidents()
@@ -82,7 +81,7 @@ class Table:
         if entry.spec != before:
             self._schedule.forget(entry.id)
             self._schedule.hurry(entry.id, now)
-            entry.checkup.relist()
+            entry.health.relist()
             self._regroup = True
         if entry.lease is None and before is None:
             self.unprobed.add(entry.id)
@@ -128,7 +127,7 @@ class Table:
             entry.lease = Lease.assumed(worker, now - LEASE_S if doubted else now)
             entry.draining = worker.state == "draining"
         elif not known:
-            entry.checkup.assume(worker, doubted=doubted)
+            entry.health.assume(worker, doubted=doubted)
             entry.incident, entry.draining = worker.incident, worker.state == "draining"
         self._regroup = True
         self._schedule.hurry(entry.id, now)
@@ -195,18 +194,18 @@ class Table:
                 self._publish(entry, now)
         return [self._probe(self._entries[key], now) for key in self._schedule.due(now)]
 
-    def report(self, probe: Probe, finding: ProbeResult, now: float) -> None:
+    def report(self, probe: Probe, result: ProbeResult, now: float) -> None:
         if not self._schedule.finish(probe):
             return
         entry = self._entries[probe.worker_id]
-        if finding.heartbeat:
-            self._polled(entry, finding.heartbeat, probe, now)
-        elif finding.verdict == "void":
+        if result.heartbeat:
+            self._polled(entry, result.heartbeat, probe, now)
+        elif result.verdict == "void":
             pass
-        elif entry.lease and (entry.lease.alive or not (finding.described and entry.listings)):
-            entry.lease.miss(finding, probe.started, now, self._wall())
+        elif entry.lease and (entry.lease.alive or not (result.described and entry.listings)):
+            entry.lease.miss(result, probe.started, now, self._wall())
         else:
-            self._check(entry, finding, now)
+            self._check(entry, result, now)
         self.unprobed.discard(entry.id)
         self._schedule.plan(entry.id, max(self._next_probe(entry, probe), now + MIN_GAP_S))
         self._publish(entry, now)
@@ -256,21 +255,21 @@ class Table:
                 drain=entry.draining and lease.alive and lease.told.state != "draining",
             )
         else:
-            checkup = entry.checkup
+            health = entry.health
             probe = Probe(
                 entry.id,
                 entry.spec,
                 now,
                 timeout=self._rules.check_timeout,
-                known=checkup.described if checkup.up else None,
-                refresh=checkup.wants_refresh(now),
+                known=health.described if health.up else None,
+                refresh=health.wants_refresh(now),
             )
         self._schedule.start(probe)
         return probe
 
     def _next_probe(self, entry: Entry, last: Probe) -> float:
         if (lease := entry.lease) is None:
-            return last.started + entry.checkup.interval()
+            return last.started + entry.health.interval()
         if lease.alive and lease.pushed:
             return lease.heard + LEASE_S
         if lease.alive:
@@ -289,7 +288,7 @@ class Table:
                 )
                 self.incidents.record(vanished, native=True, inferred=True)
             entry.lease = Lease(worker_of(beat, entry.id), now)
-            entry.checkup, entry.incident = ProbeHealth(self._rules, now), None
+            entry.health, entry.incident = ProbeHealth(self._rules, now), None
             entry.deleted, entry.draining = False, entry.draining and old is None
             self.unprobed.discard(entry.id)
             self._schedule.plan(entry.id, now + LEASE_S)
@@ -316,47 +315,47 @@ class Table:
                 entry, ProbeResult("follower", described=_native_follower(entry, beat)), now
             )
 
-    def _check(self, entry: Entry, finding: ProbeResult, now: float) -> None:
+    def _check(self, entry: Entry, result: ProbeResult, now: float) -> None:
         entry.lease, entry.registered = None, False
-        checkup, spec, described = entry.checkup, entry.spec, finding.described
+        health, spec, described = entry.health, entry.spec, result.described
         if (
             described
             and described.node_rank == 0
             and spec.worker_type not in (None, described.role)
         ):
-            finding = ProbeResult("misconfigured", wrong_role(spec, described), described=described)
-        before, was_up = checkup.described, checkup.up
+            result = ProbeResult("misconfigured", wrong_role(spec, described), described=described)
+        before, was_up = health.described, health.up
         leaving = entry.draining or any(each.hold == "draining" for each in entry.listings.values())
-        if checkup.take(finding, now, leaving=leaving):
+        if health.take(result, now, leaving=leaving):
             entry.draining = False
-        self._regroup |= checkup.described != before or (entry.is_follower and was_up != checkup.up)
+        self._regroup |= health.described != before or (entry.is_follower and was_up != health.up)
         leader = entry.leader
-        if leader and checkup.up:
-            leader.checkup.lost_followers.discard(entry.id)
-        if was_up and checkup.state == "dead" and checkup.cause:
+        if leader and health.up:
+            leader.health.lost_followers.discard(entry.id)
+        if was_up and health.state == "dead" and health.cause:
             if leader:
-                self._lose_follower(leader, entry, checkup.cause, now)
+                self._lose_follower(leader, entry, health.cause, now)
             elif not (before and before.dialect == "native"):
-                self._blame(entry, checkup.cause)
-        elif checkup.cause is None:
+                self._blame(entry, health.cause)
+        elif health.cause is None:
             entry.incident = None
 
     def _lose_follower(self, leader: Entry, follower: Entry, cause: Cause, now: float) -> None:
         """A native leader sees this for itself, and knows more about why."""
-        if leader.lease or not leader.checkup.up:
+        if leader.lease or not leader.health.up:
             return
         rank = next(rank for rank, entry in leader.followers.items() if entry is follower)
         error = f"its follower at {follower.url} is gone: {cause.error}"[:2000]
-        leader.checkup.lost_followers.add(follower.id)
+        leader.health.lost_followers.add(follower.id)
         if leader.worker(now).state == "draining":
-            leader.checkup.die(None)
+            leader.health.die(None)
         else:
-            leader.checkup.die(cause := Cause(kind=cause.kind, node_rank=rank, error=error))
+            leader.health.die(cause := Cause(kind=cause.kind, node_rank=rank, error=error))
             self._blame(leader, cause)
         self._publish(leader, now)
 
     def _blame(self, entry: Entry, cause: Cause) -> None:
-        boot_id = entry.checkup.described.boot_id if entry.checkup.described else ""
+        boot_id = entry.health.described.boot_id if entry.health.described else ""
         entry.incident = Incident(worker=entry.url, boot_id=boot_id, at=self._wall(), cause=cause)
         self.incidents.record(entry.incident, native=False)
 

@@ -42,9 +42,9 @@ class Registry(Process):
     def _probe(self, probe):
         worker, unanswered = self._cluster.current[Endpoint.parse(probe.spec.url).host], [probe]
 
-        def report(finding):
+        def report(result):
             if unanswered:
-                self.table.report(unanswered.pop(), finding, self.clock())
+                self.table.report(unanswered.pop(), result, self.clock())
 
         def answer():
             self.later(

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from bootstrap import registry
-from bootstrap.replication import feed, replicas
+from bootstrap.replication import replicas
+from bootstrap.running import feed, registry
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 
 from bootstrap.directory import Directory
 from bootstrap.main import build_app
-from bootstrap.registry import Registry
+from bootstrap.running.registry import Registry
 from bootstrap.settings import DirectorySettings, RegistrySettings
 from pdcore.serving import json_errors, listen, serving
 from pdcore.settings import load

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from pydantic import SecretStr
 
-from bootstrap.state_file import StateFile
+from bootstrap.running.state_file import StateFile
 from pdcore.errors import ApiError, FatalError
 from testing.waiting import until
 from tests.bootstrap.servers import RegistryServer, Scripted, sglang

@@ -75,7 +75,7 @@ def stub(url, role="prefill"):
 
 
 class World:
-    """`answers` maps a URL to a finding, or a function that gives one. Other URLs refuse."""
+    """`answers` maps a URL to a result, or a function that gives one. Other URLs refuse."""
 
     def __init__(self, on_change=None, **policy):
         self.now, self.answers, self.probes, self.history = 0.0, {}, [], []
@@ -113,9 +113,9 @@ class World:
             for probe in self.table.tick(self.now):
                 self.probes.append(probe)
                 answer = self.answers.get(probe.spec.url, REFUSED)
-                finding = answer() if callable(answer) else answer
-                slow = finding.verdict in ("silent", "busy")
-                self._waiting.append((self.now + slow * probe.timeout, probe, finding))
+                result = answer() if callable(answer) else answer
+                slow = result.verdict in ("silent", "busy")
+                self._waiting.append((self.now + slow * probe.timeout, probe, result))
             for each in [each for each in self._waiting if each[0] <= self.now + 1e-6]:
                 self._waiting.remove(each)
                 self.table.report(*each[1:], self.now)

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from bootstrap.api.status import status_of
 from bootstrap.records import LinkStatus, Load
-from bootstrap.state.status import status_of
 from pdcore.settings import load
 from pdgate.status import StatusSettings, run
 from pdgate.status_text import render

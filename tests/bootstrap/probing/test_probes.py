@@ -30,14 +30,14 @@ async def probe(url, known=None, timeout=30, flags=None, **spec):
 
 
 async def in_trouble(server, routes, expected, **options):
-    """The finding once a healthy engine answers so. A busy machine can add silence of its own."""
+    """The result once a healthy engine answers so. A busy machine can add silence of its own."""
     known = (await probe(server.url)).described
     server.routes |= routes
     for timeout in (SHORT_S, 4 * SHORT_S):
-        if (finding := await probe(server.url, known, timeout, **options)).verdict == expected:
+        if (result := await probe(server.url, known, timeout, **options)).verdict == expected:
             break
-    assert finding.verdict == expected
-    return finding
+    assert result.verdict == expected
+    return result
 
 
 def loads(used):
@@ -65,9 +65,9 @@ async def test_sglang_tells_its_role_layout_load_and_start(start):
     layout = {"tp_size": 4, "dp_size": 2, "nnodes": 2, "page_size": 64, "kv_cache_dtype": "fp8"}
     routes = sglang(**layout, disaggregation_transfer_backend="nixl") | {"/v1/loads": loads(7)}
     routes["/get_server_info"] = routes.pop("/server_info")
-    finding = await probe((await start(Scripted(routes))).url)
-    worker = finding.described
-    assert (finding.verdict, finding.load.used_tokens, worker.boot_id) == ("healthy", 7, "12.50")
+    result = await probe((await start(Scripted(routes))).url)
+    worker = result.described
+    assert (result.verdict, result.load.used_tokens, worker.boot_id) == ("healthy", 7, "12.50")
     assert (worker.dialect, worker.role, worker.model) == ("sglang", "decode", "m")
     assert (worker.tp_size, worker.dp_size, worker.nnodes) == (4, 2, 2)
     assert worker.kv_format == "nixl, page size 64, KV dtype fp8"
@@ -86,17 +86,17 @@ async def test_sglang_tells_its_role_layout_load_and_start(start):
 )
 async def test_the_dialect_is_detected_unless_it_is_given(start, routes, told, dialect):
     server = await start(Scripted(routes))
-    finding = await probe(server.url, worker_type="prefill", **told)
-    assert (finding.verdict, finding.described.dialect) == ("healthy", dialect)
+    result = await probe(server.url, worker_type="prefill", **told)
+    assert (result.verdict, result.described.dialect) == ("healthy", dialect)
     assert (dialect == "trtllm") == (("/metrics", None) not in server.requests)
 
 
 async def test_an_unknown_engine_serves_plainly_but_needs_a_dialect_to_be_paired(start):
     server = await start(Scripted({"/v1/models": {"data": [{"id": "m", "owned_by": "someone"}]}}))
     assert (await probe(server.url)).verdict == "healthy"
-    finding = await probe(server.url, worker_type="decode")
-    assert finding.verdict == "misconfigured"
-    assert "--dialect" in finding.reason
+    result = await probe(server.url, worker_type="decode")
+    assert result.verdict == "misconfigured"
+    assert "--dialect" in result.reason
 
 
 @pytest.mark.parametrize(
@@ -119,8 +119,8 @@ async def test_what_is_no_working_engine_is_not_taken_for_one(start, routes, ver
 
 
 async def test_a_closed_port_is_refused():
-    finding = await probe(f"http://127.0.0.1:{free_port()}")
-    assert (finding.verdict, finding.reason) == ("refused", "GET /server_info: connection refused")
+    result = await probe(f"http://127.0.0.1:{free_port()}")
+    assert (result.verdict, result.reason) == ("refused", "GET /server_info: connection refused")
 
 
 @pytest.mark.parametrize("trouble", [socket.EAI_AGAIN, socket.EAI_NONAME, HANG])
@@ -169,8 +169,8 @@ async def test_a_redirect_is_not_followed(start):
 )
 async def test_a_slow_check_is_judged_by_other_signs_of_life(start, engine, trouble, verdict):
     server = await start(Scripted({"/v1/loads": loads(7)} | engine))
-    finding = await in_trouble(server, {"/health_generate": HANG} | trouble, verdict)
-    assert (finding.work_done is None) == (verdict == "silent")
+    result = await in_trouble(server, {"/health_generate": HANG} | trouble, verdict)
+    assert (result.work_done is None) == (verdict == "silent")
 
 
 async def test_an_engine_with_no_counters_is_waited_for_while_it_shows_life(start):
@@ -183,8 +183,8 @@ async def test_an_engine_with_no_counters_is_waited_for_while_it_shows_life(star
 
 async def test_an_older_vllms_green_health_counts_only_while_it_holds_no_work(start):
     server = await start(Scripted(vllm() | {"/health_generate": 404}))
-    finding = await in_trouble(server, {"/metrics": vllm(running=2)["/metrics"]}, "busy")
-    assert (finding.work_done, finding.load.used_tokens, finding.load.running) == (40.25, 80, 2)
+    result = await in_trouble(server, {"/metrics": vllm(running=2)["/metrics"]}, "busy")
+    assert (result.work_done, result.load.used_tokens, result.load.running) == (40.25, 80, 2)
     assert server.requests.count(("/health_generate", None)) == 1
 
 
@@ -215,9 +215,9 @@ async def test_a_restart_between_two_probes_is_noticed_with_the_new_role(start):
 async def test_only_a_503_on_the_bootstrap_port_keeps_a_prefill_out(start, route, verdict, warned):
     port = (await start(Scripted({"/route": route}))).port if route else free_port()
     server = await start(Scripted(sglang("prefill", disaggregation_bootstrap_port=port)))
-    finding = await probe(server.url)
-    assert (finding.verdict, finding.described.bootstrap_port) == (verdict, port)
-    assert (f"127.0.0.1:{port}" in finding.reason) == warned
+    result = await probe(server.url)
+    assert (result.verdict, result.described.bootstrap_port) == (verdict, port)
+    assert (f"127.0.0.1:{port}" in result.reason) == warned
 
 
 async def test_an_engine_gets_its_key_and_never_the_cluster_token(start):

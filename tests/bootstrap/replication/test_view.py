@@ -4,8 +4,8 @@ import pytest
 from pydantic import SecretStr
 
 from bootstrap.records import Changes
-from bootstrap.replication.feed import MAX_REMOVALS, Feed
 from bootstrap.replication.view import View
+from bootstrap.running.feed import MAX_REMOVALS, Feed
 from bootstrap.specs import Listing, WorkerSpec
 from tests.bootstrap.virtual import REFUSED, SILENT, D, P, World, engine, id_of, native
 

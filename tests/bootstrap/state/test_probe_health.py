@@ -42,16 +42,16 @@ def test_one_refusal_takes_it_out_and_two_good_probes_bring_it_back(world):
     assert (world[P].incident, len(world.incidents)) == (None, 1)
 
 
-@pytest.mark.parametrize(("finding", "kind"), [(FAILING, "stuck"), (SILENT, "silent")])
-def test_three_failures_in_a_row_take_it_out(world, finding, kind):
-    answers = iter([finding, finding, engine(), finding, finding, finding])
+@pytest.mark.parametrize(("result", "kind"), [(FAILING, "stuck"), (SILENT, "silent")])
+def test_three_failures_in_a_row_take_it_out(world, result, kind):
+    answers = iter([result, result, engine(), result, result, result])
     world.answers[P], before = lambda: next(answers, REFUSED), len(world.probes)
     while world[P].state == "ready":
         world.run(0.1)
     assert len(world.probes) - before in (6, 7)
     world.run(10)
     assert [incident.cause.kind for incident in world.incidents] == [kind]
-    assert finding.reason in world[P].reason
+    assert result.reason in world[P].reason
 
 
 @pytest.mark.parametrize("verdict", ["busy", "failing"])

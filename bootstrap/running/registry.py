@@ -11,14 +11,14 @@ from typing import Self
 from bootstrap.calls import Caller
 from bootstrap.probing.probes import run_probe
 from bootstrap.records import Heartbeat, HeartbeatReply, Worker
-from bootstrap.replication.feed import Feed
+from bootstrap.running.feed import Feed
+from bootstrap.running.state_file import StateFile
 from bootstrap.settings import TableSettings
 from bootstrap.specs import Listing, WorkerSpec
 from bootstrap.state.leases import LEASE_S
 from bootstrap.state.probe_results import Probe, ProbeResult
 from bootstrap.state.roster import OnChange
 from bootstrap.state.table import Table
-from bootstrap.state_file import StateFile
 from pdcore.errors import ApiError, Incident, describe
 from pdcore.tasks import AwakeClock, Tasks
 
@@ -188,12 +188,12 @@ class Registry:
     async def _probe(self, probe: Probe) -> None:
         slept = time.monotonic() - self.clock()
         try:
-            finding = await run_probe(probe, self._settings, self._caller)
+            result = await run_probe(probe, self._settings, self._caller)
         except Exception as error:
             log.exception("the probe of %s failed", probe.spec.url)
-            finding = ProbeResult("void", describe(error))
+            result = ProbeResult("void", describe(error))
         now = self.clock()
-        if time.monotonic() - now - slept > STALL_S and finding.verdict in ("silent", "failing"):
-            finding = ProbeResult("void", "we were stalled, and may have missed its answer")
-        self.verdicts[finding.verdict] += 1
-        self.table.report(probe, finding, now)
+        if time.monotonic() - now - slept > STALL_S and result.verdict in ("silent", "failing"):
+            result = ProbeResult("void", "we were stalled, and may have missed its answer")
+        self.verdicts[result.verdict] += 1
+        self.table.report(probe, result, now)
