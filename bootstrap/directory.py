@@ -1,7 +1,7 @@
 """The router's only door to the registry, whether that is its own or one that it follows."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
 from aiohttp import web
@@ -16,6 +16,7 @@ from bootstrap.running.journal import Journal
 from bootstrap.running.registry import Registry
 from bootstrap.settings import DirectorySettings
 from bootstrap.state.roster import OnChange
+from bootstrap.state.serving import Exclusions
 from pdcore.errors import Incident
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ class Directory:
 
     `on_change(worker_id, worker)` is called on the loop whenever a record changes, its load
     included, and with None when a worker is gone. `api_key` is the router's key for clients:
-    with no cluster token, the registry's routes want it from other machines.
+    with no cluster token, the registry's routes want it from other machines. `exclusions` gives
+    the router's open breakers, which `/status` and the metrics take into account.
     """
 
     def __init__(
@@ -34,7 +36,9 @@ class Directory:
         settings: DirectorySettings,
         on_change: OnChange,
         api_key: SecretStr | None = None,
+        exclusions: Callable[[], Exclusions] = Exclusions,
     ) -> None:
+        self._exclusions = exclusions
         self._settings, self._on_change, self._api_key = settings, on_change, api_key
         self._journal = Journal()
         self._source = (Following if settings.registry else Registry)(settings, self._changed)
@@ -52,6 +56,11 @@ class Directory:
         return self._source.workers
 
     @property
+    def lost(self) -> Sequence[Worker]:
+        """For each model that has no worker listed, its last worker, if that one crashed."""
+        return self._source.lost
+
+    @property
     def settled(self) -> bool:
         """False at first, while a worker that is not listed yet may well exist."""
         return self._source.settled
@@ -65,8 +74,9 @@ class Directory:
 
     def mount(self, app: web.Application, metrics: CollectorRegistry) -> None:
         """Add the registry's routes, which guard themselves, its page and its metrics."""
-        Routes(self._source, self._settings.cluster_token, self._api_key).add_to(app)
-        metrics.register(Collector(self._source))
+        token = self._settings.cluster_token
+        Routes(self._source, token, self._api_key, self._exclusions).add_to(app)
+        metrics.register(Collector(self._source, self._exclusions))
 
     def _changed(self, worker_id: str, worker: Worker | None) -> None:
         self._journal.note(worker_id, worker)

@@ -14,6 +14,9 @@ from pdcore.settings import Port, Url
 
 HEARTBEAT_INTERVAL_S = 0.5
 MAX_RANKS = 256
+MAX_SERVED_NAMES = 1024
+STOPPED = "stopped"
+"""The reason of a dead worker that left as planned."""
 
 Role = Literal["prefill", "decode", "both"]
 RankState = Literal["missing", "starting", "ready", "failed", "stopped"]
@@ -186,6 +189,24 @@ class Worker(Record):
     metadata: dict[str, str] = {}
     api_key: SecretStr | None = Field(default=None, exclude=True)
     """What a third-party engine wants as a bearer token. Native workers get the cluster token."""
+    engine_version: str = ""
+    """The engine's release as it reports it, such as "0.4.9.post2". Empty if it reports none."""
+    served_names: tuple[str, ...] = ()
+    """Every name in the engine's `/v1/models`, adapters included, up to MAX_SERVED_NAMES."""
+    generates: bool = True
+    """False for a worker that only embeds or reranks."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names that requests may use for this worker, with `model` first."""
+        names = (self.model, *(name for name in self.served_names if name != self.model))
+        return names if self.model else ()
+
+    @property
+    def shown_state(self) -> str:
+        """The state for people. On the wire a planned stop is `dead`, which every release reads."""
+        planned = self.state == "dead" and self.incident is None and self.reason == STOPPED
+        return STOPPED if planned else self.state
 
     @property
     def capabilities(self) -> Capabilities:
@@ -216,3 +237,5 @@ class Changes(Record):
     """All that the registry remembers, or None if they have not changed."""
     keys: dict[str, str] = Field(default={}, repr=False)
     """Engines' keys by worker id, for a router that may have them."""
+    lost: tuple[Worker, ...] = ()
+    """For each model that has no worker listed, its last worker, if that one crashed."""

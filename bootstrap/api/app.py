@@ -5,6 +5,7 @@ import contextlib
 import math
 import re
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
@@ -17,6 +18,7 @@ from bootstrap.replication.following import Following
 from bootstrap.route_table import route_of
 from bootstrap.running.registry import Registry
 from bootstrap.specs import WorkerSpec
+from bootstrap.state.serving import Exclusions
 from bootstrap.state.table import not_found
 from pdcore.addresses import Endpoint, is_loopback, is_wildcard
 from pdcore.auth import key_refusal, presents, require_admin, require_token
@@ -31,9 +33,14 @@ _ID = re.compile(r"[0-9a-f]{12}")
 
 class Routes:
     def __init__(
-        self, source: Registry | Following, token: SecretStr | None, key: SecretStr | None = None
+        self,
+        source: Registry | Following,
+        token: SecretStr | None,
+        key: SecretStr | None = None,
+        exclusions: Callable[[], Exclusions] = Exclusions,
     ) -> None:
         self._source, self._token, self._key = source, token, key
+        self._exclusions = exclusions
         self._connections: weakref.WeakSet[asyncio.Task[None]] = weakref.WeakSet()
 
     def add_to(self, app: web.Application) -> None:
@@ -162,7 +169,13 @@ class Routes:
     async def _status(self, request: web.Request) -> web.Response:
         self._require_reader(request)
         source = self._source
-        status = status_of(source.workers, source.incidents(), source.problems(), source.settled)
+        status = status_of(
+            source.workers,
+            source.incidents(),
+            source.problems(),
+            source.settled,
+            self._exclusions(),
+        )
         body = status.model_dump_json().encode()
         headers = {"Cache-Control": "no-store"}
         return web.Response(body=body, content_type="application/json", headers=headers)

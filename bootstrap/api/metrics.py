@@ -2,16 +2,17 @@
 
 import typing
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from bootstrap.api.status import links_of, models_of
+from bootstrap.api.status import links_of
 from bootstrap.records import RankState, Role, Worker, WorkerState
 from bootstrap.replication.following import Following
 from bootstrap.running.registry import Registry
 from bootstrap.state.probe_results import Verdict
+from bootstrap.state.serving import Exclusions, models_of
 from pdcore.errors import CauseKind
 
 Samples = Iterable[tuple[Sequence[str], float]]
@@ -32,13 +33,15 @@ def _counter(name: str, text: str, labels: Sequence[str], samples: Samples) -> M
 
 
 class Collector(registry.Collector):
-    def __init__(self, source: Registry | Following) -> None:
-        self._source = source
+    def __init__(
+        self, source: Registry | Following, exclusions: Callable[[], Exclusions] = Exclusions
+    ) -> None:
+        self._source, self._exclusions = source, exclusions
 
     def collect(self) -> Iterator[Metric]:
         source = self._source
         own = source if isinstance(source, Registry) else source.own
-        yield from _of_workers(source.workers)
+        yield from _of_workers(source.workers, self._exclusions())
         yield from _of_ranks_and_links(source.workers)
         yield _gauge("settled", "0 while workers may be unknown.", [], [([], source.settled)])
         if isinstance(source, Following):
@@ -71,7 +74,7 @@ def _text(number: int | None) -> str:
     return "" if number is None else str(number)
 
 
-def _of_workers(workers: Mapping[str, Worker]) -> Iterator[Metric]:
+def _of_workers(workers: Mapping[str, Worker], excluded: Exclusions) -> Iterator[Metric]:
     counts = Counter((worker.role, worker.state) for worker in workers.values())
     pairs = [(r, s) for r in typing.get_args(Role) for s in typing.get_args(WorkerState)]
     yield _gauge("workers", "Listed workers.", ["role", "state"], ((p, counts[p]) for p in pairs))
@@ -83,7 +86,7 @@ def _of_workers(workers: Mapping[str, Worker]) -> Iterator[Metric]:
     )
     strays = (([w.url], 1) for w in workers.values() if w.node_rank != 0 and not w.leader)
     yield _gauge("stray_follower", "1 for a follower whose leader is unknown.", ["worker"], strays)
-    served = (([model.name], model.serving) for model in models_of(workers.values()))
+    served = (([model.name], model.serving) for model in models_of(workers.values(), excluded))
     yield _gauge("model_serving", "1 if a model's ready workers can serve it.", ["model"], served)
 
 

@@ -36,6 +36,7 @@ class Following:
     def __init__(self, settings: DirectorySettings, on_change: OnChange) -> None:
         self.own = Registry(settings, lambda worker_id, _: self._view.refresh(worker_id))
         self.settled = False
+        self.lost: Sequence[Worker] = ()
         self._view: View = View(self.own.table, on_change)
         self._replicas = Replicas(settings)
         self._failures: dict[str, str] = {}
@@ -180,7 +181,7 @@ class Following:
             self._view.apply(changes, self.own.clock())
             if changes.incidents is not None:
                 self._incidents = changes.incidents
-            cursor = changes.cursor
+            cursor, self.lost = changes.cursor, changes.lost
             self.settled |= changes.settled
             self._polled.set()
             if changes.settled or len(self._replicas.urls) == 1:

@@ -82,6 +82,7 @@ class Feed:
             removed=tuple(key for key in ids if key in self._removed),
             incidents=None if incidents_seen == incidents.version else incidents.newest_first(),
             keys={w.id: w.api_key.get_secret_value() for w in workers if keys and w.api_key},
+            lost=table.lost.workers(),
         )
 
     def _read(self, cursor: str) -> tuple[int, int] | tuple[None, None]:

@@ -87,6 +87,10 @@ class Registry:
     def workers(self) -> Mapping[str, Worker]:
         return self.table.workers
 
+    @property
+    def lost(self) -> Sequence[Worker]:
+        return self.table.lost.workers()
+
     def incidents(self) -> Sequence[Incident]:
         return self.table.incidents.newest_first()
 

@@ -13,6 +13,7 @@ from bootstrap.state.entries import Entry, wrong_role
 from bootstrap.state.groups import Groups
 from bootstrap.state.incidents import Incidents
 from bootstrap.state.leases import LEASE_S, POLL_S, PROBE_S, Lease, worker_of
+from bootstrap.state.lost_models import LostModels
 from bootstrap.state.probe_health import ProbeHealth
 from bootstrap.state.probe_results import Probe, ProbeResult
 from bootstrap.state.roster import OnChange, Roster
@@ -37,6 +38,7 @@ class Table:
     ) -> None:
         self.workers = Roster(on_change)
         self.incidents = Incidents()
+        self.lost = LostModels()
         self.unprobed: set[str] = set()
         """Listed addresses about which nothing is known yet."""
         self._rules, self._wall = rules, wall
@@ -135,6 +137,8 @@ class Table:
 
     def removable(self, worker_id: str) -> list[str]:
         """The ids that `remove` would take away. Raises ApiError if it would refuse."""
+        if self.lost.holds(worker_id) and worker_id not in self.workers:
+            return []
         entry = self._require(worker_id)
         if "kubernetes" in entry.listings:
             message = f"Kubernetes would list {entry.url} again: drain it, or delete its pod"
@@ -142,7 +146,11 @@ class Table:
         return [each.id for each in (entry, *self._aliases(entry))]
 
     def remove(self, worker_id: str, now: float) -> None:
-        entry, *aliases = (self._entries[key] for key in self.removable(worker_id))
+        entries = [self._entries[key] for key in self.removable(worker_id)]
+        self.lost.retire(worker_id)
+        if not entries:
+            return
+        entry, *aliases = entries
         for alias in aliases:
             self._forget(alias, now)
         if entry.registered:
@@ -186,7 +194,10 @@ class Table:
 
     def tick(self, now: float) -> list[Probe]:
         for worker_id in [key for key, at in self._forget_at.items() if at <= now]:
+            worker = self.workers.get(worker_id)
             self._forget(self._entries[worker_id], now)
+            if worker:
+                self.lost.forgotten(worker, self.workers.values())
         if self._regroup:
             self._regroup = False
             touched = self._groups.regroup(self._entries.values())
@@ -393,6 +404,7 @@ class Table:
             for alias in self._aliases(entry):
                 if self._twin(alias):
                     self.workers.show(alias.id, None)
+        self.lost.listed(worker)
         self.workers.show(entry.id, worker)
 
     def _with_listed_peers(self, worker: Worker) -> Worker:
