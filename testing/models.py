@@ -10,9 +10,11 @@ from pathlib import Path
 
 from workers.config import FAMILIES, parse_config
 
-__all__ = ["DEFAULT_MODEL", "FAMILIES", "reference", "tiny_model"]
+__all__ = ["DEFAULT_MODEL", "FAMILIES", "TOOL_MODEL", "reference", "tiny_model"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOL_MODEL = "ibm-granite/granite-4.0-350m"
+"""A small trained model that really calls tools."""
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 EOS = 2
 CHAT_TEMPLATE = (
@@ -24,6 +26,24 @@ CHAT_TEMPLATE = (
     "{% endif %}"
 )
 _VOCAB_SIZE = 320
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_FAMILY_CONFIGS = {
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE
+    | {
+        "architectures": ["GraniteMoeHybridForCausalLM"],
+        "layer_types": ["attention"] * 4,
+        "mamba_n_heads": 2,
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 80,
+    },
+}
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pdgate" / "models"
 
 
@@ -53,7 +73,8 @@ def tiny_model(family="llama", *, seed=0, generation=None, **overrides):
         "bos_token_id": 1,
         "eos_token_id": EOS,
         "torch_dtype": "float32",
-    } | overrides
+    }
+    config |= _FAMILY_CONFIGS.get(family, {}) | overrides
     generation = {"eos_token_id": config["eos_token_id"]} | (generation or {})
     recipe = json.dumps([config, generation, seed]).encode() + Path(__file__).read_bytes()
     folder = _CACHE / f"{family}-{hashlib.sha256(recipe).hexdigest()[:12]}"

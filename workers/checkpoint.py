@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from pdcore.errors import FatalError, describe
-from workers.config import ModelConfig, parse_config
+from workers.config import ModelConfig, Multipliers, parse_config
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
@@ -109,10 +109,17 @@ def _open(folder: Path) -> Checkpoint:
     if not (folder / "tokenizer.json").exists():
         how = "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
         raise FatalError(f"it has no tokenizer.json; transformers writes one with {how}")
-    whole = hashlib.sha256(msgspec.json.encode(config, order="deterministic"))
+    whole = hashlib.sha256(_canonical(config))
     whole.update((folder / "tokenizer.json").read_bytes())
     whole.update(b"".join(digests[name] for name in shapes))
     return Checkpoint(folder, config, whole.hexdigest()[:32])
+
+
+def _canonical(config: ModelConfig) -> bytes:
+    """Leaves out unused fields that earlier releases lack, so that their workers still link."""
+    if config.multipliers == Multipliers():
+        config = msgspec.structs.replace(config, multipliers=msgspec.UNSET)
+    return msgspec.json.encode(config, order="deterministic")
 
 
 def _read_json(path: Path) -> Any:

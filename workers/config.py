@@ -6,7 +6,7 @@ import msgspec
 
 from pdcore.errors import FatalError
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid")
 _ROPE_NEEDS = {
     "default": (),
     "linear": ("factor",),
@@ -19,7 +19,20 @@ Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
+class Multipliers(msgspec.Struct, frozen=True):
+    """The constants by which Granite differs from Llama. The defaults are Llama's."""
+
+    embedding: float = 1.0
+    attention: float | None = None
+    """Scales attention scores in place of `1 / sqrt(head_dim)`."""
+    residual: float = 1.0
+    """Scales the output of attention and of the MLP before it is added to the hidden state."""
+    logits: float = 1.0
+
+
 class ModelConfig(msgspec.Struct, frozen=True):
+    """What a rank needs to know of a model, checked and in one form for all families."""
+
     family: str
     vocab_size: int
     hidden_size: int
@@ -40,6 +53,16 @@ class ModelConfig(msgspec.Struct, frozen=True):
     """What the checkpoint was saved in."""
     biased: tuple[str, ...] = ()
     """The projections that have a bias, such as `self_attn.q_proj`."""
+    multipliers: Multipliers = Multipliers()
+
+    @property
+    def attention_scale(self) -> float:
+        return self.multipliers.attention or float(self.head_dim**-0.5)
+
+    @property
+    def fused_mlp(self) -> bool:
+        """Whether the checkpoint stores the gate and up projections as one tensor."""
+        return self.family == "granitemoehybrid"
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the checkpoint must hold."""
@@ -52,10 +75,13 @@ class ModelConfig(msgspec.Struct, frozen=True):
             "self_attn.v_proj": (keys, hidden),
             "self_attn.o_proj": (hidden, queries),
             "post_attention_layernorm": (hidden,),
-            "mlp.gate_proj": (inner, hidden),
-            "mlp.up_proj": (inner, hidden),
-            "mlp.down_proj": (hidden, inner),
         }
+        if self.fused_mlp:
+            parts["shared_mlp.input_linear"] = (2 * inner, hidden)
+            parts["shared_mlp.output_linear"] = (hidden, inner)
+        else:
+            parts["mlp.gate_proj"] = parts["mlp.up_proj"] = (inner, hidden)
+            parts["mlp.down_proj"] = (hidden, inner)
         if self.family == "qwen3":
             parts["self_attn.q_norm"] = parts["self_attn.k_norm"] = (self.head_dim,)
         shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (hidden,)}
@@ -113,6 +139,14 @@ class _File(msgspec.Struct):
     tie_word_embeddings: bool = False
     dtype: str | None = None
     torch_dtype: str | None = None
+    # Only Granite has the rest.
+    embedding_multiplier: Positive = 1.0
+    attention_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+    shared_intermediate_size: Count = 1024
+    position_embedding_type: str | None = None
+    num_local_experts: int | None = 8
 
 
 def parse_config(raw: Any) -> ModelConfig:
@@ -125,6 +159,9 @@ def parse_config(raw: Any) -> ModelConfig:
         raise FatalError(f"malformed config.json: {error}") from None
     if file.hidden_act not in ("silu", "swish"):
         raise FatalError(f"unsupported hidden_act {file.hidden_act!r}: only silu is supported")
+    if file.model_type == "granitemoehybrid":
+        _check_dense(file)
+        file.intermediate_size = file.shared_intermediate_size  # The other one is the experts'.
     heads = file.num_attention_heads
     kv_heads = file.num_key_value_heads or heads
     head_dim = file.head_dim or (128 if file.model_type == "qwen3" else file.hidden_size // heads)
@@ -148,6 +185,7 @@ def parse_config(raw: Any) -> ModelConfig:
         tied_embeddings=file.tie_word_embeddings,
         dtype=file.dtype or file.torch_dtype or "float32",
         biased=_biased(file),
+        multipliers=_multipliers(file),
     )
 
 
@@ -164,7 +202,34 @@ def _check_architecture(raw: Any) -> None:
         raise FatalError(f"quantized models ({method or 'this one'!r}) are not supported")
 
 
+def _check_dense(file: _File) -> None:
+    """Granite 4 has one model type for its dense models and for those with experts or Mamba."""
+    if file.num_local_experts:
+        raise FatalError(
+            f"mixtures of experts are not supported (num_local_experts is {file.num_local_experts})"
+        )
+    kinds = set(file.layer_types or ["mamba"])  # Every layer is Mamba by default.
+    if others := sorted(kinds - {"attention", "full_attention"}):
+        raise FatalError(
+            f"Mamba layers are not supported (layer_types has {others[0]!r}): "
+            "every layer must be 'attention'"
+        )
+
+
+def _multipliers(file: _File) -> Multipliers:
+    if file.model_type not in ("granite", "granitemoehybrid"):
+        return Multipliers()
+    return Multipliers(
+        embedding=file.embedding_multiplier,
+        attention=file.attention_multiplier,
+        residual=file.residual_multiplier,
+        logits=1 / file.logits_scaling,
+    )
+
+
 def _rope(file: _File) -> _Rope:
+    if file.model_type == "granitemoehybrid" and file.position_embedding_type != "rope":
+        return _Rope("none", file.rope_theta, file.max_position_embeddings)
     given = file.rope_scaling or file.rope_parameters or {}
     defaults = {
         "rope_type": given.get("type", "default"),
@@ -195,12 +260,11 @@ def _max_positions(file: _File, rope: _Rope) -> int:
 
 def _windows(file: _File) -> tuple[int | None, ...]:
     layers = range(file.num_hidden_layers)
-    if file.model_type == "mistral":
-        sliding = [True for _ in layers]
-    elif file.model_type == "llama" or not file.use_sliding_window:
+    mistral = file.model_type == "mistral"
+    if not (mistral or (file.model_type in ("qwen2", "qwen3") and file.use_sliding_window)):
         sliding = [False for _ in layers]
     elif file.layer_types is None:
-        sliding = [layer >= file.max_window_layers for layer in layers]
+        sliding = [mistral or layer >= file.max_window_layers for layer in layers]
     elif len(file.layer_types) == len(layers):
         sliding = [kind == "sliding_attention" for kind in file.layer_types]
     else:
@@ -214,5 +278,6 @@ def _biased(file: _File) -> tuple[str, ...]:
         attention = "qkv"
     elif file.attention_bias and file.model_type != "mistral":
         attention = "qkvo"
-    mlp = ("gate", "up", "down") if file.mlp_bias and file.model_type == "llama" else ()
+    mlp_bias = file.mlp_bias and file.model_type in ("llama", "granite")
+    mlp = ("gate", "up", "down") if mlp_bias else ()
     return (*(f"self_attn.{x}_proj" for x in attention), *(f"mlp.{x}_proj" for x in mlp))

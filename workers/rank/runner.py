@@ -21,6 +21,7 @@ WARM_UP_DRAW = Draw(
     output=[0],
 )
 """One that takes every path through the sampler."""
+_WARM_UP_MASK = b"\xff" * 4
 
 
 class Runner:
@@ -72,7 +73,7 @@ class Runner:
         """A chunk that touches the spare page alone."""
         length = min(length, self.setup.max_model_len - start)
         pages = [self.pool.spare_page] * -(-(start + length) // self.setup.page_size)
-        return Chunk(start, [0] * length, pages, WARM_UP_DRAW)
+        return Chunk(start, [0] * length, pages, WARM_UP_DRAW, mask=_WARM_UP_MASK)
 
     def step(self, batch: Batch) -> AttentionBackend:
         return self.step_type(self.setup, self.pool, self.rotations, batch)

@@ -121,14 +121,16 @@ def flash_attention(queries, keys, values, rows, contexts, most_rows, most_keys,
     for bounds, most, packed in ((rows, most_rows, queries), (contexts, most_keys, keys)):
         assert bounds.dtype == torch.int32 and bounds.is_contiguous()
         assert (bounds[0], bounds[-1], bounds.diff().max()) == (0, len(packed), most)
-    left, parts = window.pop("window_size_left"), []
+    left, scale, parts = window.pop("window_size_left"), window.pop("scale"), []
     for i in range(len(rows) - 1):
         q = queries[rows[i] : rows[i + 1]].transpose(0, 1).float()
         k, v = (x[contexts[i] : contexts[i + 1]].transpose(0, 1).float() for x in (keys, values))
         behind = torch.arange(k.shape[1])[-q.shape[1] :, None] - torch.arange(k.shape[1])
         seen = (behind >= 0) & (behind <= (left if left >= 0 else k.shape[1]))
         parts.append(
-            torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+            torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, seen, scale=scale, enable_gqa=True
+            )
         )
     calls["flash"] += 1
     return (torch.cat(parts, dim=1).transpose(0, 1).to(queries.dtype), *[torch.empty(0)] * 4)

@@ -14,6 +14,7 @@ CASES = {
     # family, heads, KV heads, head size, page size, window
     "smollm2": ("llama", 9, 3, 64, 16, None),
     "qwen3": ("qwen3", 8, 2, 128, 16, None),
+    "granite": ("granite", 4, 1, 64, 16, None),
     "no-groups": ("llama", 2, 2, 16, 1, None),
     "wide-group": ("qwen3", 20, 1, 24, 5, None),
     "wide-head": ("llama", 2, 1, 256, 256, None),

@@ -204,6 +204,11 @@ def random_prompts(*lengths, seed=0):
     return [[rng.randrange(3, 320) for _ in range(length)] for length in lengths]
 
 
+def mask_of(tokens, vocab=320):
+    """A grammar's bit mask that allows only these tokens."""
+    return sum(1 << token for token in set(tokens)).to_bytes(-(-vocab // 32) * 4, "little")
+
+
 def deal_pages(sequences, pages=128, seed=0):
     """A scattered share of the pool for each sequence."""
     order = random.Random(seed).sample(range(pages), pages)

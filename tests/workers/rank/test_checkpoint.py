@@ -11,6 +11,11 @@ from testing.models import tiny_model
 from workers.checkpoint import open_checkpoint
 
 NORM = "model.norm.weight"
+GRANITE_4 = {
+    "model_type": "granitemoehybrid",
+    "num_local_experts": 0,
+    "layer_types": ["attention"] * 4,
+}
 
 
 @pytest.fixture
@@ -42,6 +47,12 @@ def edit_weights(folder, edit):
         ({"model_type": "gpt2"}, "unsupported architecture 'gpt2'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized models ('awq')"),
+        (GRANITE_4 | {"num_local_experts": 64}, "mixtures of experts"),
+        (GRANITE_4 | {"layer_types": ["attention", "mamba"] * 2}, "Mamba layers"),
+        (GRANITE_4 | {"layer_types": None}, "Mamba layers"),
+        ({"model_type": "granitemoe"}, "unsupported architecture 'granitemoe'"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "name every layer"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "RoPE scaling 'longrope'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "needs low_freq_factor"),
@@ -105,3 +116,20 @@ def test_a_fingerprint_follows_config_weights_and_tokenizer_but_not_the_place(fo
         change()
         seen.append(open_checkpoint(str(folder)).fingerprint)
     assert len(set(seen)) == 4
+
+
+def test_a_fingerprint_follows_granites_multipliers(folder):
+    seen = set()
+    for residual in (0.2, 0.3):
+        edit_config(folder, {"model_type": "granite", "residual_multiplier": residual})
+        seen.add(open_checkpoint(str(folder)).fingerprint)
+    assert len(seen) == 2
+
+
+def test_a_fingerprint_is_the_one_that_the_first_release_gives(folder):
+    """Workers of two releases link only if it is."""
+    (folder / "tokenizer.json").write_text("{}")
+    edit_weights(
+        folder, lambda tensors: tensors.update({n: abs(t) * 0 for n, t in tensors.items()})
+    )
+    assert open_checkpoint(str(folder)).fingerprint == "6961901b8cdbec30e3f3100e4346e1c1"

@@ -8,7 +8,15 @@ from pdcore.errors import FatalError
 from testing.models import reference, tiny_model
 from tests.workers.rank import fake_cuda, fake_nccl
 from tests.workers.rank.fake_cuda import GIB
-from tests.workers.rank.ranks import GREEDY, Local, Ranks, deal_pages, generate, random_prompts
+from tests.workers.rank.ranks import (
+    GREEDY,
+    Local,
+    Ranks,
+    deal_pages,
+    generate,
+    mask_of,
+    random_prompts,
+)
 from workers.messages import Chunk, Draw, Forward, Sampling
 from workers.rank.cuda.graphs import Graphs, bucket_sizes
 from workers.rank.cuda.runner import CudaRunner
@@ -41,6 +49,13 @@ def test_replays_give_the_reference_tokens_in_every_bucket_and_wait_for_no_devic
         assert (fake_gpu["stream waits"], fake_gpu["device waits"]) == (8, 0)
 
 
+def test_granite_gives_the_reference_tokens_in_graphs(fake_gpu):
+    model = tiny_model("granitemoehybrid")
+    answers = generate(Local(model, **SMALL, max_batch_size=2), PROMPTS[:2], deal_pages(2), 8)
+    assert answers == reference(model).greedy_batch(PROMPTS[:2], 8, ignore_eos=True)
+    assert fake_gpu["replays"] >= 7
+
+
 def test_padding_rows_write_no_live_page(fake_gpu):
     worker, tables = Local(MODEL, **SMALL), deal_pages(8)
     pool = worker.runner.pool
@@ -69,7 +84,9 @@ def test_a_step_makes_one_copy_each_way(fake_gpu, monkeypatch, length):
         monkeypatch.setattr(torch.Tensor, name, lambda self: pytest.fail("read from the device"))
     sampling = Sampling(1.0, 0.9, repetition_penalty=1.2, logit_bias={3: 1.0}, logprobs=2)
     tokens, draw = [5] * length, Draw(sampling, [2], [5], [6])
-    worker.forward([Chunk(0, tokens, pages, draw, tokens, 1) for pages in deal_pages(3)])
+    worker.forward(
+        [Chunk(0, tokens, pages, draw, tokens, 1, mask_of([4])) for pages in deal_pages(3)]
+    )
     assert copies == ["up", "down"]
 
 

@@ -5,7 +5,15 @@ import contextlib
 import pytest
 
 from testing.models import reference, tiny_model
-from tests.workers.rank.ranks import GREEDY, Link, Ranks, deal_pages, generate, random_prompts
+from tests.workers.rank.ranks import (
+    GREEDY,
+    Link,
+    Ranks,
+    deal_pages,
+    generate,
+    mask_of,
+    random_prompts,
+)
 from workers.messages import Chunk, Forward, Part
 
 # Three KV heads, and a vocabulary and an MLP that no layout splits evenly.
@@ -30,6 +38,25 @@ def workers():
 def test_a_layout_gives_the_reference_tokens(workers, layout):
     answers = generate(workers[layout], PROMPTS, deal_pages(3), 6, step=9)
     assert answers == reference(MODEL).greedy_batch(PROMPTS, 6, ignore_eos=True)
+
+
+def test_granites_fused_mlp_and_multipliers_survive_an_uneven_split():
+    shape = UNEVEN | {"hidden_size": 48, "shared_intermediate_size": 101, "vocab_size": 321}
+    model, prompt = tiny_model("granitemoehybrid", tie_word_embeddings=True, **shape), PROMPTS[2]
+    with Ranks(model, 2, 2) as worker:
+        [outcome] = worker.ready().forward([Chunk(0, prompt, deal_pages(1)[0], None, prompt[1:])])
+    expected = reference(model).logits(prompt).log_softmax(1)[range(29), prompt[1:]]
+    assert [s.logprob for s in outcome.scores] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_a_mask_reaches_every_share_of_the_vocabulary_and_none_of_its_padding(workers, layout):
+    tokens = [0, 160, 161, 320]
+    chunks = [
+        Chunk(0, PROMPTS[1], pages, GREEDY, mask=mask_of([token, 321, 351], 352))
+        for token, pages in zip(tokens, deal_pages(4), strict=True)
+    ]
+    assert [outcome.token.id for outcome in workers[layout].forward(chunks)] == tokens
 
 
 def test_every_rank_takes_part_in_scoring_a_prompt(workers):

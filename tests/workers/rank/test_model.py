@@ -17,6 +17,7 @@ from workers.rank.attention.cpu import CpuAttention
 VOCAB = 320
 SHORT = {"original_max_position_embeddings": 64}
 SLIDING = {"use_sliding_window": True, "sliding_window": 9}
+ALTERNATING = ["sliding_attention", "full_attention"] * 2
 
 
 def scaled(kind, **parameters):
@@ -31,13 +32,15 @@ MODELS = {
     "llama-no-groups": ("llama", {"num_key_value_heads": 4}),
     "mistral": ("mistral", {}),
     "mistral-window": ("mistral", {"sliding_window": 20}),
+    "mistral-layer-types": ("mistral", {"sliding_window": 20, "layer_types": ALTERNATING}),
+    "granite": ("granite", {}),
+    "granite-biased": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "granite-4": ("granitemoehybrid", {"tie_word_embeddings": True}),
+    "granite-4-no-rope": ("granitemoehybrid", {"position_embedding_type": "nope"}),
     "qwen2": ("qwen2", {}),
     "qwen2-window": ("qwen2", {**SLIDING, "max_window_layers": 2}),
     "qwen3": ("qwen3", {"head_dim": 32}),
-    "qwen3-window": (
-        "qwen3",
-        {**SLIDING, "layer_types": ["sliding_attention", "full_attention"] * 2},
-    ),
+    "qwen3-window": ("qwen3", {**SLIDING, "layer_types": ALTERNATING}),
     "linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "dynamic": ("llama", scaled("dynamic", factor=4.0)),
     "llama3": (

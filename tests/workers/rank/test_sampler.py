@@ -7,7 +7,14 @@ import torch
 import transformers
 
 from testing.models import reference, tiny_model
-from tests.workers.rank.ranks import Local, deal_pages, generate, make_setup, random_prompts
+from tests.workers.rank.ranks import (
+    Local,
+    deal_pages,
+    generate,
+    make_setup,
+    mask_of,
+    random_prompts,
+)
 from workers.messages import Chunk, Draw, Sampling
 from workers.rank.device import Device
 from workers.rank.sampling.sampler import Sampler, gumbel_noise
@@ -19,7 +26,11 @@ DRAWS = 4000
 @pytest.fixture(scope="module")
 def pick():
     device = Device(make_setup(tiny_model()))
-    return lambda draws, logits=LOGITS: Sampler(draws, device).pick(logits.repeat(len(draws), 1))
+
+    def pick(draws, logits=LOGITS, masks=()):
+        return Sampler(draws, device, masks).pick(logits.repeat(len(draws), 1))
+
+    return pick
 
 
 def expected_shares(sampling):
@@ -110,6 +121,62 @@ def test_penalties_and_biases_touch_their_own_row_alone(pick, options, fields, w
     plain = (Draw(Sampling()), 0)
     draws = [plain, (Draw(Sampling(**options), **fields), 0), plain]
     assert pick(draws, logits).tolist() == [0, winner, 0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 1.0},
+        {"temperature": 1e30},
+        {"temperature": 2.0, "top_k": 3},
+        {"temperature": 2.0, "top_k": 200},
+        {"temperature": 1.0, "top_p": 0.6, "min_p": 0.1},
+    ],
+    ids=str,
+)
+def test_a_mask_comes_before_every_limit_and_touches_its_own_row_alone(pick, options):
+    allowed = LOGITS.argsort()[:40].tolist()  # The model likes these least.
+    others = sorted(set(range(320)) - set(allowed))
+    samplings = [Sampling(seed=seed, **options) for seed in range(60)]
+    masks = [mask_of(allowed) if row % 3 else None for row in range(60)]
+    found = pick([(Draw(sampling), 0) for sampling in samplings], masks=masks).tolist()
+    banning = [
+        (Draw(s, others if mask else []), 0) for s, mask in zip(samplings, masks, strict=True)
+    ]
+    assert found == pick(banning).tolist()
+    assert all(token in allowed for token, mask in zip(found, masks, strict=True) if mask)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize(
+    ("options", "fields", "mask"),
+    [
+        ({}, {"banned": [9]}, mask_of([9])),
+        ({}, {"banned": [8]}, mask_of([8, 9])),
+        ({"logit_bias": {5: 1e300, 9: -100.0}}, {}, mask_of([9])),
+        ({"logit_bias": {319: 100.0}}, {}, mask_of([9], vocab=32)),
+        ({}, {}, mask_of([9, 320, 400], vocab=512)),
+    ],
+    ids=["all banned", "one banned", "infinite bias", "short mask", "long mask"],
+)
+def test_nothing_gets_a_token_past_its_mask(pick, temperature, options, fields, mask):
+    draw = Draw(Sampling(temperature, **options), **fields)
+    assert pick([(draw, 0)] * 2, masks=[mask] * 2).tolist() == [9, 9]
+
+
+def test_a_mask_follows_its_chunk_and_leaves_logprobs_as_the_model_gave_them():
+    model, prompts, draw = tiny_model(), random_prompts(9, 5, 3, 1), Draw(Sampling(logprobs=2))
+    extras = [(draw, mask_of([7])), (None, None), (draw, None), (draw, mask_of([300]))]
+    chunks = [
+        Chunk(0, prompt, pages, own_draw, mask=mask)
+        for prompt, pages, (own_draw, mask) in zip(prompts, deal_pages(4), extras, strict=True)
+    ]
+    first, _, third, fourth = (outcome.token for outcome in Local(model).forward(chunks))
+    logprobs = [reference(model).logits(prompt)[-1].log_softmax(dim=0) for prompt in prompts]
+    assert (first.id, third.id, fourth.id) == (7, logprobs[2].argmax(), 300)
+    assert first.logprob == pytest.approx(logprobs[0][7].item(), abs=1e-3)
+    assert [token for token, _ in first.top] == logprobs[0].topk(2).indices.tolist()
 
 
 def test_logprobs_are_the_models_own_and_go_to_the_chunks_that_asked():

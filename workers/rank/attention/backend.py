@@ -28,6 +28,7 @@ class AttentionBackend:
         self.setup, self.pool, self.batch = setup, pool, batch
         self.heads = len(range(*setup.shard.heads))
         self.kv_heads = len(range(*setup.shard.kv_heads))
+        self.scale = setup.config.attention_scale
         self.rotations = rotations[batch.positions]
         # What all the layers with one window share.
         self._single_groups: dict[int | None, list[tuple[slice, Tensor, Tensor]]] = {}
@@ -66,7 +67,8 @@ class AttentionBackend:
             keys, values = context.permute(2, 0, 3, 1, 4)
             # The heads that share a KV head take the place of a query's tokens.
             queries = self._queries(qkv[rows])
-            yield F.scaled_dot_product_attention(queries, keys, values, mask).flatten(1, 2)
+            out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale)
+            yield out.flatten(1, 2)
 
     def attend_runs(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
         return (self.attend_run(run, qkv, cache, window) for run in self.batch.runs)
@@ -82,7 +84,9 @@ class AttentionBackend:
         queries = self._queries(qkv[run.rows]).permute(1, 2, 0, 3)
         shared = context.permute(1, 2, 0, 3)[:, :, None]
         keys, values = shared.expand(-1, -1, queries.shape[1], -1, -1)
-        out = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None)
+        out = F.scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=mask is None, scale=self.scale
+        )
         return out.permute(2, 0, 1, 3).flatten(1, 2)
 
     def _queries(self, qkv: Tensor) -> Tensor:

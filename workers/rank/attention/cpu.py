@@ -30,7 +30,7 @@ class CpuAttention(AttentionBackend):
             self._patterns[window] = [self._pattern(*group, len(vectors)) for group in groups]
         for rows, masks, values_at in self._patterns[window]:
             queries = qkv[rows, : self.heads].reshape(-1, dim)
-            scores = torch.sparse.sampled_addmm(masks, queries, vectors.t(), alpha=dim**-0.5)
+            scores = torch.sparse.sampled_addmm(masks, queries, vectors.t(), alpha=self.scale)
             weights = scores.values().view(values_at.shape).softmax(dim=1)
             summed = F.embedding_bag(values_at, vectors, mode="sum", per_sample_weights=weights)
             yield summed.view(-1, self.heads, dim)
@@ -42,7 +42,7 @@ class CpuAttention(AttentionBackend):
         mask, dim = self._run_mask(run, window), qkv.shape[2]
         slots = self.batch.context_slots[run.context][-mask.shape[1] :]
         past = len(slots) - run.length
-        queries = self._queries(qkv[run.rows]) * dim**-0.5
+        queries = self._queries(qkv[run.rows]) * self.scale
         attended = torch.empty_like(queries)
         for head in range(self.kv_heads):
             keys, values = (cache[:, half, head].index_select(0, slots) for half in (0, 1))

@@ -62,7 +62,7 @@ class CudaAttention(AttentionBackend):
         kernels.attend_splits[rows, self.kv_heads, splits](
             *(qkv, cache, batch.positions, batch.tables, batch.pages, partials, log_masses),
             window,
-            dim**-0.5,
+            self.scale,
             HEADS=self.heads,
             KV_HEADS=self.kv_heads,
             PAGE_SIZE=self.setup.page_size,
@@ -101,6 +101,7 @@ class CudaAttention(AttentionBackend):
                 dropout_p=0.0,
                 is_causal=True,
                 return_debug_mask=False,
+                scale=self.scale,
                 window_size_left=window - 1 if window else -1,
                 window_size_right=0,
             )[0]

@@ -11,7 +11,7 @@ from workers.messages import Setup, Span
 from workers.rank.attention.backend import AttentionBackend
 from workers.rank.device import Device
 from workers.rank.groups import Groups
-from workers.rank.linear import linear
+from workers.rank.linear import Linear, linear
 from workers.rank.models.weights import Weights
 from workers.rank.node import Progress
 
@@ -21,7 +21,6 @@ class Layer:
         self.index, self._config, self._groups = index, setup.config, groups
         name, dim = f"model.layers.{index}", setup.config.head_dim
         queries, keys = _times(setup.shard.heads, dim), _times(setup.shard.kv_heads, dim)
-        inner = _inner_share(setup)
         self._attention_norm = weights.read(f"{name}.input_layernorm.weight")
         self._qkv = weights.split_by_output(
             name, {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
@@ -39,10 +38,7 @@ class Layer:
             )
         self._out = weights.split_by_input(name, "self_attn.o_proj", queries)
         self._mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight")
-        self._gate_up = weights.split_by_output(
-            name, {"mlp.gate_proj": inner, "mlp.up_proj": inner}
-        )
-        self._down = weights.split_by_input(name, "mlp.down_proj", inner)
+        self._gate_up, self._down = _load_mlp(name, setup, weights)
 
     def forward(self, hidden: Tensor, step: AttentionBackend, rows: Tensor | None) -> Tensor:
         """Stores every token's KV, but carries only `rows` on, if they are given."""
@@ -52,9 +48,14 @@ class Layer:
         attended = step.attend(self.index, qkv)
         if rows is not None:
             hidden, attended = hidden[rows], attended[rows]
-        hidden = self._groups.sum(self._out(attended)).add_(hidden)
+        hidden = self._add_residual(hidden, self._out(attended))
         gated = step.gate(self._gate_up(step.norm(hidden, self._mlp_norm)))
-        return self._groups.sum(self._down(gated)).add_(hidden)
+        return self._add_residual(hidden, self._down(gated))
+
+    def _add_residual(self, hidden: Tensor, part: Tensor) -> Tensor:
+        """Sum the ranks' parts of a block's output, and add that to the hidden state."""
+        output = self._groups.sum(part)
+        return torch.add(hidden, output, alpha=self._config.multipliers.residual, out=output)
 
 
 class Model:
@@ -84,15 +85,17 @@ class Model:
     ) -> Tensor:
         """From the previous stage's hidden states, if any, to this one's, of `rows` or of all."""
         if hidden is None:
-            hidden = self._embed(step.batch.tokens)
+            hidden = self._embed(step.batch.tokens).mul_(self._setup.config.multipliers.embedding)
         for layer in self._layers:
             self._progress.layer = layer.index
             hidden = layer.forward(hidden, step, rows if layer is self._layers[-1] else None)
         return step.norm(hidden, self._norm) if self.last else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        whole = self._groups.concatenate(self._head(hidden))
-        return whole[:, : self._setup.config.vocab_size]
+        config = self._setup.config
+        # The head has no bias, so scaling its narrow input is the same as scaling its output.
+        whole = self._groups.concatenate(self._head(hidden * config.multipliers.logits))
+        return whole[:, : config.vocab_size]
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._setup.tp_size == 1:
@@ -108,6 +111,18 @@ class Model:
         width = -(-size // self._setup.tp_size)
         share = weights.read(name, (tp_rank * width, min((tp_rank + 1) * width, size)))
         return share if len(share) == width else F.pad(share, (0, 0, 0, width - len(share)))
+
+
+def _load_mlp(layer: str, setup: Setup, weights: Weights) -> tuple[Linear, Linear]:
+    """This rank's share of the gate and up projections as one product, and of the down one."""
+    share = _inner_share(setup)
+    if not setup.config.fused_mlp:
+        gate_up = weights.split_by_output(layer, {"mlp.gate_proj": share, "mlp.up_proj": share})
+        return gate_up, weights.split_by_input(layer, "mlp.down_proj", share)
+    name, size = f"{layer}.shared_mlp.input_linear.weight", setup.config.intermediate_size
+    halves = [weights.read(name, (start + share[0], start + share[1])) for start in (0, size)]
+    down = weights.split_by_input(layer, "shared_mlp.output_linear", share)
+    return linear(torch.cat(halves)), down
 
 
 def _times(span: Span, factor: int) -> Span:

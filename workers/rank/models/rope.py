@@ -24,6 +24,8 @@ def rotations(config: ModelConfig, positions: int) -> Tensor:
     speeds = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     gain = 1.0
     match rope["rope_type"]:
+        case "none":
+            speeds.zero_()
         case "linear":
             speeds /= rope["factor"]
         case "llama3":

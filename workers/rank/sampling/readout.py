@@ -32,7 +32,8 @@ class Readout:
         """Those of the batch that it needs. Never none, which not every kernel can take."""
         self._draws = len(draws)
         self._targets = device.upload(np.array(targets, dtype=np.int64))
-        self._sampler = Sampler(draws if self._reporting else [], device)
+        masks = [chunk.mask for chunk in chunks if chunk.draw]
+        self._sampler = Sampler(draws, device, masks) if self._reporting else Sampler([], device)
         wanted = [draw.sampling.logprobs for draw, _ in draws]
         self._drawn_logprobs = any(count is not None for count in wanted)
         wanted += [chunk.alternatives for chunk in chunks]

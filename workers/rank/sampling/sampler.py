@@ -9,6 +9,7 @@ import hashlib
 import math
 import struct
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -16,15 +17,21 @@ from torch import Tensor
 
 from workers.messages import Draw, Sampling
 from workers.rank.device import Device
+from workers.rank.sampling.masks import TokenMasks
 
 _COLDEST = 1e-5
 """A lower temperature is greedy, as dividing by it can overflow."""
 
 
 class Sampler:
-    """One step's draws, each with the position of the token that it picks."""
+    """One step's draws, each with the position of the token that it picks.
 
-    def __init__(self, draws: list[tuple[Draw, int]], device: Device) -> None:
+    `masks` has a grammar's bit mask, or None, for each draw.
+    """
+
+    def __init__(
+        self, draws: list[tuple[Draw, int]], device: Device, masks: Sequence[bytes | None] = ()
+    ) -> None:
         vocab = device.setup.config.vocab_size
         scales: dict[int, float] = {}
         shifts: dict[int, float] = {}
@@ -33,6 +40,8 @@ class Sampler:
                 scales |= {row * vocab + token: penalty for token in {*draw.prompt, *draw.output}}
             shifts |= {row * vocab + token: shift for token, shift in _shifts(draw, vocab).items()}
         self._scales, self._shifts = _sparse(scales, device), _sparse(shifts, device)
+        by_row = {row: mask for row, mask in enumerate(masks) if mask is not None}
+        self._masks = TokenMasks(by_row, device) if by_row else None
 
         warm = [row for row, (draw, _) in enumerate(draws) if draw.sampling.temperature >= _COLDEST]
         limits = [_limits(draws[row][0].sampling, vocab) for row in warm]
@@ -53,6 +62,8 @@ class Sampler:
             flat[places] = torch.where(seen > 0, seen / penalties, seen * penalties)
         if self._shifts:
             flat.index_add_(0, *self._shifts)
+        if self._masks:
+            self._masks.apply(logits)
         if self._warm is not None:
             logits[self._warm] = self._perturb(logits[self._warm])
         return logits.argmax(dim=1)

@@ -1,0 +1,36 @@
+"""The trained Granite model against transformers, through a hand-off."""
+
+import asyncio
+
+import pytest
+
+from testing.cluster import Cluster, hand_off
+from testing.models import TOOL_MODEL, reference
+
+pytestmark = pytest.mark.programs
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Get the current weather in a city.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+    },
+}
+
+
+async def test_greedy_tokens_equal_transformers_through_a_hand_off(tmp_path):
+    flags = ("--context-length", 512, "--max-total-tokens", 1024, "--watchdog-timeout", 120)
+    with Cluster(tmp_path, TOOL_MODEL) as cluster:
+        prefill = cluster.add_worker("prefill", *flags, "--rank-timeout", 60)
+        decode = cluster.add_worker("decode", *flags, "--rank-timeout", 60, tp=2)
+        model = reference(TOOL_MODEL)
+        prompts = [
+            model.encode([{"role": "user", "content": "How warm is Oslo now?"}], tools=[WEATHER]),
+            model.encode("The three largest cities of Japan are"),
+        ]
+        expected = [model.greedy(prompt, 20, ignore_eos=True) for prompt in prompts]
+        await cluster.ready()
+        legs = await asyncio.gather(*(hand_off(prefill, decode, prompt, 20) for prompt in prompts))
+
+    assert [(answer.error, answer.tokens) for _, answer in legs] == [(None, e) for e in expected]
+    assert "get_weather" in model.decode(expected[0])
