@@ -253,6 +253,11 @@ class Loaded(Message, frozen=True):
     """The KV of one token on this rank."""
     spare_bytes: int
     """What the pool may take on this rank's device. Ranks on one CPU each report the whole."""
+    serial: bool | None = None
+    """Whether a link's build or transfer blocks the rank's later work until the peer joins in.
+
+    That is so on NCCL, where the leader must order links' work to avoid a deadlock.
+    """
 
 
 class Ready(Message, frozen=True):
@@ -302,6 +307,17 @@ class Transferred(Message, frozen=True):
     sequence: int
 
 
+class Moving(Message, frozen=True):
+    """The rank has begun a build or a transfer, or has received more of the transfer.
+
+    A rank checks for this a few times a second, so quick work is never reported.
+    """
+
+    link: int
+    sequence: int
+    """The transfer's number, or 0 for the build."""
+
+
 class LinkFailed(Message, frozen=True):
     """The rank goes on, and ignores the link's later ops until its `Disconnect`."""
 
@@ -326,6 +342,5 @@ class Notice(Message, frozen=True):
     text: str
 
 
-Report = (
-    Loaded | Ready | Beat | Done | Connected | Transferred | LinkFailed | StorePut | Failed | Notice
-)
+LinkReport = Connected | Moving | Transferred | LinkFailed | StorePut
+Report = Loaded | Ready | Beat | Done | LinkReport | Failed | Notice

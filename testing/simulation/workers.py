@@ -60,7 +60,7 @@ class Worker(Process):
         )
         self.id, boot_id = self.identity.id, self.identity.boot_id
         piece = settings.handoff_piece_tokens
-        me = protocol.Hello(self.url, self.id, boot_id, backend, self.layout, piece)
+        me = protocol.Hello(self.url, self.id, boot_id, backend, self.layout, piece, self.serial)
         pool = PagePool(settings.max_total_tokens // settings.page_size, settings.page_size)
         running, chunk = settings.max_running_requests, settings.chunked_prefill_size
         scheduler = Scheduler(pool, Limits(1000, running, chunk, settings.pp_size, VOCABULARY))

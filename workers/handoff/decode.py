@@ -49,7 +49,12 @@ class DecodeEnd(LinkEnd):
     side, other = "decode", "prefill"
 
     def __init__(
-        self, me: Hello, settings: WorkerSettings, scheduler: Scheduler, wires: Wires, ops: list[Op]
+        self,
+        me: Hello,
+        settings: WorkerSettings,
+        scheduler: Scheduler,
+        wires: Wires,
+        ops: list[Op] | None = None,
     ) -> None:
         super().__init__(me, settings, scheduler, wires, ops)
         self._peers: dict[str, _Peer] = {}

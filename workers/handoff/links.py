@@ -18,14 +18,13 @@ from workers.handoff.protocol import Fault, Hello, LinkError, LinkMessage, Offer
 from workers.handoff.rooms import Room, Rooms, RoomState
 from workers.messages import (
     Connect,
-    Connected,
     Disconnect,
     LinkFailed,
+    LinkReport,
     Op,
     Order,
     StorePut,
     Transfer,
-    Transferred,
 )
 from workers.settings import WorkerSettings
 
@@ -95,13 +94,18 @@ class LinkEnd(ABC):
     other: Leg
 
     def __init__(
-        self, me: Hello, settings: WorkerSettings, scheduler: Scheduler, wires: Wires, ops: list[Op]
+        self,
+        me: Hello,
+        settings: WorkerSettings,
+        scheduler: Scheduler,
+        wires: Wires,
+        ops: list[Op] | None = None,
     ) -> None:
         self.me, self.settings, self.scheduler, self.wires = me, settings, scheduler, wires
-        self.ops = ops
-        """Goes out with the next plan."""
-        self.serial = "nccl" in me.kv_format
-        """A build or a transfer can hold up whatever its rank does next, until the peer comes."""
+        self.ops = [] if ops is None else ops
+        """The ops that wait for the next plan. See `take_ops`."""
+        self.serial = bool(me.serial)
+        """Whether a build or a transfer can block its rank's later work, as it does on NCCL."""
         self.links: dict[int, Link] = {}
         self.rooms = Rooms()
         self.counts: Counter[str] = Counter()
@@ -129,6 +133,12 @@ class LinkEnd(ABC):
 
     def _link_down(self, link: Link, error: ApiError, now: float) -> None:
         log.log(logging.INFO if error.code == LINK_IDLE else logging.WARNING, "%s", error.message)
+
+    def take_ops(self) -> list[Op]:
+        """Hand over the waiting ops. They must run before any batch that is made later."""
+        ops = self.ops[:]
+        self.ops.clear()
+        return ops
 
     # Events
 
@@ -170,9 +180,7 @@ class LinkEnd(ABC):
             case _:
                 self._handle(link, message, now)
 
-    def reported(
-        self, rank: int, report: Connected | Transferred | LinkFailed | StorePut, now: float
-    ) -> None:
+    def reported(self, rank: int, report: LinkReport, now: float) -> None:
         link = self.links.get(report.link)
         if link is None or link.phase is Phase.FAILING:
             return

@@ -24,7 +24,12 @@ class PrefillEnd(LinkEnd):
     side, other = "prefill", "decode"
 
     def __init__(
-        self, me: Hello, settings: WorkerSettings, scheduler: Scheduler, wires: Wires, ops: list[Op]
+        self,
+        me: Hello,
+        settings: WorkerSettings,
+        scheduler: Scheduler,
+        wires: Wires,
+        ops: list[Op] | None = None,
     ) -> None:
         super().__init__(me, settings, scheduler, wires, ops)
         self._accept_due = -math.inf

@@ -58,6 +58,12 @@ class Hello(Message, frozen=True):
     kv_format: Annotated[str, msgspec.Meta(max_length=500)]
     layout: Layout
     piece_tokens: Annotated[int, msgspec.Meta(ge=1)]
+    serial: bool | None = None
+    """Whether a link's work can block the sender's ranks. See `Loaded.serial`."""
+
+    def __post_init__(self) -> None:
+        if self.serial is None:  # The first release only named its backend.
+            msgspec.structs.force_setattr(self, "serial", "nccl" in self.kv_format)
 
 
 class Ask(Message, frozen=True):

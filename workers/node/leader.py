@@ -82,7 +82,7 @@ class Leader(Node):
         self.identity = self.identity.model_copy(update=facts)
         self._to_ranks(Allocate(pages := model.pool_pages(loaded)))
         await self._until(lambda: all(rank.state == "ready" for rank in self.rank_statuses()))
-        self.decider = self._decider(model, pages, loaded[0].device)
+        self.decider = self._decider(model, pages, loaded[0])
         settle_heap()
         self.enter("ready")
         self._tell_followers()
@@ -100,10 +100,10 @@ class Leader(Node):
                 raise FatalError(f"still {self.reason()} after {limit}")
             await asyncio.sleep(TICK_S / 5)
 
-    def _decider(self, model: Model, pages: int, device: str) -> Decider:
+    def _decider(self, model: Model, pages: int, loaded: Loaded) -> Decider:
         settings, identity = self.settings, self.identity
         pool = PagePool(pages, settings.page_size, caching=not settings.disable_radix_cache)
-        chunk_tokens, running = model.chunk_tokens(device), settings.max_running_requests
+        chunk_tokens, running = model.chunk_tokens(loaded.device), settings.max_running_requests
         vocab_size = model.checkpoint.config.vocab_size
         limits = Limits(model.max_model_len, running, chunk_tokens, settings.pp_size, vocab_size)
         me = Hello(
@@ -113,6 +113,7 @@ class Leader(Node):
             kv_format=identity.kv_format,
             layout=model.layout,
             piece_tokens=settings.handoff_piece_tokens,
+            serial=loaded.serial,
         )
         return Decider(self, me, Scheduler(pool, limits), self._to_ranks)
 

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from bootstrap.records import LinkState, NodeState
+from pdcore.logs import DroppedLines
 from workers.engine.engine import Engine
 from workers.engine.sequence import Sequence
 from workers.node.leader import Leader
@@ -45,6 +46,7 @@ class Metrics(Collector):
         self._node = node
         self.registry = registry = CollectorRegistry(auto_describe=False)
         registry.register(self)
+        registry.register(DroppedLines())
         ProcessCollector(registry=registry)
         self._requests = Counter(
             "pdgate_engine_requests",
