@@ -8,12 +8,12 @@ from pdcore.errors import ApiError, Incident
 from testing.simulation.ranks import VOCABULARY, Rank
 from testing.simulation.world import Pipe, Process
 from workers import messages as m
-from workers.engine.engine import Engine
 from workers.engine.pages import PagePool
 from workers.engine.scheduler import Limits, Scheduler
 from workers.engine.watchdog import Watchdog
 from workers.handoff import protocol
 from workers.handoff.layout import Layout
+from workers.planner import Engine
 
 TICK_S = 0.25
 LAYERS, HEADS, KV_HEADS = 2, 4, 2

@@ -1,1 +1,1 @@
-"""The decider: sequences, pages and plans. Nothing here does I/O or reads a clock."""
+"""Scheduling: sequences, KV pages, batches and rank health. It does no I/O and reads no clock."""

@@ -26,23 +26,23 @@ class Job:
 
     prompt: list[int]
     max_tokens: int
-    """At least 1, and more than `len(output)`, which it counts."""
+    """The limit includes `output`, so it must be more than `len(output)`."""
     sampling: Sampling = field(default_factory=Sampling)
     output: list[int] = field(default_factory=list)
-    """On a resume, the tokens that the client already has. They are not given out again."""
+    """On a resume, the tokens that the client already has. They are not sent again."""
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
-    """Tokens that end the answer, the model's own among them. The one that does is given out."""
+    """Tokens that end the answer, including the model's own. The stop token is a step too."""
     prompt_logprobs: int | None = None
     """Score the prompt too, with this many alternatives."""
     cache_salt: str = ""
     room: RoomAddress | None = None
     """None for a job that this worker does alone."""
     request_id: str = ""
-    """For logs, as is `trace_id`."""
+    """The `x-request-id` of the request that this sample belongs to."""
     trace_id: str = ""
     rid: str = ""
-    """The name by which `/abort_request` knows it."""
+    """The id that `/abort_request` takes."""
     grammar: Grammar | None = None
     """The form that the output must take. `stop_ids` must then hold the model's end tokens."""
 
@@ -54,7 +54,7 @@ class Step:
     token: Token
     finish: FinishReason | None = None
     cached_tokens: int = 0
-    """On a job's first step: the prompt tokens that nobody computed for it."""
+    """On a job's first step: how many prompt tokens came from the prefix cache."""
     prompt_scores: list[Token] | None = None
     """On a job's first step, if asked for: one for each prompt token but the first."""
 

@@ -1,4 +1,4 @@
-"""The page table: who holds each page of KV, and which prefixes the unheld ones still cache."""
+"""The page table and prefix cache: which KV pages are in use, and which prefixes they hold."""
 
 import hashlib
 from array import array
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 
 def digest(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names `tokens` after the prefix named `parent`. No client can make two prefixes collide."""
+    """Hash `tokens` onto the prefix hash `parent`. It is cryptographic, to rule out collisions."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
@@ -40,9 +40,10 @@ class PagePool:
     def reserve(
         self, count: int, prefix: Iterable[bytes] = (), spare: int = 0
     ) -> tuple[list[int], int] | None:
-        """Hold `count` pages or none, starting with as many of `prefix` as are cached.
+        """Reserve `count` pages, reusing the cached pages at the start of `prefix`.
 
-        `spare` more must stay available. Gives the pages, and how many of them were cached.
+        Returns the pages and how many were cached. Returns None, and reserves nothing, if fewer
+        than `spare` pages would be left.
         """
         pages = []
         for key in prefix:
@@ -79,7 +80,7 @@ class PagePool:
                 self._free.append(page)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Offer a full page to later sequences."""
+        """Put a full page into the prefix cache."""
         if self._caching and key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 

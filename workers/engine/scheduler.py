@@ -10,13 +10,15 @@ from workers.engine.sequence import Sequence, Stage
 from workers.messages import Chunk, Outcome, Token
 
 ADMIT_TOKENS = 131072
-"""Looking a prompt up takes time even if all of it is cached, and health shares this loop."""
+"""The most tokens admitted in one call. Hashing prompts takes time on the loop that heartbeats."""
 GROWTH_TOKENS = 256
 """A claim cannot be preempted, so it leaves running sequences room for this many more tokens."""
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
+    """The sizes that bound a sequence and a batch."""
+
     max_model_len: int
     max_running: int
     chunk_tokens: int
@@ -42,7 +44,7 @@ class Scheduler:
         self.live: dict[Sequence, None] = {}
         self.queue: OrderedDict[Sequence, None] = OrderedDict()
         self.holding: dict[Sequence, None] = {}
-        """Those with pages, oldest first."""
+        """The sequences that hold pages, in the order of their admission."""
         self.counts: Counter[str] = Counter()
         self.batches_made = self.batches_recorded = 0
         self._prefilling: dict[Sequence, None] = {}
@@ -57,7 +59,7 @@ class Scheduler:
     # Pages
 
     def admit(self, now: float) -> list[Sequence]:
-        """Give pages to the head of the queue, and return those who got them."""
+        """Give pages to the head of the queue, and return the sequences that got them."""
         admitted: list[Sequence] = []
         if not self.queue or self._starved:
             return admitted
@@ -137,7 +139,7 @@ class Scheduler:
             self.pool.publish(sequence.pages[index], sequence.page_keys(index + 1, size)[index])
 
     def release(self, sequence: Sequence) -> None:
-        """Free its pages at once: ranks run plans in order, so no earlier plan can be harmed."""
+        """Free a sequence's pages. This is safe at once, because ranks run plans in order."""
         self.pool.release(sequence.pages)
         sequence.pages, sequence.planned, sequence.computed = [], 0, 0
         sequence.generation += 1
@@ -147,7 +149,7 @@ class Scheduler:
     # Steps
 
     def next_batch(self) -> list[Entry]:
-        """One token for each running sequence, and then prompts up to the chunk size."""
+        """Plan one token for each running sequence, and then prompts up to the chunk size."""
         self._starved = False
         batch: list[Entry] = []
         running = [s for s in self.holding if s.leg is None and s not in self._prefilling]
@@ -196,7 +198,7 @@ class Scheduler:
                 self.give(sequence, outcome.token)
 
     def commit(self, sequence: Sequence, first: Token) -> None:
-        """A decode leg's KV is whole: from here on it is like any other sequence."""
+        """Turn a decode leg whose KV has all arrived into an ordinary running sequence."""
         start = sequence.planned
         sequence.planned = sequence.computed = len(sequence.tokens)
         sequence.stage, sequence.leg = Stage.COMPUTING, None
@@ -204,7 +206,7 @@ class Scheduler:
         self.give(sequence, first)
 
     def give(self, sequence: Sequence, token: Token) -> None:
-        """Every token goes this way, whichever worker sampled it."""
+        """Add a token to a sequence and send it to the sink, whichever worker sampled it."""
         step = Step(token)
         if sequence.fresh:
             step.cached_tokens = sequence.cached_tokens

@@ -16,6 +16,8 @@ Sink = Callable[[Step | ApiError], None]
 
 
 class Stage(enum.Enum):
+    """Where a sequence is in its life."""
+
     WAITING = enum.auto()
     """Holds no pages: it is queued, preempted, or waits for its other leg."""
     COMPUTING = enum.auto()
@@ -28,6 +30,8 @@ class Stage(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """A job with its tokens so far, its pages and its progress."""
+
     job: Job
     sink: Sink
     arrived_at: float
@@ -37,9 +41,9 @@ class Sequence:
     tokens: list[int] = field(init=False)
     pages: list[int] = field(default_factory=list)
     planned: int = 0
-    """Positions whose KV any later plan can read."""
+    """How many positions have been put into plans. Any later plan can read their KV."""
     computed: int = 0
-    """Positions whose KV the ranks have finished."""
+    """How many positions the ranks have reported as done."""
     generation: int = 0
     """Rises when it loses its pages, so that results of earlier plans can be dropped."""
     cached_tokens: int = 0
@@ -48,7 +52,7 @@ class Sequence:
     """What a prefill leg sampled, kept until its hand-off is done."""
     admitted_at: float | None = None
     sampled_at: float | None = None
-    """When it got `first`."""
+    """When `first` was sampled."""
     _keys: list[bytes] = field(default_factory=list)
     _plain_draw: Draw = field(init=False)
 
@@ -63,7 +67,7 @@ class Sequence:
 
     @property
     def fresh(self) -> bool:
-        """It has no token of its own yet."""
+        """Whether this worker has yet to produce a token for it."""
         return self.generated == len(self.job.output)
 
     @property
@@ -72,11 +76,11 @@ class Sequence:
 
     @property
     def pending(self) -> int:
-        """Tokens that no plan has run yet. Zero while it waits for its next token."""
+        """How many tokens are in no plan yet. It is zero while the next token is being sampled."""
         return len(self.tokens) - self.planned
 
     def page_keys(self, pages: int, page_size: int) -> list[bytes]:
-        """The prefix cache's names for at least its first `pages` full pages."""
+        """The prefix cache's keys for at least the first `pages` full pages."""
         for index in range(len(self._keys), pages):
             parent = self._keys[-1] if index else self._root()
             self._keys.append(

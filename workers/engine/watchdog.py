@@ -1,4 +1,4 @@
-"""Health from progress, and blame: which rank is the first cause of a worker's end."""
+"""Watches the ranks' progress, and finds the rank that is the first cause of a failure."""
 
 import math
 from dataclasses import dataclass
@@ -34,7 +34,11 @@ class _Rank:
 
 
 class Watchdog:
-    """Hears every report. A collective's error is a consequence, and never blamed by itself."""
+    """Reads every rank's reports, and says when the worker has failed and why.
+
+    An error in a collective usually follows from another rank's failure, so it is blamed only if
+    no better cause appears.
+    """
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
@@ -46,7 +50,7 @@ class Watchdog:
         self._held_up_at = -math.inf
 
     def started(self, rank: int, pid: int | None) -> None:
-        """A rank's node has joined, or with no `pid` has left again before the start."""
+        """Record that a rank's node has joined, or, with no `pid`, that it left during start-up."""
         self._ranks[rank] = _Rank(rank, "missing" if pid is None else "starting", pid)
 
     def heard(self, number: int, report: Report, now: float) -> None:
@@ -71,7 +75,7 @@ class Watchdog:
                 self._secondary.setdefault(number, cause)
 
     def lost(self, number: int, kind: CauseKind, error: str, last_words: str = "") -> None:
-        """A rank's process or node is gone."""
+        """Record that a rank's process or node is gone."""
         self.blame(self._cause(self._ranks[number], kind, error, last_words))
 
     def blame(self, cause: Cause) -> None:
@@ -116,24 +120,24 @@ class Watchdog:
             self._moved_at = now
             return None
         rank, limit = min(busy, key=lambda rank: rank.moved_at), self._settings.watchdog_timeout
-        if self._held_up_at >= rank.moved_at:  # that time is the link's to account for
+        if self._held_up_at >= rank.moved_at:  # It was blocked on a link, which has a timeout.
             limit += self._settings.link_timeout
         if now - rank.moved_at < limit:
             if now - self._moved_at < limit:
                 return None
-            rank = min(busy, key=_place)  # all wait for each other
+            rank = min(busy, key=_progress)  # All are waiting, so blame the one furthest behind.
         where = f"plan {rank.done + 1}, layer {rank.beat.layer}"
         return self._cause(rank, "stuck", f"no progress for {limit:g} s at {where}")
 
     def _behind(self, now: float) -> Cause | None:
-        """With only consequences to go by, after long enough for a silent rank to show."""
+        """Blame the rank furthest behind, if only collectives have failed and none went silent."""
         if not self._secondary or now - self._secondary_at < self._settings.rank_timeout:
             return None
         others = [rank for rank in self._ranks if rank.number not in self._secondary]
-        failed = min((self._ranks[number] for number in self._secondary), key=_place)
-        rank = min(others, key=_place, default=failed)
+        failed = min((self._ranks[number] for number in self._secondary), key=_progress)
+        rank = min(others, key=_progress, default=failed)
         first = next(iter(self._secondary.values()))
-        if _place(rank) >= _place(failed):
+        if _progress(rank) >= _progress(failed):
             return first
         return self._cause(rank, "stuck", f"it fell behind, and then {first}")
 
@@ -165,6 +169,6 @@ class Watchdog:
         )
 
 
-def _place(rank: _Rank) -> tuple[int, int, int]:
-    """How far a rank has come. Ranks in one layer are of one stage, and count alike."""
+def _progress(rank: _Rank) -> tuple[int, int, int]:
+    """How far a rank has come. Ranks in one layer share a stage, so their counts compare."""
     return rank.done, rank.beat.layer, rank.beat.collectives

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class _Steps:
-    """One job's results, which its `max_tokens` bounds. The engine ends each by its deadline."""
+    """A queue of one job's results. `max_tokens` bounds it, and the engine enforces a deadline."""
 
     def __init__(self) -> None:
         self._queue: asyncio.Queue[Step | ApiError] = asyncio.Queue()
@@ -42,6 +42,8 @@ class _Steps:
 
 
 class EngineBackend:
+    """Runs the API's jobs on the leader's engine, and counts how each one ends."""
+
     def __init__(self, leader: Leader, metrics: Metrics) -> None:
         self._leader, self._metrics = leader, metrics
 
@@ -60,7 +62,7 @@ class EngineBackend:
         try:
             with decider.turn() as now:
                 sequence = decider.engine.submit(job, steps.put, now)
-            if sequence is None:  # the engine broke on this very job
+            if sequence is None:  # The engine crashed while it took this job.
                 raise decider.engine.stopped or ApiError(500, "internal_error", "see the log")
         except ApiError as error:
             self._metrics.refused(error.code)
@@ -70,9 +72,9 @@ class EngineBackend:
         finally:
             with decider.turn():
                 decider.engine.cancel(sequence)
-            self._account(sequence, steps)
+            self._record_end(sequence, steps)
 
-    def _account(self, sequence: Sequence, steps: _Steps) -> None:
+    def _record_end(self, sequence: Sequence, steps: _Steps) -> None:
         job, outcome = sequence.job, steps.outcome or "cancelled"
         self._metrics.ended(sequence, outcome, self._leader.clock())
         # An incident is logged once, not for each request, and a leg that leaves is routine.
@@ -86,7 +88,7 @@ class EngineBackend:
             )
 
     def abort(self, rid: str | None) -> None:
-        """End the jobs of that name, or with None all of them."""
+        """End the jobs that have this `rid`, or all jobs if it is None."""
         decider = self._leader.running()
         error = ApiError(499, "aborted", "the request was ended by /abort_request")
         with decider.turn():

@@ -8,13 +8,13 @@ from aiohttp import web
 
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError
-from workers.engine.engine import Engine
 from workers.engine.scheduler import Scheduler
 from workers.handoff import protocol
 from workers.handoff.protocol import Hello
 from workers.messages import Done, Order, Report
 from workers.node.node import Node
 from workers.node.wire import Socket, Wire
+from workers.planner import Engine
 
 
 class Decider:

@@ -11,10 +11,10 @@ from prometheus_client.registry import Collector
 
 from bootstrap.records import LinkState, NodeState
 from pdcore.logs import DroppedLines
-from workers.engine.engine import Engine
 from workers.engine.sequence import Sequence
 from workers.node.leader import Leader
 from workers.node.node import Node
+from workers.planner import Engine
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,8 @@
-"""The one decider: turns jobs, reports and link messages into numbered plans."""
+"""Turns jobs, ranks' reports and link messages into the numbered plans that ranks execute.
+
+This module joins the scheduler (`workers.engine`) to the hand-off (`workers.handoff`). Like them,
+it does no I/O and takes the time as an argument.
+"""
 
 import logging
 import math
@@ -14,15 +18,12 @@ from workers.handoff.links import LinkEnd, Wires
 from workers.handoff.prefill import PrefillEnd
 from workers.handoff.protocol import Hello
 from workers.messages import (
-    Connected,
     Done,
     Forward,
-    LinkFailed,
+    LinkReport,
     Op,
     Plan,
     Report,
-    StorePut,
-    Transferred,
 )
 from workers.settings import WorkerSettings
 
@@ -33,23 +34,25 @@ IDLE_PLAN_S = 1.0
 
 
 class Engine:
-    """Call `step` after any other method, and `tick` several times a second."""
+    """Makes all of a worker's decisions.
+
+    Call `step` after any other method, and `tick` several times a second.
+    """
 
     def __init__(
         self, me: Hello, settings: WorkerSettings, scheduler: Scheduler, wires: Wires
     ) -> None:
         self.settings, self.scheduler, self._wires = settings, scheduler, wires
-        self._ops: list[Op] = []
         self.end: LinkEnd | None = None
         if settings.role != "both":
             kind = PrefillEnd if settings.role == "prefill" else DecodeEnd
-            self.end = kind(me, settings, scheduler, wires, self._ops)
+            self.end = kind(me, settings, scheduler, wires)
         self.owner: Owner = "prefill" if settings.role == "prefill" else "decode"
         self.plans_sent = 0
         self.cache_epoch = 0
         self.drain_deadline = math.inf
         self.stopped: ApiError | None = None
-        """Why it takes no more jobs and makes no more plans."""
+        """Once the engine has stopped, the reason. It then takes no jobs and makes no plans."""
         self._url = me.url
         self._in_flight: deque[tuple[list[Entry], float]] = deque()
         self._planned_at = self._step_s = 0.0
@@ -57,7 +60,7 @@ class Engine:
     # Jobs
 
     def submit(self, job: Job, sink: Sink, now: float) -> Sequence:
-        """Raises ApiError if the job is refused."""
+        """Start a job, whose results go to `sink`. Raises ApiError if the job is refused."""
         self._check_capacity(job)
         sequence = Sequence(job, sink, now)
         if job.room and self.end:
@@ -70,7 +73,7 @@ class Engine:
 
     def _check_capacity(self, job: Job) -> None:
         if self.stopped:
-            # Not the crash itself: this job was never aboard.
+            # This job was not running during the crash, so it must not be counted as a suspect.
             message = self.stopped.message
             raise ApiError(503, "not_ready", message, incident=self.stopped.incident)
         if self.draining:
@@ -106,7 +109,7 @@ class Engine:
             batch, sent_at = self._in_flight.popleft()
             self._step_s = now - sent_at
             self.scheduler.record(batch, report.outcomes, now)
-        elif self.end and isinstance(report, Connected | Transferred | LinkFailed | StorePut):
+        elif self.end and isinstance(report, LinkReport):
             self.end.reported(rank, report, now)
 
     def step(self, now: float) -> float | None:
@@ -123,13 +126,13 @@ class Engine:
             batch = self.scheduler.next_batch()
             if batch:
                 self._in_flight.append((batch, now))
-                self._ops.append(Forward([entry.chunk for entry in batch]))
-                self._send_plan(now)
+                forward = Forward([entry.chunk for entry in batch])
+                self._send_plan([*self._link_ops(), forward], now)
             admitted = self._admit(now)
             if not batch:
                 break
-        if self._ops or now - self._planned_at >= IDLE_PLAN_S:
-            self._send_plan(now)
+        if (ops := self._link_ops()) or now - self._planned_at >= IDLE_PLAN_S:
+            self._send_plan(ops, now)
         return now if admitted else hold_until if now < hold_until else None
 
     def _admit(self, now: float) -> bool:
@@ -139,11 +142,13 @@ class Engine:
                 self.end.claim(sequence)
         return bool(admitted)
 
-    def _send_plan(self, now: float) -> None:
+    def _link_ops(self) -> list[Op]:
+        return self.end.take_ops() if self.end else []
+
+    def _send_plan(self, ops: list[Op], now: float) -> None:
         self.plans_sent += 1
         self._planned_at = now
-        self._wires.to_ranks(Plan(self.plans_sent, self._ops[:]))
-        self._ops.clear()
+        self._wires.to_ranks(Plan(self.plans_sent, ops))
 
     def tick(self, now: float) -> None:
         if self.stopped:
@@ -157,7 +162,7 @@ class Engine:
         if self.draining and (not self.scheduler.live or now >= self.drain_deadline):
             self._stop(ApiError(503, "draining", f"worker {self._url} has shut down"), now)
 
-    # Ending
+    # Shutting down
 
     @property
     def draining(self) -> bool:
@@ -181,16 +186,16 @@ class Engine:
                 self.end.shut(error, now)
             for sequence in list(self.scheduler.live):
                 self.scheduler.close(sequence, error)
-        except Exception:  # the failure may be the engine's own; its clients must still be told
+        except Exception:  # Clients must be told even if the engine's own state is broken.
             log.exception("could not shut down in order")
             for sequence in self.scheduler.live:
                 sequence.sink(error)
 
-    # Accounts
+    # Status
 
     @property
     def link_may_block(self) -> bool:
-        """Whether ranks may be waiting for a peer, and so be still through no fault of theirs."""
+        """Whether ranks may be blocked on a peer, in which case a stall is not their fault."""
         end = self.end
         return bool(end and end.serial and any(link.awaited for link in end.links.values()))
 
