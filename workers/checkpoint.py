@@ -31,10 +31,12 @@ _STRIPES, _STRIPE_BYTES = 8, 32_768
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder, once its config and weights have been checked."""
+
     folder: Path
     config: ModelConfig
     fingerprint: str
-    """Of config, weights and tokenizer; the same wherever and however the files are stored."""
+    """A digest of the config, weights and tokenizer, which does not depend on their storage."""
 
 
 class _Tensor(msgspec.Struct):
@@ -84,7 +86,7 @@ def _open_from_hub(name: str) -> Checkpoint:
             reason = describe(error.__cause__ or error)[:300]
             raise FatalError(f"no such folder, and the download failed: {reason}") from None
 
-    # A whole copy in the cache wins: a restart needs no hub, and keeps its peers' weights.
+    # A complete cached copy is preferred, so a restart needs no hub and matches its peers.
     with contextlib.suppress(FatalError):
         return _download(lambda files: fetch(files, cached=True))
     return _download(lambda files: fetch(files, cached=False))

@@ -250,8 +250,8 @@ def _rope(file: _File) -> _Rope:
 
 
 def _max_positions(file: _File, rope: _Rope) -> int:
-    # Past its trained length, dynamic scaling turns all earlier keys anew with every token, which
-    # no KV cache can follow. Up to that length it changes nothing, so that is where we stop.
+    # Past the trained length, dynamic scaling rotates all earlier keys again for every token,
+    # which a KV cache cannot do. Up to that length it changes nothing, so the context ends there.
     if rope.factor and rope.rope_type in ("linear", "yarn"):
         scaled = int(rope.original_max_position_embeddings * rope.factor)
         return max(file.max_position_embeddings, scaled)

@@ -1,3 +1,5 @@
+"""The entry point with which a node starts a rank: `python -m workers.rank SOCKET_FD`."""
+
 import sys
 
 from pdcore.processes import die_with_parent

@@ -16,17 +16,17 @@ def end_of(chunk: Chunk) -> int:
 
 
 def batch_order(chunks: list[Chunk]) -> list[int]:
-    """Chunks of one token come first, and contexts of like length side by side."""
+    """Decode rows come first, and each kind is sorted by context length to lessen padding."""
     return sorted(range(len(chunks)), key=lambda i: (len(chunks[i].tokens) > 1, end_of(chunks[i])))
 
 
 @dataclass(frozen=True)
-class Run:
-    """A chunk of several tokens."""
+class PrefillChunk:
+    """Where a chunk of several tokens lies in a batch."""
 
     rows: slice
     context: slice
-    """Its part of `Batch.context_slots`."""
+    """Its part of `ForwardBatch.context_slots`."""
 
     @property
     def length(self) -> int:
@@ -37,50 +37,52 @@ class Run:
         return int(self.context.stop - self.context.start)
 
 
-class Batch:
-    """Its first rows are the singles: chunks of one token, which attend through page tables.
+class ForwardBatch:
+    """The inputs of one forward pass: first the decode rows, and then the prefill chunks.
 
-    All that a batch of singles needs is in `packed`, at offsets that follow from their number
-    alone, so a CUDA graph can read it from a buffer that never moves.
+    A decode row is any chunk of one token, and it attends through a page table. All inputs of a
+    batch that only decodes are in `packed`, at offsets that depend only on the number of rows. A
+    CUDA graph can therefore read them from a buffer that never moves.
     """
 
     def __init__(self, packed: Tensor, rows: int, contexts: list[int]) -> None:
         self.packed = packed
         self.contexts = contexts
-        """For each single, an upper bound on the tokens that it attends to."""
+        """For each decode row, an upper bound on the tokens that it attends to."""
         self.tokens, self.positions, self.slots = packed[: 3 * rows].view(3, rows)
         self.tables = packed[3 * rows : 3 * rows + len(contexts)]
-        """Where in `pages` each single's own begin."""
+        """Where each decode row's page table begins in `pages`."""
         self.pages = packed[3 * rows + len(contexts) :]
-        self.runs: list[Run] = []
-        self.context_slots = self.run_bounds = packed[:0]
+        self.prefills: list[PrefillChunk] = []
+        self.context_slots = self.prefill_bounds = packed[:0]
 
 
-def make_batch(chunks: list[Chunk], device: Device) -> Batch:
-    """`chunks` are in `batch_order`."""
+def make_batch(chunks: list[Chunk], device: Device) -> ForwardBatch:
+    """Pack and upload chunks that are already in `batch_order`."""
     size = device.setup.page_size
-    singles = [chunk for chunk in chunks if len(chunk.tokens) == 1]
-    runs = chunks[len(singles) :]
-    tables = [chunk.pages[: chunk.start // size + 1] for chunk in singles]
-    contexts = [slots_of(chunk.pages, (0, end_of(chunk)), size) for chunk in runs]
+    decodes = [chunk for chunk in chunks if len(chunk.tokens) == 1]
+    prefills = chunks[len(decodes) :]
+    tables = [chunk.pages[: chunk.start // size + 1] for chunk in decodes]
+    contexts = [slots_of(chunk.pages, (0, end_of(chunk)), size) for chunk in prefills]
     tokens = list(chain.from_iterable(chunk.tokens for chunk in chunks))
     parts = [
         tokens,
-        [chunk.start for chunk in singles],
-        *(np.arange(chunk.start, end_of(chunk)) for chunk in runs),
-        [chunk.pages[chunk.start // size] * size + chunk.start % size for chunk in singles],
-        *(slots[chunk.start :] for chunk, slots in zip(runs, contexts, strict=True)),
+        [chunk.start for chunk in decodes],
+        *(np.arange(chunk.start, end_of(chunk)) for chunk in prefills),
+        [chunk.pages[chunk.start // size] * size + chunk.start % size for chunk in decodes],
+        *(slots[chunk.start :] for chunk, slots in zip(prefills, contexts, strict=True)),
         list(accumulate(map(len, tables), initial=0))[:-1],
         list(chain.from_iterable(tables)),
     ]
     packed = np.concatenate([np.asarray(part, dtype=np.int64) for part in parts])
-    batch = Batch(device.upload(packed), len(tokens), [end_of(chunk) for chunk in singles])
-    if runs:
-        rows = list(accumulate((len(chunk.tokens) for chunk in runs), initial=len(singles)))
+    batch = ForwardBatch(device.upload(packed), len(tokens), [end_of(chunk) for chunk in decodes])
+    if prefills:
+        rows = list(accumulate((len(chunk.tokens) for chunk in prefills), initial=len(decodes)))
         keys = list(accumulate(map(len, contexts), initial=0))
-        batch.runs = [
-            Run(slice(*rows[i : i + 2]), slice(*keys[i : i + 2])) for i in range(len(runs))
+        batch.prefills = [
+            PrefillChunk(slice(*rows[i : i + 2]), slice(*keys[i : i + 2]))
+            for i in range(len(prefills))
         ]
         batch.context_slots = device.upload(np.concatenate(contexts))
-        batch.run_bounds = device.upload(np.array([rows, keys], dtype=np.int32))
+        batch.prefill_bounds = device.upload(np.array([rows, keys], dtype=np.int32))
     return batch

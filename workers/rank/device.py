@@ -25,9 +25,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Device:
+    """Allocates memory, uploads a step's inputs and makes process groups, on the CPU."""
+
     kind = "cpu"
     where = torch.device("cpu")
     backend = "gloo"
+    serial_links = False
+    """Whether transfers on different links wait for each other, as they do on NCCL."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -35,12 +39,12 @@ class Device:
         self.dtype: torch.dtype = getattr(torch, self.dtype_name)
 
     def _best_dtype(self) -> str:
-        # Without instructions for it, bfloat16 is slower than float32 as well as coarser.
+        # Without instructions for it, bfloat16 is slower than float32 as well as less precise.
         native = torch.cpu._is_avx512_bf16_supported()
         return "bfloat16" if native and self.setup.config.dtype == "bfloat16" else "float32"
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A large buffer. numpy asks the kernel for huge pages, and torch does not."""
+        """Allocate a large buffer through numpy, which asks for huge pages where torch does not."""
         memory = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, dtype=np.uint8)
         aligned = memory[-memory.ctypes.data % _CACHE_LINE :][: len(memory) - _CACHE_LINE]
         return torch.from_numpy(aligned).view(dtype).view(shape)
@@ -50,20 +54,21 @@ class Device:
         return torch.from_numpy(array)
 
     def flush(self) -> None:
-        """Copy all that was uploaded at once."""
+        """Send the pending uploads to the device in one copy."""
 
     def finish(self) -> None:
-        """Wait until the plan's work has really been done."""
+        """Wait until the device has done the plan's work."""
 
     def aside(self) -> contextlib.AbstractContextManager[object]:
-        """For another thread, whose work must not queue behind the plan's."""
+        """A context for other threads, in which their work does not queue behind the plan's."""
         return contextlib.nullcontext()
 
     def group(self, store: RelayStore, rank: int, size: int) -> Group:
-        """One of the worker's own groups."""
+        """Join one of the worker's tensor- or pipeline-parallel groups."""
         return gloo_group(store, rank, size, timedelta(seconds=self.setup.timeout), self.setup.host)
 
     def channel(self, sending: bool) -> Channel:
+        """This rank's end of a new link."""
         return GlooChannel(self.setup.host, sending)
 
     def spare_bytes(self, headroom: int) -> int:
@@ -78,7 +83,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Else glibc returns each layer's activations to the kernel, and faults them in again."""
+    """Stop glibc from returning each layer's activations to Linux, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
@@ -86,7 +91,7 @@ def keep_freed_memory() -> None:
 
 
 def _available_memory() -> int:
-    """The least of what the machine has free and what a container's limit leaves."""
+    """The machine's free memory, or what is left under a container's limit if that is less."""
     amounts = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError, KeyError):
         amounts.append(_read_table(Path("/proc/meminfo"))["MemAvailable:"] * 1024)

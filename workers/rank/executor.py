@@ -27,16 +27,18 @@ from workers.rank.cuda.runner import CudaRunner
 from workers.rank.device import Device, is_out_of_memory, keep_freed_memory
 from workers.rank.distributed.mailboxes import Mailboxes
 from workers.rank.distributed.store import Relay
-from workers.rank.groups import Groups
-from workers.rank.node import Progress, Reporter
+from workers.rank.groups import Collectives
+from workers.rank.node import RankProgress, Reporter
 from workers.rank.runner import Runner
 from workers.rank.transfer.link import Link
 
 
 class Executor:
+    """Owns the rank's device, model and links, and runs the operations of each plan in order."""
+
     @torch.inference_mode()
     def __init__(
-        self, setup: Setup, report: Reporter, mailboxes: Mailboxes, progress: Progress
+        self, setup: Setup, report: Reporter, mailboxes: Mailboxes, progress: RankProgress
     ) -> None:
         self._setup, self._report = setup, report
         self._mailboxes, self._progress = mailboxes, progress
@@ -47,8 +49,10 @@ class Executor:
         device_type, runner_type = (CudaDevice, CudaRunner) if on_gpu else (Device, Runner)
         with _out_of_memory("for the model: raise --tp-size or --pp-size, or lower --dtype"):
             self._device = device_type(setup)
-            # Groups first: loading takes one rank much longer than another.
-            self._groups = Groups(self._device, self._relay(WORKER_GROUPS, setup.timeout), progress)
+            # Ranks join their groups before loading, whose time varies too much for a deadline.
+            self._groups = Collectives(
+                self._device, self._relay(WORKER_GROUPS, setup.timeout), progress
+            )
             self.runner = runner_type(self._device, self._groups, progress, report)
 
     @torch.inference_mode()
@@ -60,7 +64,14 @@ class Executor:
         token_bytes = self.runner.pool.token_bytes
         staging = setup.max_links * setup.piece_tokens * token_bytes
         spare = max(device.spare_bytes(headroom) - staging, 0)
-        return Loaded(device.kind, device.dtype_name, device.backend, token_bytes, spare)
+        return Loaded(
+            device.kind,
+            device.dtype_name,
+            device.backend,
+            token_bytes,
+            spare,
+            serial=device.serial_links,
+        )
 
     @torch.inference_mode()
     def allocate(self, pages: int) -> None:

@@ -11,11 +11,13 @@ from torch import Tensor
 from workers.rank.device import Device
 from workers.rank.distributed.channel import RECEIVER, SENDER, TAG, Group, describe_failure
 from workers.rank.distributed.store import Relay, RelayStore
-from workers.rank.node import CollectiveError, Progress
+from workers.rank.node import CollectiveError, RankProgress
 
 
-class Groups:
-    def __init__(self, device: Device, relay: Relay, progress: Progress) -> None:
+class Collectives:
+    """This rank's tensor-parallel group, and its pairs with the neighbouring pipeline stages."""
+
+    def __init__(self, device: Device, relay: Relay, progress: RankProgress) -> None:
         setup, self._progress, self._device = device.setup, progress, device
         tp_rank, stage = setup.shard.tp_rank, setup.shard.pp_rank
         self._stores: list[RelayStore] = []
@@ -25,22 +27,23 @@ class Groups:
         self._next: Group = None
         if setup.tp_size > 1:
             self._tp = self._join(relay, f"stage-{stage}", tp_rank, setup.tp_size)
-            self.agree(True)  # NCCL connects, and takes its memory, on first use
-        # A pair for each direction: within one NCCL group, a receive would queue behind a send.
+            self.agree(True)  # NCCL connects and allocates its buffers on first use.
+        # Each neighbour gets its own group, since within one a receive would wait behind a send.
         if stage > 0:
             self._previous = self._join(relay, f"pipe-{stage - 1}-{tp_rank}", RECEIVER, 2)
             self.receive(1)
         if stage < setup.pp_size - 1:
             self._next = self._join(relay, f"pipe-{stage}-{tp_rank}", SENDER, 2)
             self.send(self.blank(1))
-            self._settle(0)
+            self._finish_sends(keep=0)
 
     def blank(self, rows: int) -> Tensor:
+        """Hidden states of zeros."""
         width = self._device.setup.config.hidden_size
         return torch.zeros(rows, width, dtype=self._device.dtype, device=self._device.where)
 
     def sum(self, part: Tensor) -> Tensor:
-        """Over the stage's ranks, in place."""
+        """All-reduce over the stage's ranks, in place."""
         if self._tp:
             options = dist.AllreduceOptions()
             options.asyncOp = False  # NCCL then runs on the compute stream, and returns no work
@@ -50,7 +53,7 @@ class Groups:
         return part
 
     def concatenate(self, part: Tensor) -> Tensor:
-        """The stage's equally wide parts, side by side."""
+        """All-gather the ranks' parts, which are equally wide, along the columns."""
         if not self._tp:
             return part
         parts = [torch.empty_like(part) for _ in range(self._device.setup.tp_size)]
@@ -59,33 +62,36 @@ class Groups:
         return torch.cat(parts, dim=1)
 
     def agree(self, mine: bool) -> bool:
-        """Whether it holds on every rank of the stage."""
+        """Whether every rank of the stage passed True."""
         return not self.sum(torch.tensor([float(not mine)], device=self._device.where)).item()
 
     def receive(self, rows: int) -> Tensor:
-        """The previous stage's hidden states."""
+        """Receive the previous stage's hidden states."""
         hidden = self.blank(rows)
         with self._collective():
             self._previous.recv([hidden], SENDER, TAG).wait()
         return hidden
 
     def send(self, hidden: Tensor) -> None:
-        """Hand over to the next stage, without waiting for it to be free."""
+        """Send hidden states to the next stage, without waiting for it to be free."""
         with self._collective():
             self._sends.append((self._next.send([hidden], RECEIVER, TAG), hidden))
-        self._settle(self._device.setup.pp_size + 1)
+        self._finish_sends(keep=self._device.setup.pp_size + 1)
 
     @contextmanager
     def catching_up(self) -> Iterator[None]:
-        """Around a wait for the device. On a GPU, that is where a collective is really awaited."""
+        """Report a wait for the GPU as a wait for other ranks.
+
+        NCCL's calls return at once, so a missing peer shows only when the device is awaited.
+        """
         self._progress.waiting = bool(self._stores) and self._device.kind == "cuda"
         try:
             yield
         finally:
             self._progress.waiting = False
 
-    def _settle(self, unsettled: int) -> None:
-        while len(self._sends) > unsettled:
+    def _finish_sends(self, keep: int) -> None:
+        while len(self._sends) > keep:
             with self._collective():
                 self._sends[0][0].wait()
             self._sends.popleft()
@@ -102,7 +108,7 @@ class Groups:
         try:
             yield
         except (torch.OutOfMemoryError, torch.AcceleratorError):
-            raise  # this device's own trouble, which only came to light here
+            raise  # This device failed, so the error is a cause and not a consequence.
         except (RuntimeError, OSError) as error:
             raise CollectiveError(describe_failure(error)) from error
         finally:

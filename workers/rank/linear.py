@@ -2,7 +2,7 @@
 
 On an x86 CPU, `F.linear` repacks the weights for every product, which costs more than a small
 batch's arithmetic. The operators that take packed weights are private to torch, so each is tried
-once against `F.linear`, and passed over if it is missing or disagrees.
+once against `F.linear`, and is not used if it is missing or disagrees.
 """
 
 import functools
@@ -17,7 +17,7 @@ Linear = Callable[[Tensor], Tensor]
 Form = Callable[[Tensor, Tensor | None], Linear]
 
 _SMALLEST_PACKED = 2**16
-"""In elements. Below that, calling a packed product costs more than it saves."""
+"""For a weight with fewer elements, calling a packed product costs more than it saves."""
 _TYPICAL_ROWS = 64
 _ON_X86 = platform.machine() in ("x86_64", "AMD64")
 
@@ -40,7 +40,7 @@ def has_onednn(dtype: torch.dtype) -> bool:
 
 
 def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, for a weight that is packed or not."""
+    """`F.linear` through oneDNN, which takes both packed and ordinary weights."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return product
 
@@ -50,13 +50,13 @@ def plain(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def packed(weight: Tensor, bias: Tensor | None) -> Linear:
-    """For oneDNN."""
+    """A product with the weight packed once in oneDNN's layout."""
     blocks = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     return lambda x: onednn_product(x, blocks, bias)
 
 
 def halved(weight: Tensor, bias: Tensor | None) -> Linear:
-    """For FBGEMM: weights held in 16 bits, and widened for arithmetic that is all float32.
+    """A product in FBGEMM, which stores the weight in float16 and computes in float32.
 
     Decoding is bound by reading the weights, so this doubles its speed. It also serves 16-bit
     types on a CPU with no instructions for them, where torch's own product is far slower.
@@ -70,7 +70,7 @@ def halved(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def _fits_half(weight: Tensor) -> bool:
-    """Whether float16 loses less than a float32's own rounding, as for any 16-bit checkpoint."""
+    """Whether float16 holds the weight to float32's precision, as it does a 16-bit checkpoint."""
     lost = weight.half().float().sub_(weight)
     return bool(lost.norm() <= weight.norm() * 2.0**-24)
 

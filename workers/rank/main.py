@@ -1,4 +1,4 @@
-"""The rank process: one thread beats, one reads orders, and the main one executes them."""
+"""The rank process. One thread sends heartbeats, one reads orders, and the main one runs them."""
 
 import faulthandler
 import signal
@@ -10,19 +10,19 @@ from pdcore.errors import FatalError, describe
 from pdcore.processes import settle_heap
 from workers.messages import Allocate, Disconnect, Failed, Order, Plan, Ready, Setup, StorePut
 from workers.rank.distributed.mailboxes import Mailboxes
-from workers.rank.node import CollectiveError, Node, Progress, start_thread
+from workers.rank.node import CollectiveError, NodeConnection, RankProgress, start_thread
 
 _STDERR = 2
 
 
 def main(fd: int) -> None:
     """Serve the node at the other end of a socket. Never returns."""
-    # A Ctrl-C or a pod's SIGTERM reaches every process, but the node drains before it ends us.
+    # Ctrl-C and a pod's SIGTERM reach every process, but a rank must work until its node drains.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # All threads' stacks would push a crash's own message out of the tail that the node keeps.
+    # The node keeps only the end of stderr, and all threads' stacks would crowd out the cause.
     faulthandler.enable(_STDERR, all_threads=False)
-    node, progress, mailboxes = Node(fd), Progress(), Mailboxes()
+    node, progress, mailboxes = NodeConnection(fd), RankProgress(), Mailboxes()
     orders: SimpleQueue[Order] = SimpleQueue()  # the leader bounds the plans in flight
     start_thread("beat", lambda: node.beat(progress))
     start_thread("orders", lambda: _read(node, orders, mailboxes))
@@ -32,25 +32,27 @@ def main(fd: int) -> None:
         consequence = isinstance(error, CollectiveError)
         line = str(error) if isinstance(error, FatalError | CollectiveError) else describe(error)
         node.report(Failed(progress.phase, line, traceback.format_exc(), consequence))
-        # Staying in here keeps the groups open, so that the other ranks raise nothing of their own.
+        # The rank stays alive with its groups open, so that no other rank fails and is blamed.
         threading.Event().wait()
 
 
-def _read(node: Node, orders: SimpleQueue[Order], mailboxes: Mailboxes) -> None:
+def _read(node: NodeConnection, orders: SimpleQueue[Order], mailboxes: Mailboxes) -> None:
     for order in node.orders():
         if isinstance(order, StorePut):
             mailboxes.deliver(order)
             continue
         for op in order.ops if isinstance(order, Plan) else ():
-            if isinstance(op, Disconnect):  # ahead of its turn, which the link may be holding up
+            # A stuck transfer can block earlier plans, so its link is closed without waiting.
+            if isinstance(op, Disconnect):
                 mailboxes.close(op.link)
         orders.put(order)
 
 
 def _serve(
-    node: Node, orders: SimpleQueue[Order], mailboxes: Mailboxes, progress: Progress
+    node: NodeConnection, orders: SimpleQueue[Order], mailboxes: Mailboxes, progress: RankProgress
 ) -> None:
-    from workers.rank.executor import Executor  # torch takes seconds, in which we already beat
+    # Importing torch takes seconds, so heartbeats start first.
+    from workers.rank.executor import Executor
 
     setup = orders.get()
     assert isinstance(setup, Setup), setup

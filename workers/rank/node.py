@@ -1,4 +1,4 @@
-"""A rank's line to its node process, and the progress that it reports there."""
+"""A rank's connection to its node process, and the progress that it reports there."""
 
 import os
 import socket
@@ -16,8 +16,8 @@ Reporter = Callable[[Report], None]
 
 
 @dataclass
-class Progress:
-    """Written by the compute thread, read by the one that beats."""
+class RankProgress:
+    """Where the compute thread is now. The heartbeat thread reports it."""
 
     phase: str = "load"
     plan: int = 0
@@ -31,7 +31,7 @@ class CollectiveError(Exception):
 
 
 def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
-    """A rank that has lost one of its threads must not look alive, so an error ends it."""
+    """Start a daemon thread. An error in it ends the process, which must not look healthy."""
 
     def run() -> None:
         try:
@@ -45,8 +45,8 @@ def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-class Node:
-    """When the socket closes the process exits at once, whatever its other threads are stuck in."""
+class NodeConnection:
+    """The socket to the node. When it closes the process exits, even if other threads are stuck."""
 
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=fd)
@@ -78,7 +78,7 @@ class Node:
         while True:
             yield decoder.decode(read(*FRAME_LENGTH.unpack(read(FRAME_LENGTH.size))))
 
-    def beat(self, progress: Progress) -> None:
+    def beat(self, progress: RankProgress) -> None:
         while True:
             self.report(Beat(**vars(progress)))
             time.sleep(BEAT_INTERVAL_S)

@@ -10,6 +10,7 @@ from workers.rank.device import Device
 
 
 def slots_of(pages: list[int], tokens: Span, page_size: int) -> NDArray[np.int64]:
+    """The slots of a span of a sequence's tokens, given the sequence's pages."""
     first = tokens[0] // page_size
     page, offset = np.divmod(np.arange(*tokens), page_size)
     used = np.array(pages[first : -(-tokens[1] // page_size)], dtype=np.int64)
@@ -17,25 +18,25 @@ def slots_of(pages: list[int], tokens: Span, page_size: int) -> NDArray[np.int64
     return slots
 
 
-class Pool:
-    """Any slot may hold garbage, so attention reads only those that its sequence has written."""
+class KvPool:
+    """The KV cache. Unwritten slots hold garbage, so attention must never read one."""
 
     def __init__(self, device: Device, pages: int) -> None:
         setup, self._device = device.setup, device
         self.spare_page = pages
-        """No sequence has it, so padding rows and warm-ups may write there."""
+        """No sequence is given this page, so padding rows and warm-ups may write there."""
         layers, kv_heads = len(range(*setup.shard.layers)), len(range(*setup.shard.kv_heads))
         shape = (layers, (pages + 1) * setup.page_size, 2, kv_heads, setup.config.head_dim)
         self.kv = device.empty(shape, device.dtype)
         self.layers = dict(enumerate(self.kv, setup.shard.layers[0]))
-        """By global layer: (slot, key or value, KV head, dimension)."""
+        """Each layer's cache, by global index: (slot, key or value, KV head, dimension)."""
 
     @property
     def token_bytes(self) -> int:
         return self.kv[:, 0].numel() * self.kv.element_size()
 
     def route_bytes(self, route: Route) -> int:
-        """How much of one token's KV takes this route."""
+        """The bytes of one token's KV that travel on this route."""
         vectors = len(range(*route.layers)) * 2 * len(range(*route.kv_heads))
         return vectors * self.kv.shape[-1] * self.kv.element_size()
 
@@ -51,10 +52,13 @@ class Pool:
         return memory.view(self.kv.dtype).view(-1, self.kv.shape[-1])
 
     def _rows(self, route: Route, slots: Tensor) -> Tensor:
-        """Of `_vectors`, in the order on the wire: (layer, token, key or value, KV head)."""
+        """Indices into `_vectors`, in wire order: (layer, token, key or value, KV head)."""
         shard, (_, slot_count, _, head_count, _) = self._device.setup.shard, self.kv.shape
         layers = torch.arange(*route.layers, device=slots.device) - shard.layers[0]
         heads = torch.arange(*route.kv_heads, device=slots.device) - shard.kv_heads[0]
         keys = (layers[:, None] * slot_count + slots) * 2
         halves = torch.stack([keys, keys + 1], dim=-1)
         return (halves[..., None] * head_count + heads).flatten()
+
+
+Pool = KvPool

@@ -80,11 +80,11 @@ def launch(function):
 
 
 def install(patch, triton=False):
-    """`patch` is a `pytest.MonkeyPatch`. Without `triton`, graphs capture the plain step."""
+    """`patch` is a `pytest.MonkeyPatch`. Without `triton`, graphs capture the plain backend."""
     from workers.rank.attention.backend import AttentionBackend
     from workers.rank.cuda.runner import CudaRunner
 
-    class CapturedStep(AttentionBackend):
+    class CapturableBackend(AttentionBackend):
         capturable = True
 
     functions = {
@@ -110,7 +110,7 @@ def install(patch, triton=False):
     patch.setattr(torch.Tensor, "pin_memory", lambda self: self)
     patch.setattr("workers.rank.cuda.device.claim_gpu", lambda index: torch.device("cpu"))
     if not triton:
-        patch.setattr(CudaRunner, "fast_step", lambda self: CapturedStep)
+        patch.setattr(CudaRunner, "fast_backend", lambda self: CapturableBackend)
 
 
 def flash_attention(queries, keys, values, rows, contexts, most_rows, most_keys, *flags, **window):

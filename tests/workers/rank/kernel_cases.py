@@ -1,15 +1,15 @@
-"""Shapes on which the GPU's step is held to the plain one, under the interpreter and on a GPU."""
+"""Shapes on which the GPU's backend is compared with the plain one, interpreted and on a GPU."""
 
 import torch
 
 from testing.models import tiny_model
 from tests.workers.rank.ranks import make_setup
-from workers.rank.attention.checks import check_step
+from workers.rank.attention.checks import check_backend
 from workers.rank.cuda.device import CudaDevice
 from workers.rank.models.rope import rotations
 
-RAGGED = tuple((end - 1, 1) for end in (1, 2, 63, 64, 65, 256, 257, 1100))
-RUNS = ((0, 5), (0, 2), (40, 9))
+DECODES = tuple((end - 1, 1) for end in (1, 2, 63, 64, 65, 256, 257, 1100))
+PREFILLS = ((0, 5), (0, 2), (40, 9))
 CASES = {
     # family, heads, KV heads, head size, page size, window
     "smollm2": ("llama", 9, 3, 64, 16, None),
@@ -32,8 +32,10 @@ def case_device(name, dtype):
 
 
 @torch.inference_mode()
-def check_case(name, dtype, spans=RAGGED + RUNS):
+def check_case(name, dtype, spans=DECODES + PREFILLS):
     from workers.rank.cuda.attention import CudaAttention
 
     device = case_device(name, dtype)
-    check_step(CudaAttention, device, rotations(device.setup.config, 2048).to(device.where), spans)
+    check_backend(
+        CudaAttention, device, rotations(device.setup.config, 2048).to(device.where), spans
+    )

@@ -133,6 +133,8 @@ class Ranks(contextlib.AbstractContextManager):
                 match report := decoder.decode(stream.read(*m.FRAME_LENGTH.unpack(head))):
                     case m.Beat():
                         self.beats[rank] = report
+                    case m.Moving():
+                        pass
                     case m.Notice():
                         self.notices.append(report.text)
                     case m.StorePut():
@@ -149,11 +151,11 @@ class Local:
     def __init__(self, model, pages=128, **changes):
         from workers.rank.distributed.mailboxes import Mailboxes
         from workers.rank.executor import Executor
-        from workers.rank.node import Progress
+        from workers.rank.node import RankProgress
 
         self.reports = []
         setup = make_setup(model, **changes)
-        self.executor = Executor(setup, self.reports.append, Mailboxes(), Progress())
+        self.executor = Executor(setup, self.reports.append, Mailboxes(), RankProgress())
         self.loaded = self.executor.measure()
         self.executor.allocate(pages)
         self.runner = self.executor.runner

@@ -108,6 +108,7 @@ def test_the_pool_leaves_room_for_steps_graphs_links_and_staging(
 ):
     loaded = Local(MODEL, **SMALL, memory_fraction=fraction, dtype="auto").loaded
     assert (loaded.device, loaded.dtype, loaded.backend) == ("cuda", "bfloat16", "nccl-0.0.1")
+    assert loaded.serial
     assert loaded.token_bytes == 4 * 2 * 2 * 16 * 2
     assert loaded.spare_bytes == before_staging - 2 * 64 * loaded.token_bytes
 
@@ -148,7 +149,7 @@ def _reading_the_device(self, size):
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "words"),
     [
-        (CudaRunner, "fast_step", _without_triton, "plain torch runs: ModuleNotFoundError"),
+        (CudaRunner, "fast_backend", _without_triton, "plain torch runs: ModuleNotFoundError"),
         (Graphs, "_run", _reading_the_device, "without CUDA graphs, which is slower: RuntimeError"),
         (fake_cuda.Graph, "replay", lambda self: None, "a replay is off by"),
     ],

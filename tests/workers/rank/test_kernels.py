@@ -17,7 +17,7 @@ import torch
 
 from testing.models import reference, tiny_model
 from tests.workers.rank import fake_cuda, fake_nccl
-from tests.workers.rank.kernel_cases import CASES, RUNS, check_case
+from tests.workers.rank.kernel_cases import CASES, PREFILLS, check_case
 from tests.workers.rank.ranks import Local, deal_pages, generate, random_prompts
 
 pytestmark = pytest.mark.programs
@@ -72,19 +72,21 @@ def _flash_calls(spans, gathered):
 
 
 @pytest.mark.parametrize(("gathered", "calls"), [(1000, 1), (10, 2), (1, 3)])
-def test_flash_attention_takes_runs_in_groups_of_bounded_context(interpreted, gathered, calls):
-    assert interpreted(_flash_calls, RUNS, gathered) == calls
+def test_flash_attention_takes_prefill_chunks_in_groups_of_bounded_context(
+    interpreted, gathered, calls
+):
+    assert interpreted(_flash_calls, PREFILLS, gathered) == calls
 
 
 def _check_a_kernel_that_skips_a_token():
-    from workers.rank.cuda import attention as step
+    from workers.rank.cuda import attention
 
-    right = step.CudaAttention.attend_singles
+    right = attention.CudaAttention.attend_decodes
 
     def wrong(self, qkv, cache, window):
         return right(self, qkv, cache, 1099)
 
-    with mock.patch.object(step.CudaAttention, "attend_singles", wrong):
+    with mock.patch.object(attention.CudaAttention, "attend_decodes", wrong):
         check_case("no-groups", "float32")
 
 
@@ -128,8 +130,8 @@ def _compile(capability, case, dtype):
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch("workers.rank.attention.checks.relative_error", return_value=0),
     ):
-        for singles in (1, 2, 3, 16):
-            check_case(case, dtype, ((20, 1),) * singles + RUNS[: singles % 3])
+        for decodes in (1, 2, 3, 16):
+            check_case(case, dtype, ((20, 1),) * decodes + PREFILLS[: decodes % 3])
     return sorted(variants.values())
 
 

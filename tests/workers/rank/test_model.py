@@ -73,7 +73,7 @@ def test_logits_equal_transformers(name):
     family, config = MODELS[name]
     model, [prompt] = tiny_model(family, **config), random_prompts(265)
     worker = Local(model, max_model_len=300)
-    assert worker.runner.step_type is CpuAttention, worker.reports
+    assert worker.runner.backend_type is CpuAttention, worker.reports
     found = all_logprobs(worker, prompt, (30, 230, 1, 1, 2, 1))
     expected = reference(model).logits(prompt).log_softmax(dim=1)
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
@@ -87,12 +87,12 @@ def test_16_bit_types_stay_close(dtype, limit):
     assert 1e-4 < error < limit
 
 
-@pytest.mark.parametrize("step_type", [CpuAttention, AttentionBackend])
-def test_a_ragged_batch_reads_no_slot_that_it_has_not_written(step_type, monkeypatch):
+@pytest.mark.parametrize("backend_type", [CpuAttention, AttentionBackend])
+def test_a_ragged_batch_reads_no_slot_that_it_has_not_written(backend_type, monkeypatch):
     monkeypatch.setattr("workers.rank.attention.backend._GATHERED_TOKENS", 64)
     model, prompts = tiny_model(), random_prompts(1, 2, 17, 18, 40, 75)
     worker = Local(model)
-    worker.runner.step_type = step_type
+    worker.runner.backend_type = backend_type
     with torch.inference_mode():
         worker.runner.pool.kv.fill_(torch.nan)
     answers = generate(worker, prompts, deal_pages(6), 8, step=16)
@@ -103,7 +103,7 @@ def test_a_fast_path_that_is_wrong_is_not_used(monkeypatch):
     def forgets_the_context(self, qkv, cache, window):
         yield qkv[: len(self.batch.contexts), : self.heads]
 
-    monkeypatch.setattr(CpuAttention, "attend_singles", forgets_the_context)
+    monkeypatch.setattr(CpuAttention, "attend_decodes", forgets_the_context)
     model, prompts = tiny_model(), random_prompts(9)
     worker = Local(model)
     [notice] = worker.reports

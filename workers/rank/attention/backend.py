@@ -11,28 +11,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workers.messages import Setup
-from workers.rank.batch import Batch, Run
-from workers.rank.pool import Pool
+from workers.rank.batch import ForwardBatch, PrefillChunk
+from workers.rank.pool import KvPool
 
 _GATHERED_TOKENS = 2048
-"""How much context singles gather at once, unless one alone has more."""
+"""The most context tokens gathered at once for decode rows, unless one row alone has more."""
 
 
 class AttentionBackend:
-    """`qkv` is (row, head, dimension): a row's query heads, then its key heads, then its values."""
+    """Attention, norms and the MLP's gate, for every layer of one forward pass.
+
+    `qkv` is (row, head, dimension). A row has its query heads, then its keys, then its values.
+    """
 
     capturable = False
-    """Whether it is fast with `Batch.contexts` at their limit, as they are in a CUDA graph."""
+    """Whether it suits a CUDA graph, in which `ForwardBatch.contexts` are all at their limit."""
 
-    def __init__(self, setup: Setup, pool: Pool, rotations: Tensor, batch: Batch) -> None:
+    def __init__(self, setup: Setup, pool: KvPool, rotations: Tensor, batch: ForwardBatch) -> None:
         self.setup, self.pool, self.batch = setup, pool, batch
         self.heads = len(range(*setup.shard.heads))
         self.kv_heads = len(range(*setup.shard.kv_heads))
         self.scale = setup.config.attention_scale
         self.rotations = rotations[batch.positions]
-        # What all the layers with one window share.
-        self._single_groups: dict[int | None, list[tuple[slice, Tensor, Tensor]]] = {}
-        self._run_masks: dict[tuple[int, int, int | None], Tensor] = {}
+        # These are computed once, and shared by all layers with the same sliding window.
+        self._decode_groups: dict[int | None, list[tuple[slice, Tensor, Tensor]]] = {}
+        self._prefill_masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(hidden, weight.shape, weight, self.setup.config.norm_eps)
@@ -55,33 +58,39 @@ class AttentionBackend:
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         cache, window = self.pool.layers[layer], self.setup.config.windows[layer]
-        parts = [*self.attend_singles(qkv, cache, window), *self.attend_runs(qkv, cache, window)]
+        parts = [
+            *self.attend_decodes(qkv, cache, window),
+            *self.attend_prefills(qkv, cache, window),
+        ]
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
 
-    def attend_singles(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
-        """Yields (row, head, dimension) for the singles, in order, as `attend_runs` does."""
-        if window not in self._single_groups:
-            self._single_groups[window] = list(self._group_singles(window))
-        for rows, slots, mask in self._single_groups[window]:
+    def attend_decodes(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
+        """Yield the decode rows' results in order, each part as (row, head, dimension)."""
+        if window not in self._decode_groups:
+            self._decode_groups[window] = list(self._group_decodes(window))
+        for rows, slots, mask in self._decode_groups[window]:
             context = cache.index_select(0, slots).view(len(mask), -1, *cache.shape[1:])
             keys, values = context.permute(2, 0, 3, 1, 4)
-            # The heads that share a KV head take the place of a query's tokens.
+            # Query heads that share a KV head go on SDPA's token axis, so K and V need no copy.
             queries = self._queries(qkv[rows])
             out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale)
             yield out.flatten(1, 2)
 
-    def attend_runs(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
-        return (self.attend_run(run, qkv, cache, window) for run in self.batch.runs)
+    def attend_prefills(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
+        """Yield the prefill chunks' results, in the same form as `attend_decodes`."""
+        return (self.attend_prefill(chunk, qkv, cache, window) for chunk in self.batch.prefills)
 
-    def attend_run(self, run: Run, qkv: Tensor, cache: Tensor, window: int | None) -> Tensor:
-        if run.length == run.context_length <= (window or run.length):
-            context, mask = self._kv(qkv[run.rows]), None
-        else:  # SDPA's own causal mask would align the queries with the first keys
-            mask = self._run_mask(run, window)
-            slots = self.batch.context_slots[run.context][-mask.shape[1] :]
+    def attend_prefill(
+        self, chunk: PrefillChunk, qkv: Tensor, cache: Tensor, window: int | None
+    ) -> Tensor:
+        if chunk.length == chunk.context_length <= (window or chunk.length):
+            context, mask = self._kv(qkv[chunk.rows]), None
+        else:  # SDPA's own causal mask would wrongly align the queries with the first keys.
+            mask = self._prefill_mask(chunk, window)
+            slots = self.batch.context_slots[chunk.context][-mask.shape[1] :]
             context = cache.index_select(0, slots)
-        # KV heads take the place of the batch, so that their query heads can share them.
-        queries = self._queries(qkv[run.rows]).permute(1, 2, 0, 3)
+        # KV heads go on SDPA's batch axis, so that their query heads can share them.
+        queries = self._queries(qkv[chunk.rows]).permute(1, 2, 0, 3)
         shared = context.permute(1, 2, 0, 3)[:, :, None]
         keys, values = shared.expand(-1, -1, queries.shape[1], -1, -1)
         out = F.scaled_dot_product_attention(
@@ -90,15 +99,15 @@ class AttentionBackend:
         return out.permute(2, 0, 1, 3).flatten(1, 2)
 
     def _queries(self, qkv: Tensor) -> Tensor:
-        """(row, KV head, query head of that one, dimension)"""
+        """(row, KV head, query head within its group, dimension)"""
         return torch.unflatten(qkv[:, : self.heads], 1, (self.kv_heads, -1))
 
     def _kv(self, qkv: Tensor) -> Tensor:
         """(row, key or value, KV head, dimension)"""
         return torch.unflatten(qkv[:, self.heads :], 1, (2, self.kv_heads))
 
-    def _group_singles(self, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Neighbouring singles, the slots of their contexts padded to one width, and a mask."""
+    def _group_decodes(self, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield groups of decode rows, their contexts' slots padded to one width, and a mask."""
         batch, size = self.batch, self.setup.page_size
         widths = [min(context, window or context) for context in accumulate(batch.contexts, max)]
         first = 0
@@ -108,23 +117,23 @@ class AttentionBackend:
             rows, first = slice(first, last), last
             back = torch.arange(1 - width, 1, device=batch.positions.device)
             wanted = batch.positions[rows, None] + back
-            # Padding repeats the first token: a masked slot that held a NaN would still spread it.
+            # Padding repeats the first token, since a NaN in an unwritten slot survives a mask.
             positions = wanted.clamp(min=0)
             slots = (
                 batch.pages[batch.tables[rows, None] + positions // size] * size + positions % size
             )
             yield rows, slots.flatten(), self._mask(wanted < 0)[:, None, None]
 
-    def _run_mask(self, run: Run, window: int | None) -> Tensor:
-        """Over the end of the run's context, as far back as its first token sees."""
-        width = min(run.context_length, (window or run.context_length) + run.length - 1)
-        key = (run.length, width, window)
-        if key not in self._run_masks:
-            every = torch.ones(run.length, width, dtype=torch.bool, device=self.rotations.device)
-            start = width - run.length
+    def _prefill_mask(self, chunk: PrefillChunk, window: int | None) -> Tensor:
+        """The causal mask over the context's end, as far back as the chunk's first token sees."""
+        width = min(chunk.context_length, (window or chunk.context_length) + chunk.length - 1)
+        key = (chunk.length, width, window)
+        if key not in self._prefill_masks:
+            every = torch.ones(chunk.length, width, dtype=torch.bool, device=self.rotations.device)
+            start = width - chunk.length
             seen = every.tril(start).triu(start + 1 - (window or width))
-            self._run_masks[key] = self._mask(~seen)
-        return self._run_masks[key]
+            self._prefill_masks[key] = self._mask(~seen)
+        return self._prefill_masks[key]
 
-    def _mask(self, hidden: Tensor) -> Tensor:
-        return torch.zeros_like(hidden, dtype=self.pool.kv.dtype).masked_fill_(hidden, -torch.inf)
+    def _mask(self, unseen: Tensor) -> Tensor:
+        return torch.zeros_like(unseen, dtype=self.pool.kv.dtype).masked_fill_(unseen, -torch.inf)

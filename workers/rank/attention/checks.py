@@ -1,4 +1,4 @@
-"""Holds a device's fast step to the plain one, on made-up data in the model's own shapes."""
+"""Compares a fast attention backend with the plain one, on random data in the model's shapes."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -8,31 +8,31 @@ from torch import Tensor
 
 from workers.messages import Chunk
 from workers.rank.attention.backend import AttentionBackend
-from workers.rank.batch import Batch, batch_order, make_batch
+from workers.rank.batch import ForwardBatch, batch_order, make_batch
 from workers.rank.device import Device
-from workers.rank.pool import Pool
+from workers.rank.pool import KvPool
 
 SPANS = ((0, 1), (36, 1), (599, 1), (0, 5), (150, 140))
-"""Each chunk's start and length: a context that is split, a fresh prompt and a later chunk."""
+"""Each chunk's start and length: short and long decode rows, a first chunk and a later chunk."""
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    """Of the worst row. A NaN stays one, and is below no tolerance."""
+    """The worst row's error. A NaN in either tensor gives NaN, which fails any tolerance."""
     found, expected = found.flatten(1).float(), expected.flatten(1).float()
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-9)).max())
 
 
-def check_step(
+def check_backend(
     fast: type[AttentionBackend],
     device: Device,
     rotations: Tensor,
     spans: tuple[tuple[int, int], ...] = SPANS,
 ) -> None:
-    """Raises ValueError, naming what differs."""
+    """Raise ValueError, naming the operation, if `fast` differs from the plain backend."""
     setup = device.setup
     chunks = _chunks(spans, setup.page_size, setup.max_model_len)
-    pool = Pool(device, sum(len(chunk.pages) for chunk in chunks))
+    pool = KvPool(device, sum(len(chunk.pages) for chunk in chunks))
     batch = make_batch([chunks[i] for i in batch_order(chunks)], device)
     device.flush()
     for layer in {setup.config.windows[layer]: layer for layer in pool.layers}.values():
@@ -53,18 +53,24 @@ def _chunks(spans: tuple[tuple[int, int], ...], page_size: int, longest: int) ->
     ]
 
 
-def _results(step: AttentionBackend, layer: int, batch: Batch) -> Iterator[tuple[str, Tensor]]:
-    config, cache, rows = step.setup.config, step.pool.layers[layer], len(batch.tokens)
+def _results(
+    backend: AttentionBackend, layer: int, batch: ForwardBatch
+) -> Iterator[tuple[str, Tensor]]:
+    config, cache, rows = backend.setup.config, backend.pool.layers[layer], len(batch.tokens)
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(cache)
 
     cache.copy_(noise(*cache.shape))
-    qkv = noise(rows, step.heads + 2 * step.kv_heads, config.head_dim)
-    norms = noise(step.heads + step.kv_heads, config.head_dim) if config.family == "qwen3" else None
-    step.rotate_and_store(layer, qkv, norms)
+    qkv = noise(rows, backend.heads + 2 * backend.kv_heads, config.head_dim)
+    norms = (
+        noise(backend.heads + backend.kv_heads, config.head_dim)
+        if config.family == "qwen3"
+        else None
+    )
+    backend.rotate_and_store(layer, qkv, norms)
     yield "the rotation", qkv
     yield "the stored KV", cache.clone()
-    yield "attention", step.attend(layer, qkv)
-    yield "the gate", step.gate(noise(3, 2 * 1100))
+    yield "attention", backend.attend(layer, qkv)
+    yield "the gate", backend.gate(noise(3, 2 * 1100))

@@ -15,11 +15,13 @@ _HEAD_BLOCK, _GATE_BLOCK = 8, 1024
 _LEAST_DOT = 16
 """`tl.dot` takes no smaller side."""
 GATHERED_TOKENS = 32768
-"""How much context runs gather at once, unless one alone has more. Since they can share cached
-pages, their contexts together may be far larger than the pool."""
+"""The most context tokens gathered at once for prefill chunks, unless one alone has more. Chunks
+can share cached pages, so their contexts together may be far larger than the pool."""
 
 
 class CudaAttention(AttentionBackend):
+    """Uses a paged Triton kernel for decode rows, and flash attention for prefill chunks."""
+
     capturable = True
 
     def gate(self, gate_up: Tensor) -> Tensor:
@@ -45,8 +47,8 @@ class CudaAttention(AttentionBackend):
             DIM_BLOCK=_block_for(dim),
         )
 
-    def attend_singles(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
-        """No shape here follows a context's length, so one graph serves all lengths."""
+    def attend_decodes(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
+        """No shape here depends on a context's length, so one graph serves all lengths."""
         batch, dim = self.batch, qkv.shape[2]
         if not (rows := len(batch.contexts)):
             return
@@ -77,27 +79,29 @@ class CudaAttention(AttentionBackend):
         )
         yield attended
 
-    def attend_runs(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
-        """torch's flash attention reads no small pages, so contexts are gathered for it."""
-        if not self.batch.runs or not _has_flash(qkv):
-            yield from super().attend_runs(qkv, cache, window)
+    def attend_prefills(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
+        """torch's flash attention cannot read small pages, so contexts are gathered for it."""
+        if not self.batch.prefills or not _has_flash(qkv):
+            yield from super().attend_prefills(qkv, cache, window)
             return
-        for members, bounds in self._run_groups:
-            runs = self.batch.runs[members]
-            rows = slice(runs[0].rows.start, runs[-1].rows.stop)
-            if all(run.length == run.context_length for run in runs):
+        for members, bounds in self._prefill_groups:
+            prefills = self.batch.prefills[members]
+            rows = slice(prefills[0].rows.start, prefills[-1].rows.stop)
+            if all(chunk.length == chunk.context_length for chunk in prefills):
                 context = self._kv(qkv[rows])
             else:
-                slots = self.batch.context_slots[runs[0].context.start : runs[-1].context.stop]
+                slots = self.batch.context_slots[
+                    prefills[0].context.start : prefills[-1].context.stop
+                ]
                 context = cache.index_select(0, slots)
-            # What `varlen_attn` calls; its own signature changed between torch 2.11 and 2.13.
-            # The causal mask aligns a run's last query with its last key.
+            # This is the operator under `varlen_attn`, whose signature differs in 2.11 and 2.13.
+            # The causal mask aligns a chunk's last query with its last key.
             yield torch.ops.aten._flash_attention_forward(
                 qkv[rows, : self.heads],
                 *context.unbind(1),
                 *bounds,
-                max(run.length for run in runs),
-                max(run.context_length for run in runs),
+                max(chunk.length for chunk in prefills),
+                max(chunk.context_length for chunk in prefills),
                 dropout_p=0.0,
                 is_causal=True,
                 return_debug_mask=False,
@@ -107,13 +111,13 @@ class CudaAttention(AttentionBackend):
             )[0]
 
     @functools.cached_property
-    def _run_groups(self) -> list[tuple[slice, Tensor]]:
-        """Neighbouring runs, and where the queries and the keys of each begin among theirs."""
-        runs, groups, first = self.batch.runs, [], 0
-        for last in range(1, len(runs) + 1):
-            start = runs[first].context.start
-            if last == len(runs) or runs[last].context.stop - start > GATHERED_TOKENS:
-                bounds = self.batch.run_bounds[:, first : last + 1]
+    def _prefill_groups(self) -> list[tuple[slice, Tensor]]:
+        """Groups of chunks, with the offsets of each chunk's queries and keys within its group."""
+        prefills, groups, first = self.batch.prefills, [], 0
+        for last in range(1, len(prefills) + 1):
+            start = prefills[first].context.start
+            if last == len(prefills) or prefills[last].context.stop - start > GATHERED_TOKENS:
+                bounds = self.batch.prefill_bounds[:, first : last + 1]
                 groups.append((slice(first, last), bounds - bounds[:, :1]))
                 first = last
         return groups

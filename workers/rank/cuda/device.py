@@ -19,7 +19,10 @@ _UPLOAD_BYTES = 16 * 2**20
 
 
 class CudaDevice(Device):
+    """Allocates memory, uploads a step's inputs and makes NCCL groups, on one GPU."""
+
     kind = "cuda"
+    serial_links = True
 
     def __init__(self, setup: Setup) -> None:
         self.where = claim_gpu(setup.device_index)
@@ -27,7 +30,7 @@ class CudaDevice(Device):
         nccl.configure(setup)
         self.backend = f"nccl-{nccl.version()}"
         self._uploads = Uploads(self.where, _UPLOAD_BYTES)
-        # One for all links: torch deals out 32 streams in turn, so more would soon be NCCL's own.
+        # All links share this stream. torch reuses 32 in turn, so more would collide with NCCL's.
         self._side_stream = torch.cuda.Stream(self.where)  # type: ignore[no-untyped-call]
 
     def _best_dtype(self) -> str:
@@ -48,7 +51,7 @@ class CudaDevice(Device):
         self._uploads.reset()
 
     def aside(self) -> AbstractContextManager[object]:
-        torch.cuda.set_device(self.where)  # a new thread starts out on the first GPU
+        torch.cuda.set_device(self.where)  # A new thread starts out on the first GPU.
         return torch.cuda.stream(self._side_stream)
 
     def group(self, store: RelayStore, rank: int, size: int) -> Group:
@@ -65,6 +68,7 @@ class CudaDevice(Device):
 
 
 def claim_gpu(index: int) -> torch.device:
+    """Make that GPU the current one, or raise FatalError with the flags to change."""
     if not torch.cuda.is_available():
         reason = "it sees no GPU" if torch.version.cuda else "it is a build for CPUs"
         raise FatalError(f"--device cuda cannot be used with torch {torch.__version__}: {reason}")

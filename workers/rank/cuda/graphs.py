@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from workers.messages import Chunk
-from workers.rank.batch import Batch, make_batch
+from workers.rank.batch import ForwardBatch, make_batch
 from workers.rank.runner import Runner
 
 _LARGEST = 512
-"""Beyond this a step is long enough to hide its launches."""
+"""A larger batch takes long enough to hide the cost of launching its kernels."""
 
 
 def bucket_sizes(max_batch_size: int) -> list[int]:
@@ -20,7 +20,7 @@ def bucket_sizes(max_batch_size: int) -> list[int]:
 
 
 class Graphs:
-    """One for each bucket. They share their input and output buffers, and one memory pool."""
+    """One graph for each bucket of batch sizes. They share their buffers and one memory pool."""
 
     def __init__(self, runner: Runner) -> None:
         setup, self._runner = runner.setup, runner
@@ -34,7 +34,7 @@ class Graphs:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def warm_up(self, size: int) -> None:
-        """On the capturing stream, for which cuBLAS must already have its workspace."""
+        """Run once on the capture's stream, for which cuBLAS needs a workspace beforehand."""
         self._load(self.padded([], size))
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -43,7 +43,10 @@ class Graphs:
         self._runner.device.finish()
 
     def capture(self, size: int) -> None:
-        """Largest first, so that the others fit in its memory. It waits for the whole device."""
+        """Capture one graph, after waiting for the whole device.
+
+        The largest must be captured first, so that the others fit in its memory.
+        """
         graph = torch.cuda.CUDAGraph()
         # The outer block restores our stream, which a failed capture would not. The mode lets
         # NCCL's watchdog go on polling from its own thread.
@@ -58,12 +61,12 @@ class Graphs:
         return len(chunks) <= self.sizes[-1] and all(len(chunk.tokens) == 1 for chunk in chunks)
 
     def padded(self, chunks: list[Chunk], size: int | None = None) -> list[Chunk]:
-        """Filled up to a bucket with rows that read and write the spare page alone."""
+        """The chunks, filled up to a bucket with rows that touch only the spare page."""
         size = size or self.sizes[bisect.bisect_left(self.sizes, len(chunks))]
         return chunks + [self._runner.dummy(0, 1)] * (size - len(chunks))
 
     def replay(self, chunks: list[Chunk], received: Tensor | None) -> Tensor:
-        """The result is a copy: a send to the next stage may outlast the next replay."""
+        """Return a copy of the output, since sending it on may outlast the next replay."""
         padded = self.padded(chunks)
         self._load(padded)
         if received is not None:
@@ -78,6 +81,6 @@ class Graphs:
 
     def _run(self, size: int) -> None:
         runner = self._runner
-        batch = Batch(self._packed, size, [runner.setup.max_model_len] * size)
+        batch = ForwardBatch(self._packed, size, [runner.setup.max_model_len] * size)
         received = None if runner.model.first else self._received[:size]
-        self._hidden[:size] = runner.model.forward(runner.step(batch), received)
+        self._hidden[:size] = runner.model.forward(runner.backend_for(batch), received)

@@ -1,8 +1,8 @@
 # Triton reads annotations as its own types, and is not installed where there is no GPU.
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, import-not-found"
-"""Triton kernels. `qkv` and the cache are contiguous, in the layout that `Pool` describes.
+"""Triton kernels. `qkv` and the cache are contiguous, in the layout that `KvPool` describes.
 
-What changes from step to step is not specialised on, so nothing is compiled while serving.
+No kernel is specialised on a value that changes between steps, so none compiles while serving.
 """
 
 import triton
@@ -122,7 +122,7 @@ def rotate_and_store(
     HEAD_BLOCK: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
 ):
-    """Grid (row, block of heads), where a row's query, key and value heads count as one run."""
+    """Grid (row, block of heads), with a row's query, key and value heads numbered together."""
     row = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK))[:, None]
     dims = tl.arange(0, DIM_BLOCK)[None, :]

@@ -41,8 +41,8 @@ def version() -> str:
 
 
 def configure(setup: Setup) -> None:
-    """Before the first group: torch and NCCL read most of these once."""
-    # Present from the start, since adding a variable later races with NCCL's threads.
+    """Set the environment before the first group exists, since most of it is read only once."""
+    # This one changes later. It is added now, since adding a variable races with NCCL's threads.
     os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "0"
     defaults = {
         "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(math.ceil(setup.link_timeout)),
@@ -51,7 +51,7 @@ def configure(setup: Setup) -> None:
         # Communicators that share a device may deadlock unless they start in the host's order.
         "NCCL_LAUNCH_ORDER_IMPLICIT": "1",
     }
-    with contextlib.suppress(ValueError):  # a name, not an address
+    with contextlib.suppress(ValueError):  # The host may be a name.
         if ipaddress.ip_address(setup.host).is_loopback:
             defaults["NCCL_SOCKET_IFNAME"] = "lo"
     for name, value in defaults.items():
@@ -80,16 +80,17 @@ class NcclChannel:
         self._interrupted = threading.Event()
 
     def connect(self, store: RelayStore, staging: Tensor) -> None:
-        # Each group's constructor reads this, and with it starts no watchdog and no monitor.
+        # A group that is made with this set starts no watchdog and no monitor.
         os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
         options = _backend().Options(is_high_priority_stream=True)
         options._timeout = timedelta(seconds=LAST_RESORT_S)
-        options.config.blocking = 0  # only such a communicator can be aborted safely
+        options.config.blocking = 0  # Only a non-blocking communicator can be aborted safely.
         options.config.max_ctas = _PAIR_BLOCKS
         group = _backend()(store, SENDER if self._sending else RECEIVER, 2, options)
         self._pairs.append((group, store, staging))
         group.eager_connect_single_device(self._where)
-        # That returns early, and the first transfer on each of NCCL's channels blocks the host.
+        # That call returns before the pair is built, and the first transfer on each of NCCL's
+        # channels blocks the host. A large warm-up transfer gets both out of the way.
         self._start(group, staging[:_WARM_UP_ELEMENTS])
 
     def post(self, sizes: list[int]) -> None:

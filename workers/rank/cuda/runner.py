@@ -15,22 +15,24 @@ from workers.rank.sampling.readout import SCORED_ROWS
 
 _FRAGMENTATION = 1.25
 _GRAPH_BYTES = 32 * 2**20
-"""A generous guess at what one graph takes: it can only be captured once the pool exists."""
+"""A generous estimate for one graph, which cannot be measured before the pool is sized."""
 _REPLAY_TOLERANCE = 0.02
 
 
 class CudaRunner(Runner):
+    """A runner that sets memory aside for its largest step, and decodes through CUDA graphs."""
+
     graphs: Graphs | None = None
     _uncaptured: Graphs | None = None
 
-    def fast_step(self) -> type[AttentionBackend]:
+    def fast_backend(self) -> type[AttentionBackend]:
         from workers.rank.cuda.attention import CudaAttention  # Triton may be missing
 
         return CudaAttention
 
     def headroom(self) -> int:
         where = self.device.where
-        if self.groups.agree(self.step_type.capturable):
+        if self.groups.agree(self.backend_type.capturable):
             self._uncaptured = Graphs(self)
         torch.cuda.reset_peak_memory_stats(where)
         self.rehearse(self._largest_step())
@@ -53,37 +55,39 @@ class CudaRunner(Runner):
         return hidden if rows is None else hidden[rows]
 
     def _largest_step(self) -> list[Chunk]:
-        """Every sequence draws, and the other rows are prompts that end a whole context."""
+        """A full batch of decode rows, and prefill chunks at the end of the longest context."""
         setup = self.setup
         chunks = [self.dummy(0, 1)] * setup.max_batch_size
         left = setup.max_batch_tokens - setup.max_batch_size
         while (length := min(left, setup.max_model_len)) > 1:
-            run = self.dummy(setup.max_model_len - length, length)
-            chunks.append(Chunk(run.start, run.tokens, run.pages, None, run.tokens[:SCORED_ROWS]))
+            chunk = self.dummy(setup.max_model_len - length, length)
+            chunks.append(
+                Chunk(chunk.start, chunk.tokens, chunk.pages, None, chunk.tokens[:SCORED_ROWS])
+            )
             left -= length
         return chunks
 
     def _capture(self, graphs: Graphs) -> bool:
         for size in reversed(graphs.sizes):
             graphs.warm_up(size)
-            trouble = ""
+            problem = ""
             try:
                 graphs.capture(size)
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
-                trouble = describe(error)
-            if not self._all_well(trouble):
+                problem = describe(error)
+            if not self._all_succeeded(problem):
                 return False
-        return self._all_well(self._replay_trouble(graphs))
+        return self._all_succeeded(self._replay_problem(graphs))
 
-    def _all_well(self, trouble: str) -> bool:
-        """A stage's ranks fall back together, or their collectives would differ in size."""
-        if trouble:
-            self.notify(f"decoding without CUDA graphs, which is slower: {trouble}")
-        return self.groups.agree(not trouble)
+    def _all_succeeded(self, problem: str) -> bool:
+        """A stage's ranks must fall back together, or their collectives would differ in size."""
+        if problem:
+            self.notify(f"decoding without CUDA graphs, which is slower: {problem}")
+        return self.groups.agree(not problem)
 
-    def _replay_trouble(self, graphs: Graphs) -> str:
+    def _replay_problem(self, graphs: Graphs) -> str:
         """Compare a replay with an ordinary pass, on inputs that no capture saw."""
         setup, pages = self.setup, list(range(min(3, self.pool.spare_page)))
         count = min(3, graphs.sizes[-1], len(pages) * setup.page_size, setup.max_model_len)

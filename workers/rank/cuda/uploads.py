@@ -10,13 +10,15 @@ _ALIGNMENT = 16
 
 
 class Uploads:
+    """A pinned buffer and its twin on the device, both of which grow as needed."""
+
     def __init__(self, where: torch.device, size: int) -> None:
         self._where = where
         self._used = self._flushed = 0
         self._allocate(size)
 
     def add(self, array: NDArray[Any]) -> Tensor:
-        """Where on the device the array will be, from the next `flush` until `reset`."""
+        """Return the tensor that will hold the array from the next `flush` until `reset`."""
         if self._used + array.nbytes > len(self._host):
             # torch keeps the old buffers for as long as a copy or a view still needs them.
             self.flush()
@@ -34,7 +36,7 @@ class Uploads:
             self._flushed = self._used
 
     def reset(self) -> None:
-        """Only once the device has done all that reads them."""
+        """Reuse the buffers. The device must have finished all work that reads them."""
         self._used = self._flushed = 0
 
     def _allocate(self, size: int) -> None:

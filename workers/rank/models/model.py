@@ -10,14 +10,16 @@ from workers.handoff.layout import split
 from workers.messages import Setup, Span
 from workers.rank.attention.backend import AttentionBackend
 from workers.rank.device import Device
-from workers.rank.groups import Groups
+from workers.rank.groups import Collectives
 from workers.rank.linear import Linear, linear
 from workers.rank.models.weights import Weights
-from workers.rank.node import Progress
+from workers.rank.node import RankProgress
 
 
 class Layer:
-    def __init__(self, index: int, setup: Setup, weights: Weights, groups: Groups) -> None:
+    """This rank's share of one decoder layer: some attention heads and some of the MLP."""
+
+    def __init__(self, index: int, setup: Setup, weights: Weights, groups: Collectives) -> None:
         self.index, self._config, self._groups = index, setup.config, groups
         name, dim = f"model.layers.{index}", setup.config.head_dim
         queries, keys = _times(setup.shard.heads, dim), _times(setup.shard.kv_heads, dim)
@@ -40,16 +42,16 @@ class Layer:
         self._mlp_norm = weights.read(f"{name}.post_attention_layernorm.weight")
         self._gate_up, self._down = _load_mlp(name, setup, weights)
 
-    def forward(self, hidden: Tensor, step: AttentionBackend, rows: Tensor | None) -> Tensor:
-        """Stores every token's KV, but carries only `rows` on, if they are given."""
-        qkv = self._qkv(step.norm(hidden, self._attention_norm))
+    def forward(self, hidden: Tensor, backend: AttentionBackend, rows: Tensor | None) -> Tensor:
+        """Store every token's KV, and return the hidden states of `rows`, or of all if None."""
+        qkv = self._qkv(backend.norm(hidden, self._attention_norm))
         qkv = qkv.view(len(hidden), -1, self._config.head_dim)
-        step.rotate_and_store(self.index, qkv, self._head_norms)
-        attended = step.attend(self.index, qkv)
+        backend.rotate_and_store(self.index, qkv, self._head_norms)
+        attended = backend.attend(self.index, qkv)
         if rows is not None:
             hidden, attended = hidden[rows], attended[rows]
         hidden = self._add_residual(hidden, self._out(attended))
-        gated = step.gate(self._gate_up(step.norm(hidden, self._mlp_norm)))
+        gated = backend.gate(self._gate_up(backend.norm(hidden, self._mlp_norm)))
         return self._add_residual(hidden, self._down(gated))
 
     def _add_residual(self, hidden: Tensor, part: Tensor) -> Tensor:
@@ -58,10 +60,13 @@ class Layer:
         return torch.add(hidden, output, alpha=self._config.multipliers.residual, out=output)
 
 
-class Model:
-    """The first stage has the embeddings and the last the head, both split by vocabulary."""
+class ModelShard:
+    """This rank's share of the layers of one pipeline stage.
 
-    def __init__(self, device: Device, groups: Groups, progress: Progress) -> None:
+    The first stage also has the embeddings, and the last the head. Both are split by vocabulary.
+    """
+
+    def __init__(self, device: Device, groups: Collectives, progress: RankProgress) -> None:
         setup, weights = device.setup, Weights(device)
         self._setup, self._groups, self._progress = setup, groups, progress
         self.first, self.last = setup.shard.pp_rank == 0, setup.shard.pp_rank == setup.pp_size - 1
@@ -81,15 +86,17 @@ class Model:
             self._head = linear(head)
 
     def forward(
-        self, step: AttentionBackend, hidden: Tensor | None, rows: Tensor | None = None
+        self, backend: AttentionBackend, hidden: Tensor | None, rows: Tensor | None = None
     ) -> Tensor:
-        """From the previous stage's hidden states, if any, to this one's, of `rows` or of all."""
+        """Run this stage on the previous one's output, or on the batch's tokens if it is first."""
         if hidden is None:
-            hidden = self._embed(step.batch.tokens).mul_(self._setup.config.multipliers.embedding)
+            hidden = self._embed(backend.batch.tokens).mul_(
+                self._setup.config.multipliers.embedding
+            )
         for layer in self._layers:
             self._progress.layer = layer.index
-            hidden = layer.forward(hidden, step, rows if layer is self._layers[-1] else None)
-        return step.norm(hidden, self._norm) if self.last else hidden
+            hidden = layer.forward(hidden, backend, rows if layer is self._layers[-1] else None)
+        return backend.norm(hidden, self._norm) if self.last else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         config = self._setup.config
@@ -106,7 +113,7 @@ class Model:
         return self._groups.sum(found.masked_fill_(elsewhere[:, None], 0))
 
     def _vocabulary_share(self, weights: Weights, name: str) -> Tensor:
-        """Equally many rows on each rank, the last padded with zeros."""
+        """This rank's rows. The last rank's are padded with zeros, so that all have as many."""
         size, tp_rank = self._setup.config.vocab_size, self._setup.shard.tp_rank
         width = -(-size // self._setup.tp_size)
         share = weights.read(name, (tp_rank * width, min((tp_rank + 1) * width, size)))
@@ -130,7 +137,10 @@ def _times(span: Span, factor: int) -> Span:
 
 
 def _inner_share(setup: Setup) -> Span:
-    """Split in blocks where the MLP is wide enough, since products want aligned rows."""
+    """This rank's columns of the MLP, in blocks of 16 if it can, since aligned rows are faster."""
     size = setup.config.intermediate_size
     block = math.gcd(size, 16) if size >= 16 * setup.tp_size else 1
     return _times(split(size // block, setup.tp_size, setup.shard.tp_rank), block)
+
+
+Model = ModelShard

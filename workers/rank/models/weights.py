@@ -17,6 +17,8 @@ _ROTATED = ("q_proj", "k_proj", "q_norm", "k_norm")
 
 
 class Weights:
+    """Reads slices of safetensors files onto the device, in its type."""
+
     def __init__(self, device: Device) -> None:
         self._device, self._config = device, device.setup.config
         folder = Path(device.setup.model_dir)
@@ -29,7 +31,7 @@ class Weights:
         """A tensor, or some rows and columns of it."""
         stored = self._files[name].get_slice(name)
         part: Tensor = stored[tuple(slice(*span) for span in spans) or slice(None)]
-        # Always a copy: a view of the file would change, or fault, if the file did.
+        # A view of the mapped file would change or fault if the file changed, so this copies.
         part = part.to(self._device.where, self._device.dtype, copy=True).contiguous()
         return pair_up(part, self._config.head_dim) if name.split(".")[-2] in _ROTATED else part
 

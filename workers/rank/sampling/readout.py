@@ -1,4 +1,4 @@
-"""From the last stage's hidden states to what each chunk asked for: a token, and prompt scores."""
+"""Turns the last stage's hidden states into each chunk's token and prompt logprobs."""
 
 from collections.abc import Callable, Iterator
 from itertools import accumulate, islice
@@ -19,7 +19,7 @@ _LEAST_LOGPROB = -9999.0
 
 
 class Readout:
-    """Made before the forward pass, so that what it uploads travels with the batch."""
+    """One step's outputs. It is made before the pass, so that its uploads go with the batch's."""
 
     def __init__(self, chunks: list[Chunk], device: Device) -> None:
         self._chunks, self._reporting = chunks, device.setup.shard.tp_rank == 0
@@ -29,7 +29,7 @@ class Readout:
         rows = [starts[i + 1] - 1 for i, chunk in enumerate(chunks) if chunk.draw]
         rows += [starts[i] + j for i, chunk in enumerate(chunks) for j in range(len(chunk.targets))]
         self.rows = device.upload(np.array(rows or [0], dtype=np.int64))
-        """Those of the batch that it needs. Never none, which not every kernel can take."""
+        """The batch's rows that need logits. Some kernels need at least one, so row 0 stands in."""
         self._draws = len(draws)
         self._targets = device.upload(np.array(targets, dtype=np.int64))
         masks = [chunk.mask for chunk in chunks if chunk.draw]
@@ -42,7 +42,10 @@ class Readout:
         )
 
     def launch(self, hidden: Tensor, head: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        """Tables with a line for each of `rows`. Every rank calls `head`, which is a collective."""
+        """Queue the work, and return result tables that have a line for each of `rows`.
+
+        Only the first rank samples, but every rank calls `head`, which is a collective.
+        """
         tables = []
         if self._draws:
             logits = head(hidden[: self._draws])
@@ -58,7 +61,7 @@ class Readout:
         return tables
 
     def collect(self, tables: list[Tensor]) -> list[Outcome]:
-        """The step's one copy from the device."""
+        """Read the tables back, in the step's only copy from the device."""
         if not self._reporting:
             return []
         lines = torch.cat(tables).tolist() if tables else []
@@ -66,7 +69,7 @@ class Readout:
         return [self._outcome(chunk, drawn, scored) for chunk in self._chunks]
 
     def _table(self, tokens: Tensor, logprobs: Tensor | None) -> Tensor:
-        """Lines of: a token, its alternatives, and then the logprobs of each of those."""
+        """Each line has a token, its alternatives, and then the logprobs of all of those."""
         tokens = tokens[:, None]
         if logprobs is None:
             return tokens.double().expand(-1, 2 + 2 * self._alternatives)

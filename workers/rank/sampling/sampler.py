@@ -19,8 +19,8 @@ from workers.messages import Draw, Sampling
 from workers.rank.device import Device
 from workers.rank.sampling.masks import TokenMasks
 
-_COLDEST = 1e-5
-"""A lower temperature is greedy, as dividing by it can overflow."""
+_GREEDY_BELOW = 1e-5
+"""A lower temperature is greedy, since dividing by it can overflow."""
 
 
 class Sampler:
@@ -43,18 +43,20 @@ class Sampler:
         by_row = {row: mask for row, mask in enumerate(masks) if mask is not None}
         self._masks = TokenMasks(by_row, device) if by_row else None
 
-        warm = [row for row, (draw, _) in enumerate(draws) if draw.sampling.temperature >= _COLDEST]
-        limits = [_limits(draws[row][0].sampling, vocab) for row in warm]
-        keys = [_key(draws[row][0].sampling.seed, draws[row][1]) for row in warm]
+        sampled = [
+            row for row, (draw, _) in enumerate(draws) if draw.sampling.temperature >= _GREEDY_BELOW
+        ]
+        limits = [_limits(draws[row][0].sampling, vocab) for row in sampled]
+        keys = [_key(draws[row][0].sampling.seed, draws[row][1]) for row in sampled]
         self._ranked = any(top_k < vocab or top_p < math.inf for _, top_k, top_p, _ in limits)
-        self._warm = None
-        if warm:
-            self._warm = device.upload(np.array(warm, dtype=np.int64))
+        self._sampled = None
+        if sampled:
+            self._sampled = device.upload(np.array(sampled, dtype=np.int64))
             self._limits = device.upload(np.array(limits, dtype=np.float32))
             self._keys = device.upload(np.array(keys, dtype=np.int32))
 
     def pick(self, logits: Tensor) -> Tensor:
-        """One token for each row of float32 logits, which it overwrites."""
+        """Pick one token for each row of float32 logits. The logits are overwritten."""
         flat = logits.view(-1)
         if self._scales:
             places, penalties = self._scales
@@ -64,8 +66,8 @@ class Sampler:
             flat.index_add_(0, *self._shifts)
         if self._masks:
             self._masks.apply(logits)
-        if self._warm is not None:
-            logits[self._warm] = self._perturb(logits[self._warm])
+        if self._sampled is not None:
+            logits[self._sampled] = self._perturb(logits[self._sampled])
         return logits.argmax(dim=1)
 
     def _perturb(self, logits: Tensor) -> Tensor:
@@ -78,10 +80,10 @@ class Sampler:
 
 
 def gumbel_noise(keys: Tensor, vocab: int) -> Tensor:
-    """Integer hashing, unlike a generator, gives the same bits on every device."""
+    """Noise from integer hashing, which unlike a generator gives the same bits on every device."""
     tokens = _mix(torch.arange(vocab, dtype=torch.int32, device=keys.device))
     bits = _mix((tokens * keys[:, :1]).add_(keys[:, 1:])).bitwise_and_(2**31 - 1)
-    # The winners come from near 0, where a float32 is at its finest.
+    # The largest noise comes from values near 0, where float32 is most precise.
     uniform = bits.float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
@@ -96,19 +98,20 @@ def _mix(bits: Tensor) -> Tensor:
 def _key(seed: int, position: int) -> tuple[int, int]:
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     factor, offset = struct.unpack("<ii", digest)
-    return factor | 1, offset  # an odd factor gives no two tokens the same bits
+    return factor | 1, offset  # With an odd factor, no two tokens get the same bits.
 
 
 def _limits(sampling: Sampling, vocab: int) -> tuple[float, float, float, float]:
     """The temperature, top-k, top-p, and the least score that min-p allows."""
     top_k = sampling.top_k if 0 < sampling.top_k < vocab else vocab
-    top_p = sampling.top_p if sampling.top_p < 1 else math.inf  # a sum's rounding must cut nothing
+    # A top-p of 1 keeps every token, even if rounding takes the running sum to 1 early.
+    top_p = sampling.top_p if sampling.top_p < 1 else math.inf
     floor = math.log(sampling.min_p) if sampling.min_p else -math.inf
     return min(sampling.temperature, 1e30), top_k, top_p, floor
 
 
 def _least_kept(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Each row's lowest score within top-k and then top-p. Its equals are kept too."""
+    """Each row's lowest score within top-k and then top-p. Tokens that tie with it are kept."""
     if scores.is_cpu:  # numpy's sort is vectorised, and tens of times faster
         ranked = torch.from_numpy(np.sort(scores.neg().numpy())).neg_()
     else:
@@ -126,11 +129,12 @@ def _shifts(draw: Draw, vocab: int) -> dict[int, float]:
         penalty = sampling.presence_penalty + count * sampling.frequency_penalty
         shifts[token] = shifts.get(token, 0) - penalty
     shifts |= dict.fromkeys(draw.banned, -math.inf)
-    # A token beyond the vocabulary would land in the next row, which is someone else's.
+    # A token beyond the vocabulary would land in the next row, which is another request's.
     return {token: shift for token, shift in shifts.items() if 0 <= token < vocab}
 
 
 def _sparse(values: dict[int, float], device: Device) -> tuple[Tensor, Tensor] | None:
+    """Upload flat indices into the logits, and a value for each."""
     if not values:
         return None
     places = np.fromiter(values, np.int64, len(values))
