@@ -38,7 +38,7 @@ def was_hit(folder, pid):
 
 def fork_ranks(folder, then=None):
     """Run in a node process before it starts."""
-    from workers.node import ranks
+    from workers.node.processes import ranks
 
     ranks.spawn = lambda channel, stderr: _fork(folder, channel, stderr)
     if then:

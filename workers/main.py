@@ -49,7 +49,7 @@ async def run(settings: WorkerSettings) -> int:
 
 
 def _listen(settings: WorkerSettings) -> list[socket.socket | None]:
-    """On `--port`, and on a leader's bootstrap port and `--dist-init-addr` if it has them."""
+    """Bind `--port`, and a leader's bootstrap port and `--dist-init-addr` if it has them."""
     main, links, joins = listen(settings.host, settings.port), None, None
     if settings.node_rank == 0 and settings.bootstrap_port:
         links = listen(settings.host, settings.bootstrap_port, "--disaggregation-bootstrap-port")

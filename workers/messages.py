@@ -13,19 +13,19 @@ from workers.config import ModelConfig
 
 BEAT_INTERVAL_S = 0.25
 WORKER_GROUPS = 0
-"""In place of a link's number: the worker's own tensor- and pipeline-parallel groups."""
+"""The link number that stands for the worker's own tensor- and pipeline-parallel groups."""
 FRAME_LENGTH = struct.Struct(">I")
 
 Span = tuple[int, int]
-"""From the first up to, but not including, the second."""
+"""A half-open range: the start is included, and the end is not."""
 
 
 class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Thousands are made for each step and none is in a cycle, so the collector skips them."""
+    """Part of a message. A step makes thousands with no cycles, so the collector skips them."""
 
 
 class Message(Record, frozen=True, tag=True):
-    pass
+    """A record that is sent with its class's name."""
 
 
 def frame(message: Message) -> bytes:
@@ -45,7 +45,7 @@ class Shard(Record, frozen=True):
     layers: Span
     heads: Span
     kv_heads: Span
-    """Each has the same number of this shard's `heads`. Several shards may hold one."""
+    """Each KV head serves the same number of `heads`. Several shards may hold one KV head."""
 
 
 class Route(Record, frozen=True):
@@ -88,7 +88,7 @@ class Draw(Record, frozen=True):
     sampling: Sampling
     banned: list[int] = []
     prompt: list[int] = []
-    """Its distinct tokens, sent only for a repetition penalty."""
+    """The prompt's distinct tokens, sent only for a repetition penalty."""
     output: list[int] = []
     """Sent only if `sampling.penalised`."""
 
@@ -177,7 +177,7 @@ class Transfer(Message, frozen=True):
     manifest: int
     """A 63-bit digest of each piece's room and range."""
     tokens: int
-    """How many, in all; at least one."""
+    """The number of tokens in all the pieces, which is at least one."""
     timeout: float
 
 
@@ -211,7 +211,7 @@ class Setup(Message, frozen=True):
     timeout: float
     """For joining the groups, and as a last resort for a collective."""
     link_timeout: float = 20.0
-    """NCCL reads its own limit once, before any link exists."""
+    """This is needed at set-up, because NCCL reads its timeout before any link exists."""
 
 
 class Allocate(Message, frozen=True):
@@ -268,24 +268,24 @@ class Beat(Message, frozen=True):
     """Sent from a thread, so that it goes on while the rank computes or is stuck."""
 
     phase: str
-    """For people: such as `idle`, `load`, `forward`, `sample` or `connect`."""
+    """A word for messages, such as `idle`, `load`, `forward`, `sample` or `connect`."""
     plan: int
     layer: int
     collectives: int
-    """How many it has entered."""
+    """How many collectives the rank has entered."""
     waiting: bool
-    """It is inside a collective, so a stall is another rank's doing."""
+    """The rank is inside a collective, so another rank is to blame for a stall."""
 
 
 class Token(Record, frozen=True):
     id: int
     logprob: float | None = None
-    """Of the model's own distribution, before penalties and temperature."""
+    """The logprob under the model's own distribution, before penalties and temperature."""
     top: list[tuple[int, float]] = []
 
 
 class Outcome(Record, frozen=True):
-    """What came of one chunk."""
+    """The result of one chunk."""
 
     token: Token | None = None
     scores: list[Token] = []

@@ -1,4 +1,4 @@
-"""A worker's flags. Where SGLang has a flag for the thing, ours has its name."""
+"""A worker's flags. Where SGLang has the same flag, ours has the same name."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self

@@ -22,12 +22,12 @@ log = logging.getLogger(__name__)
 MAX_PEERS = 1024
 RETRY_S, LONGEST_REST_S = 0.5, 120.0
 FORGET_S = 60.0
-"""A prefill with no link, for which no leg has come for this long, is no longer dialled."""
+"""A broken link is no longer redialled once no leg has asked for it for this long."""
 
 
 @dataclass(slots=True)
 class _Peer:
-    """A prefill's bootstrap address, across the links that it has had."""
+    """One prefill, known by its bootstrap address. The record outlasts each link to it."""
 
     host: str
     port: int
@@ -40,12 +40,14 @@ class _Peer:
     dialled_at: float = 0.0
     retry_at: float = 0.0
     failed_builds: int = 0
-    """In a row."""
+    """How many builds have failed since the link was last up."""
     offers: deque[Offer] = field(default_factory=deque)
-    """Made while the staging buffers were still in use."""
+    """The offers that wait for the staging buffers."""
 
 
 class DecodeEnd(LinkEnd):
+    """A decode's links. It dials each prefill that a leg names, and redials after a failure."""
+
     side, other = "decode", "prefill"
 
     def __init__(
@@ -80,7 +82,7 @@ class DecodeEnd(LinkEnd):
             self._join(link, self.rooms.open[room])
 
     def claim(self, sequence: Sequence) -> None:
-        """A leg has been given its pages."""
+        """Tell the prefill that a leg has its pages."""
         assert sequence.job.room is not None
         room = self.rooms.open[sequence.job.room.room]
         self.rooms.advance(room, "claim")
@@ -116,11 +118,11 @@ class DecodeEnd(LinkEnd):
 
     def _link_down(self, link: Link, error: ApiError, now: float) -> None:
         peer = self._peer_of.pop(link.number)
-        if error.code == LINK_IDLE:  # it is as if never tried
+        if error.code == LINK_IDLE:  # This is no failure, so the prefill is forgotten.
             super()._link_down(link, error, now)
             del self._peers[join_host_port(peer.host, peer.port)]
             return
-        if peer.state != "broken":  # later failures are of the retries, and hide the first cause
+        if peer.state != "broken":  # Logging each retry would bury the first cause.
             super()._link_down(link, error, now)
         if peer.state != "broken" or link.peer:
             peer.reason = error.message[:4000]
@@ -128,7 +130,7 @@ class DecodeEnd(LinkEnd):
         if peer.state == "up":
             peer.wanted_at = now
         elif link.phase in (Phase.BUILDING, Phase.FAILING):
-            # A build keeps other links waiting at both ends, so repeated failures rest longer.
+            # A build keeps other links waiting at both ends, so retries back off.
             peer.failed_builds += 1
             rest = max(rest, now - peer.dialled_at) * 2 ** min(peer.failed_builds - 1, 8)
         peer.link, peer.state, peer.retry_at = None, "broken", now + min(rest, LONGEST_REST_S)
@@ -194,7 +196,7 @@ class DecodeEnd(LinkEnd):
             if not offer.tokens:
                 self.finish_transfer(link)
                 continue
-            # Received even if its rooms have closed: a posted send cannot be taken back.
+            # The prefill waits for this accept even if the offer's rooms have closed.
             self.send(link, protocol.Accept(offer.sequence))
             self.post(link, offer, now)
 

@@ -6,7 +6,7 @@ from workers.messages import Route, Shard, Span
 
 
 def split(total: int, parts: int, index: int) -> Span:
-    """One of `parts` runs that cover `total`; the first ones are longer by one if need be."""
+    """Split `total` into `parts` spans and return one. The first spans take the remainder."""
     size, extra = divmod(total, parts)
     start = index * size + min(index, extra)
     return start, start + size + (index < extra)
@@ -59,7 +59,10 @@ class Layout(msgspec.Struct, frozen=True):
 
 
 def routes(prefill: Layout, decode: Layout) -> list[Route]:
-    """One sender for each (layer, KV head, decode rank), in (prefill rank, decode rank) order."""
+    """Choose one sender for each layer and KV head of each decode rank.
+
+    The routes are sorted, so that every rank builds its pairs in the same order.
+    """
     senders = [prefill.shard(rank) for rank in range(prefill.size)]
     found = []
     for receiver in map(decode.shard, range(decode.size)):
@@ -69,7 +72,7 @@ def routes(prefill: Layout, decode: Layout) -> list[Route]:
             if layers and (kv_heads := overlap(sender.kv_heads, receiver.kv_heads)):
                 holders.setdefault((layers, kv_heads), []).append(sender.rank)
         for (layers, kv_heads), ranks in holders.items():
-            # Replicas of one head take turns, so that no rank sends for all.
+            # Ranks that hold the same head share the receivers, to spread the sending.
             found.append(
                 Route(ranks[receiver.tp_rank % len(ranks)], receiver.rank, layers, kv_heads)
             )

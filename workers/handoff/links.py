@@ -1,4 +1,4 @@
-"""A link's life, the same at both ends: greet, build, carry transfers, break."""
+"""What both ends of a link do alike: greet, build, carry transfers and close."""
 
 import enum
 import logging
@@ -32,14 +32,14 @@ log = logging.getLogger(__name__)
 
 PING_INTERVAL_S = 0.5
 CAUSE_GRACE_S = 1.0
-"""How long a failed pair group waits to learn that a rank's death was behind it."""
+"""How long a failed link waits to hear whether a dead rank caused the failure."""
 IDLE_S = 10.0
-"""A link that has been unused for this long gives way to a new one, if there are too many."""
+"""At --max-links, a link that has been unused for this long is closed to admit a new one."""
 LINK_IDLE = "link_idle"
 
 
 class Wires(Protocol):
-    """The engine's way out. No call blocks, and none calls back into the engine."""
+    """The engine's I/O. No call blocks, and none calls back into the engine."""
 
     def to_ranks(self, order: Order) -> None: ...
 
@@ -48,42 +48,46 @@ class Wires(Protocol):
     def to_peer(self, link: int, data: bytes) -> None: ...
 
     def hang_up(self, link: int) -> None:
-        """Close a link's connection, after what has been sent on it."""
+        """Close a link's connection once its queued messages have been written."""
 
 
 class Phase(enum.Enum):
+    """The stages of a link, in order."""
+
     GREETING = enum.auto()
     GREETED = enum.auto()
     ASKED = enum.auto()
     BUILDING = enum.auto()
     UP = enum.auto()
     FAILING = enum.auto()
-    """Its groups are gone; it waits a moment for a better cause than its own."""
+    """The groups are closed, and the link waits `CAUSE_GRACE_S` to learn the first cause."""
 
 
 @dataclass(eq=False, slots=True)
 class Link:
+    """One epoch of a link, as one leader sees it."""
+
     number: int
     epoch: int
     name: str
-    """The peer, for people."""
+    """The peer's address, for messages."""
     heard_at: float
     deadline: float
-    """For the present phase, or for the transfer under way."""
+    """When the present phase, or the transfer under way, must have ended."""
     phase: Phase = Phase.GREETING
     peer: Hello | None = None
     piece_tokens: int = 0
     heads: int = 0
-    """The (layer, KV head) pairs that a transfer moves for each token, replicas counted."""
+    """How many (layer, KV head) pairs are sent for each token, counting every copy."""
     awaited: set[int] = field(default_factory=set)
     """The ranks that have yet to report on the build or the transfer."""
     peer_built: bool = False
     sequence: int = 0
     offer: Offer | None = None
-    """What occupies the staging buffers."""
+    """The offer that occupies the staging buffers."""
     trouble: str = ""
     behind: int = 0
-    """How many batches had been made when its latest op was."""
+    """How many batches were planned before the link's latest op, which must wait for them."""
     used_at: float = 0.0
 
 
@@ -114,7 +118,7 @@ class LinkEnd(ABC):
 
     @abstractmethod
     def enter(self, sequence: Sequence, room: int, now: float) -> None:
-        """A leg has arrived. Raises ApiError."""
+        """Put a new leg into its room. Raises ApiError if the leg is refused."""
 
     @abstractmethod
     def step(self, now: float) -> None:
@@ -196,7 +200,7 @@ class LinkEnd(ABC):
                 self._all_reported(link, now)
 
     def _troubled(self, link: Link, trouble: str, now: float) -> None:
-        if link.phase is Phase.FAILING:  # the two ends' accounts crossed; either may be the cause
+        if link.phase is Phase.FAILING:  # Both ends failed at once, so keep both reports.
             link.trouble = f"{link.trouble[:2000]}; {trouble}"
             return
         link.phase, link.deadline, link.trouble = Phase.FAILING, now + CAUSE_GRACE_S, trouble
@@ -240,15 +244,15 @@ class LinkEnd(ABC):
         return ApiError(504, "room_expired", message, owner="router")
 
     def _allow_more_time(self, link: Link, now: float) -> None:
-        """Waiting for a long step is no fault of the link, and the watchdog bounds that step.
+        """Extend the deadline while the link waits for a long step, which the watchdog bounds.
 
-        Not on NCCL, whose steps are short, and where this deadline is what frees a held-up rank.
+        NCCL gets no extension: its steps are short, and the deadline is what frees a blocked rank.
         """
         if link.phase in (Phase.BUILDING, Phase.UP) and not self.serial:
             link.deadline = max(link.deadline, now + self.settings.link_timeout)
 
     def _overdue(self, link: Link, now: float) -> str:
-        # A peer that has lost a rank knows after `rank_timeout`, and must get to say so first.
+        # A peer needs `rank_timeout` to notice a lost rank, and gets time to report that.
         if now - link.heard_at >= self.settings.rank_timeout + CAUSE_GRACE_S:
             return link.trouble or f"the {self.other} was silent for {now - link.heard_at:.1f} s"
         if now < link.deadline:
@@ -276,13 +280,13 @@ class LinkEnd(ABC):
             ours = f"the {self.side} has KV of {self.me.kv_format}"
             raise LinkError(f"{ours}, the {self.other} of {peer.kv_format}")
         if sum(other.peer is not None for other in self.links.values()) >= self.settings.max_links:
-            self._make_way(now)
+            self._close_an_idle_link(now)
         link.peer, link.phase = peer, Phase.GREETED
         link.piece_tokens = min(self.me.piece_tokens, peer.piece_tokens)
-        # Every other link may have its turn first.
+        # Links are built one at a time, and every other link may be ahead of this one.
         link.deadline = now + self.settings.link_timeout * self.settings.max_links
 
-    def _make_way(self, now: float) -> None:
+    def _close_an_idle_link(self, now: float) -> None:
         limit = f"the {self.side} is at its --max-links, {self.settings.max_links}"
         in_use = {room.link for room in self.rooms.open.values()}
         up = (link for link in self.links.values() if link.phase is Phase.UP and not link.offer)
@@ -318,7 +322,10 @@ class LinkEnd(ABC):
         )
 
     def _await_ranks(self, link: Link, now: float) -> float:
-        """Gives the ranks' own timeout, a last resort: they cannot know of a peer's long step."""
+        """Start waiting for every rank, and return the timeout that the ranks get.
+
+        That is only a last resort, since a rank cannot tell that its peer is in a long step.
+        """
         settings = self.settings
         link.awaited, link.behind = set(range(self.me.layout.size)), self.scheduler.batches_made
         link.deadline = now + settings.link_timeout
@@ -350,7 +357,7 @@ class LinkEnd(ABC):
         self._link_down(link, error, now)
 
     def shut(self, error: ApiError, now: float) -> None:
-        """The worker is ending: tell every peer why."""
+        """Close every link and room, telling each peer why the worker is ending."""
         for link in list(self.links.values()):
             self.drop(link, error, now)
         for room in list(self.rooms.open.values()):

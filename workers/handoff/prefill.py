@@ -15,12 +15,14 @@ from workers.settings import WorkerSettings
 
 MAX_ROOMS = 65536
 ACCEPT_WAIT_S = 0.005
-"""How long the next step waits for an `Accept`, lest the send queue behind a whole chunk."""
+"""How long the next step waits for an `Accept`, so that the send need not wait for that step."""
 TURNS_SHARE = 0.25
-"""It waits up to this share of a step for finished prompts on other links to have their turns."""
+"""The next step also waits up to this share of a step while other links send finished prompts."""
 
 
 class PrefillEnd(LinkEnd):
+    """A prefill's links. It decides the order of their builds and transfers."""
+
     side, other = "prefill", "decode"
 
     def __init__(
@@ -138,7 +140,7 @@ class PrefillEnd(LinkEnd):
         return any(link.offer and link.phase is Phase.UP for link in self.links.values())
 
     def _due(self) -> list[Room]:
-        """The rooms with something to send, oldest first."""
+        """List the rooms that have something to send, oldest first."""
         due = []
         for sequence in self.scheduler.holding:
             if sequence.leg and sequence.job.room:
@@ -162,7 +164,7 @@ class PrefillEnd(LinkEnd):
             first = None
             if leg.first and room.moved == len(leg.tokens):
                 first = First(leg.first, leg.cached_tokens, leg.scores)
-                self.scheduler.release(leg)  # the gather is planned before any reuse
+                self.scheduler.release(leg)  # The gather runs before the pages can be reused.
             pieces.append(Piece(room.id, start, room.moved, first))
         link.sequence += 1
         offer = Offer(link.sequence, pieces)

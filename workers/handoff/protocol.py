@@ -17,11 +17,11 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class LinkError(Exception):
-    """The peer broke the protocol. It costs the link, and nothing else."""
+    """The peer broke the protocol. The link is closed, and the worker carries on."""
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
-    pass
+    """Peers ignore unknown fields, so a new field with a default needs no new version."""
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -67,7 +67,7 @@ class Hello(Message, frozen=True):
 
 
 class Ask(Message, frozen=True):
-    """The decode is building no other link, and asks for the prefill's turn."""
+    """The decode is building no other link, and asks when the prefill can build this one."""
 
 
 class Grant(Message, frozen=True):
@@ -91,12 +91,14 @@ class Ping(Message, frozen=True):
 
 
 class Trouble(Message, frozen=True):
-    """One of the sender's ranks has lost its groups. `Bye` follows, perhaps with a better cause."""
+    """The link's groups have failed. `Bye` follows, and names a dead rank if there is one."""
 
     text: Annotated[str, msgspec.Meta(max_length=2000)]
 
 
 class Bye(Message, frozen=True):
+    """The last message on a link."""
+
     fault: Fault
 
 
@@ -124,10 +126,14 @@ class Claim(Message, frozen=True):
 
 
 class Commit(Message, frozen=True):
+    """The decode has all of the room's KV and its first token."""
+
     room: int
 
 
 class Leave(Message, frozen=True):
+    """The sender has closed the room without a commit."""
+
     room: int
     fault: Fault
 
@@ -136,7 +142,7 @@ class Leave(Message, frozen=True):
 
 
 class First(msgspec.Struct, frozen=True):
-    """All that the prefill learnt beside the KV."""
+    """The first token, and the prefill's other results that are not KV."""
 
     token: Token
     cached_tokens: Count
@@ -169,6 +175,8 @@ class Offer(Message, frozen=True):
 
 
 class Accept(Message, frozen=True):
+    """The decode's staging buffers are free, so both ends post the offered transfer."""
+
     sequence: int
 
 

@@ -1,4 +1,4 @@
-"""Rooms: where the two legs of an attempt meet. Both ends run this one table."""
+"""Rooms, where the two legs of an attempt meet. Both ends use the same state machine."""
 
 import enum
 from collections import OrderedDict
@@ -14,9 +14,9 @@ REMEMBERED = 16384
 
 class RoomState(enum.Enum):
     ALONE = enum.auto()
-    """One leg has come. Nothing is held, and only this state expires."""
+    """Only one leg has arrived, and it holds no pages. Only this state expires."""
     MET = enum.auto()
-    """Both have come; the decode waits for pages."""
+    """Both legs have arrived, and the decode is waiting for pages."""
     CLAIMED = enum.auto()
     """The decode holds pages, so the prefill may take its own and send pieces."""
     COMMITTED = enum.auto()
@@ -39,6 +39,8 @@ ENDS = (RoomState.COMMITTED, RoomState.CLOSED)
 
 @dataclass(eq=False, slots=True)
 class Room:
+    """One hand-off, as one end sees it."""
+
     id: int
     expires: float
     sequence: Sequence | None = None
@@ -46,7 +48,7 @@ class Room:
     link: int | None = None
     """At a prefill, None until a decode has joined."""
     prompt_digest: bytes = b""
-    """The decode's."""
+    """A digest of the decode's prompt, which the prefill compares with its own."""
     state: RoomState = RoomState.ALONE
     moved: int = 0
     """The position up to which KV has been offered, or received."""
@@ -65,7 +67,7 @@ class Rooms:
         self.ended: OrderedDict[int, Fault | None] = OrderedDict()
 
     def on_link(self, room_id: int, link: int) -> Room | None:
-        """The room that a peer's message is about; None for a late one, which is absorbed."""
+        """Find the room that a peer's message names. A late message finds None and is ignored."""
         room = self.open.get(room_id)
         return room if room and room.link == link else None
 

@@ -1,4 +1,4 @@
-"""A node's HTTP routes, but for generation: health, information and control."""
+"""A node's routes for health, information and control. `workers.api` adds generation."""
 
 import time
 from datetime import UTC, datetime
@@ -19,11 +19,11 @@ from workers.node.backend import EngineBackend
 from workers.node.follower import Follower
 from workers.node.leader import Leader
 from workers.node.metrics import Metrics
+from workers.node.network.wire import accept
 from workers.node.node import Node
-from workers.node.wire import accept
 
 _OPEN = ("/health", "/health_generate", "/ready", "/metrics")
-"""Kubernetes and Prometheus call these, and have no token."""
+"""These need no token, because Kubernetes and Prometheus have none."""
 _LEADER_ONLY = (
     *("/generate", "/v1/{rest:.*}", "/model_info", "/get_model_info", "/get_load"),
     *("/abort_request", "/flush_cache", "/drain"),
@@ -62,7 +62,7 @@ class _NodeRoutes:
         return app
 
     async def health(self, request: web.Request) -> web.Response:
-        """Green while every rank makes progress. Idle ranks prove that with an empty plan."""
+        """Answer 200 while every rank makes progress, which idle ranks show by empty plans."""
         node = self._node
         node.require("ready", "draining")
         ranks = [rank.model_dump() for rank in node.rank_statuses()]
@@ -99,7 +99,7 @@ class _LeaderRoutes:
 
     @web.middleware
     async def count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """A drain waits for replies, not only for the engine."""
+        """Count open requests, so that a drain waits until their replies have been written."""
         self._leader.open_requests += 1
         try:
             return await handler(request)

@@ -1,4 +1,4 @@
-"""Runs the engine on the event loop: its clock, its links' sockets, and its every call."""
+"""Runs the engine on the event loop, giving it the time and its links' sockets."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -12,8 +12,8 @@ from workers.engine.scheduler import Scheduler
 from workers.handoff import protocol
 from workers.handoff.protocol import Hello
 from workers.messages import Done, Order, Report
+from workers.node.network.wire import Socket, Wire
 from workers.node.node import Node
-from workers.node.wire import Socket, Wire
 from workers.planner import Engine
 
 
@@ -31,7 +31,7 @@ class Decider:
 
     @contextmanager
     def turn(self) -> Iterator[float]:
-        """Around every call into the engine. Gives the time, and has a step follow."""
+        """Wrap a call into the engine: yield the time, and schedule a step afterwards."""
         try:
             yield self._node.clock()
         except ApiError:
@@ -58,7 +58,7 @@ class Decider:
         with self.turn() as now:
             self.engine.reported(rank, report, now)
         if isinstance(report, Done) and report.outcomes:
-            self._step()  # the ranks work on the next tokens while these are written out
+            self._step()  # The ranks compute the next tokens while these are written out.
 
     # Wires
 
@@ -84,7 +84,7 @@ class Decider:
         self._closed(link, reason)
 
     async def serve_link(self, request: web.Request, socket: Socket) -> None:
-        """A prefill's end of a link, for as long as it lasts."""
+        """Serve the prefill's end of a link until it closes."""
         assert self.engine.end is not None
         link = self.engine.end.new_link(request.remote or "?", self._node.clock()).number
         wire = self._wires[link] = Wire()

@@ -7,24 +7,26 @@ import math
 from bootstrap.records import Heartbeat, RankStatus
 from pdcore.errors import Cause, CauseKind, FatalError
 from workers.messages import Report
-from workers.node import protocol
 from workers.node.model import Model
+from workers.node.network import protocol
+from workers.node.network.wire import Wire
 from workers.node.node import Node
-from workers.node.wire import Wire
 from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 REJOIN_S = 0.25
 LAST_WORD_S = 2.0
-"""How long an ended node waits for its leader's final account."""
+"""How long an ended node waits for its leader's final status."""
 
 
 class Follower(Node):
+    """A node that decides nothing, and takes its state from the leader."""
+
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
         self.leader: Heartbeat | None = None
-        """The leader's latest account of the worker."""
+        """The leader's latest heartbeat."""
         self._wire = Wire()
         self._connected: asyncio.Task[None] | None = None
         self._started = False
@@ -121,7 +123,7 @@ class Follower(Node):
             self._wire.close()
 
     def drain(self) -> None:
-        """A worker is whole or nothing, so one node's leaving drains them all."""
+        """Drain the whole worker, since it cannot run without this node."""
         if self._started:
             self._send(protocol.Drain())
         else:
@@ -145,7 +147,7 @@ class Follower(Node):
         return self.leader.reason if self.leader else self._trouble
 
     def heartbeat(self) -> Heartbeat | None:
-        # Before the start, its own failure is not the worker's: the leader waits for another.
+        # A failure before the start is not the worker's, since the leader waits for a new node.
         if self.leader is None or (self.incident and not self._started):
             return None
         return Heartbeat(

@@ -9,16 +9,16 @@ from aiohttp import web
 
 from pdcore.errors import Cause, CauseKind
 from workers.engine.watchdog import Watchdog
-from workers.node import protocol
-from workers.node.ranks import Listener
-from workers.node.wire import Wire, accept
+from workers.node.network import protocol
+from workers.node.network.wire import Wire, accept
+from workers.node.processes.ranks import Listener
 from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 
-class Chief(Listener, Protocol):
-    """The leader, as this module needs it."""
+class FollowerHost(Listener, Protocol):
+    """The part of the leader that `Followers` calls."""
 
     @property
     def settings(self) -> WorkerSettings: ...
@@ -43,8 +43,10 @@ class _Follower:
 
 
 class Followers:
-    def __init__(self, chief: Chief) -> None:
-        self._chief, self._settings = chief, chief.settings
+    """A leader's connections to its followers."""
+
+    def __init__(self, chief: FollowerHost) -> None:
+        self._leader, self._settings = chief, chief.settings
         self._connected: list[_Follower] = []
         self._joined: dict[int, _Follower] = {}
         self._started = False
@@ -71,7 +73,7 @@ class Followers:
 
     async def handle(self, request: web.Request) -> web.WebSocketResponse:
         token = self._settings.cluster_token
-        socket = await accept(request, token, protocol.VERSION, self._chief.terms)
+        socket = await accept(request, token, protocol.VERSION, self._leader.terms)
         self._connected.append(follower := _Follower(Wire()))
         reason = "its connection closed"
         try:
@@ -95,14 +97,14 @@ class Followers:
         own = self._settings.ranks_of(follower.node_rank)
         match message:
             case protocol.Reported(rank, report) if rank in own:
-                self._chief.reported(rank, report)
+                self._leader.reported(rank, report)
             case protocol.Lost(rank, error, last_words) if rank in own:
-                self._chief.lost(rank, error, last_words)
+                self._leader.lost(rank, error, last_words)
             case protocol.Drain():
-                self._chief.drain()
+                self._leader.drain()
             case protocol.Quit(cause) if self._started:
-                self._chief.watchdog.blame(Cause.model_validate_json(cause))
-                self._chief.judge()
+                self._leader.watchdog.blame(Cause.model_validate_json(cause))
+                self._leader.judge()
 
     def _join(self, follower: _Follower, join: protocol.Join) -> None:
         if reason := self._objection(join):
@@ -113,13 +115,13 @@ class Followers:
         follower.node_rank = join.node_rank
         self._joined[join.node_rank] = follower
         for rank, pid in zip(self._settings.ranks_of(join.node_rank), join.pids, strict=True):
-            self._chief.watchdog.started(rank, pid)
+            self._leader.watchdog.started(rank, pid)
         log.info("node %d has joined from %s", join.node_rank, join.url)
 
     def _objection(self, join: protocol.Join) -> str:
         differences = [
             f"{name} is {mine} on the leader and {theirs[:100]} on node {join.node_rank}"
-            for name, mine in self._chief.terms().items()
+            for name, mine in self._leader.terms().items()
             if (theirs := join.terms.get(name, "unset")) != mine
         ]
         if differences:
@@ -140,11 +142,11 @@ class Followers:
             return
         ranks = self._settings.ranks_of(node_rank)
         if self._started:
-            # Its wire stays open, so that a node that thaws learns the verdict.
-            self._chief.watchdog.lost(ranks[0], kind, f"its node {how}")
-            self._chief.judge()
+            # The connection stays open, so that a frozen node learns the cause when it resumes.
+            self._leader.watchdog.lost(ranks[0], kind, f"its node {how}")
+            self._leader.judge()
             return
         log.warning("node %d %s; waiting for it again", node_rank, how)
         del self._joined[node_rank]
         for rank in ranks:
-            self._chief.watchdog.started(rank, None)
+            self._leader.watchdog.started(rank, None)

@@ -24,10 +24,10 @@ from workers.messages import (
     Report,
     StorePut,
 )
-from workers.node import protocol
 from workers.node.decider import Decider
 from workers.node.followers import Followers
 from workers.node.model import Model
+from workers.node.network import protocol
 from workers.node.node import TICK_S, Node
 from workers.settings import WorkerSettings
 
@@ -38,6 +38,8 @@ CONSEQUENCES_S = 0.5
 
 
 class Leader(Node):
+    """The node that serves requests and makes every decision for its worker."""
+
     def __init__(self, settings: WorkerSettings) -> None:
         super().__init__(settings)
         self.identity = Identity(
@@ -126,7 +128,7 @@ class Leader(Node):
     # Running
 
     def running(self) -> Decider:
-        """Raises ApiError until the worker has been ready."""
+        """Return the running engine. Raises ApiError if the worker is still starting."""
         if self.decider is None:
             self.require("ready")
         assert self.decider is not None
@@ -208,7 +210,7 @@ class Leader(Node):
         self._tell_followers()
         self.followers.close()
 
-    # Accounts
+    # Status
 
     def rank_statuses(self) -> tuple[RankStatus, ...]:
         return self.watchdog.statuses()

@@ -1,4 +1,4 @@
-"""A node's Prometheus metrics. An error in here is logged, and costs no request."""
+"""A node's Prometheus metrics. An error in here is logged, and fails no request."""
 
 import functools
 import logging
@@ -40,7 +40,7 @@ def _harmless(method: Callable[P, None]) -> Callable[P, None]:
 
 
 class Metrics(Collector):
-    """Whatever the engine counts already is read at the scrape, and costs nothing before."""
+    """Reads the engine's own counts at each scrape, so that most metrics cost a step nothing."""
 
     def __init__(self, node: Node) -> None:
         self._node = node

@@ -14,8 +14,8 @@ from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError, Cause, FatalError, Incident, describe
 from pdcore.tasks import AwakeClock, Tasks
 from workers.messages import Report
-from workers.node.hosts import advertised_host, rank_host
-from workers.node.ranks import LocalRanks
+from workers.node.network.hosts import advertised_host, rank_host
+from workers.node.processes.ranks import LocalRanks
 from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ TICK_S = 0.1
 
 
 class Node(ABC):
+    """One `pdgate worker` process."""
+
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings = settings
         host = advertised_host(settings)
@@ -43,7 +45,7 @@ class Node(ABC):
 
     @abstractmethod
     async def start(self) -> None:
-        """Raises FatalError."""
+        """Join the other nodes and load the model. Raises FatalError if that fails."""
 
     @abstractmethod
     def tick(self, now: float) -> None: ...
@@ -62,11 +64,11 @@ class Node(ABC):
 
     @abstractmethod
     def reason(self) -> str:
-        """Why it is not ready."""
+        """Say why the node is not ready."""
 
     @abstractmethod
     def age(self) -> float:
-        """Seconds since the oldest of the signs of life on which its health rests."""
+        """Return the seconds since the quietest rank, or a follower's leader, was heard."""
 
     @abstractmethod
     def drain(self) -> None: ...
@@ -76,10 +78,10 @@ class Node(ABC):
 
     @abstractmethod
     async def wind_down(self) -> None:
-        """What must happen between the end and the killing of the ranks."""
+        """Do what must be done after the node has ended and before its ranks are killed."""
 
     async def run(self) -> None:
-        """Until it has drained or failed. Raises FatalError if it cannot start."""
+        """Run until the node has drained or failed. Raises FatalError if it cannot start."""
         async with self.heartbeats, self.tasks:
             try:
                 await self.ranks.start()
@@ -110,7 +112,7 @@ class Node(ABC):
         return self._ended.is_set()
 
     def enter(self, state: NodeState) -> None:
-        """`stopped` and `failed` are for good."""
+        """Change state. `stopped` and `failed` are final."""
         if self.ended or state == self.state:
             return
         self.state = state
@@ -119,13 +121,13 @@ class Node(ABC):
             self._ended.set()
 
     def refuse(self, error: FatalError) -> None:
-        """End for a reason that the operator must put right, which is told like any other."""
+        """End because of a mistake in the set-up. It is reported as an incident too."""
         if not self.ended:
             self._refusal = error
             self.fail(self.own_cause(str(error), "start-up"))
 
     def crashed(self, error: BaseException) -> None:
-        """A fault in this process's own code. To go on would be to look alive and not be."""
+        """End after a bug in this process, which could otherwise look healthy and do nothing."""
         words = "".join(traceback.format_exception(error))
         self.fail(self.own_cause(describe(error), "the node process", words))
 

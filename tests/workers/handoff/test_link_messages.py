@@ -17,7 +17,7 @@ from workers.handoff import protocol
 from workers.handoff.layout import Layout
 from workers.handoff.protocol import Fault, First, LinkError, Piece
 from workers.messages import Token
-from workers.node.ranks import _Channel
+from workers.node.processes.ranks import _Channel
 
 
 def any_message(rng, rooms=(1,), sequence=1):

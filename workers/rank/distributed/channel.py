@@ -24,7 +24,7 @@ class Channel(Protocol):
     """One rank's two-member groups on one link, each with its own staging buffer."""
 
     on_compute_thread: bool
-    """Whether `connect` and `post` must be called there. Else the link's own thread does."""
+    """Whether `connect` and `post` must run on the compute thread, and not on the link's."""
 
     def connect(self, store: RelayStore, staging: Tensor) -> None:
         """Build one more pair, by the store's deadline."""
@@ -36,17 +36,17 @@ class Channel(Protocol):
         """Return only if all that was posted has really arrived or left."""
 
     def interrupt(self) -> None:
-        """Make `wait` raise soon. From any thread, without blocking."""
+        """Make `wait` raise soon. Any thread may call this, and it never blocks."""
 
     def close(self) -> None:
         """Abort and free every pair."""
 
 
 def describe_failure(error: BaseException) -> str:
-    """Without Gloo's source paths and stock advice, since clients get to read it."""
+    """Describe an error for clients, without Gloo's source paths and stock advice."""
     return _NOISE.sub("", describe(error))
 
 
 def time_left(deadline: float) -> timedelta:
-    """Never zero, which torch takes for no limit."""
+    """Return the time until a deadline. It is never zero, which torch takes for no limit."""
     return timedelta(seconds=max(deadline - time.monotonic(), 0.001))

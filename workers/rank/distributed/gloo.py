@@ -23,6 +23,8 @@ def gloo_group(store: RelayStore, rank: int, size: int, timeout: timedelta, host
 
 
 class GlooChannel:
+    """A `Channel` whose calls all run on the link's thread, so that it blocks no step."""
+
     on_compute_thread = False
 
     def __init__(self, host: str, sending: bool) -> None:
@@ -39,7 +41,7 @@ class GlooChannel:
         for (group, _, staging), size in zip(self._pairs, sizes, strict=True):
             if self._sending:
                 self._posted.append(group.send([staging[:size]], self._peer, TAG))
-            else:  # the whole buffer, since a message longer than expected kills the process
+            else:  # Offer the whole buffer, since a longer message than expected kills Gloo.
                 self._posted.append(group.recv([staging], self._peer, TAG))
 
     def wait(self, deadline: float) -> None:

@@ -38,7 +38,7 @@ class Mailbox:
             return self._values[key]
 
     def when_closed(self, callback: Callable[[], None]) -> None:
-        """It is called once, on the thread that closes, or at once."""
+        """Call `callback` once, from the thread that closes the mailbox, or now if it is closed."""
         with self._changed:
             self._on_close = callback
             if self._closed:
@@ -54,7 +54,7 @@ class Mailbox:
 
 
 class Mailboxes:
-    """A key may come before its link is opened, or after it is closed; the latter age out."""
+    """A rank's mailboxes. Keys for a link that is not open are kept, for the latest few links."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -72,7 +72,7 @@ class Mailboxes:
             return self._open[link]
 
     def close(self, link: int) -> None:
-        """Wakes whoever waits for one of its keys, now or later."""
+        """Fail every wait for the link's keys, now or later."""
         with self._lock:
             self._find(link).close()
             self._open.pop(link, None)

@@ -18,14 +18,14 @@ from workers.rank.node import start_thread
 from workers.rank.pool import Pool, slots_of
 from workers.rank.transfer.staging import Staging
 
-Job = Callable[[], None]
+LinkJob = Callable[[], None]
 
 
-class Link:
-    """Its first error is reported as `LinkFailed`, and after that it does nothing.
+class RankLink:
+    """Runs one link's ops. It reports its first error as `LinkFailed`, and then does nothing.
 
-    It ends when its mailbox closes, which is as soon as a `Disconnect` arrives: a kernel of its own
-    may be holding up the plans before that op. Those plans' copies are still made.
+    It ends as soon as a `Disconnect` arrives and closes its mailbox, because one of its kernels may
+    be blocking the plans ahead of that op. The copies in those plans are still made.
     """
 
     def __init__(self, op: Connect, relay: Relay, device: Device, pool: Pool) -> None:
@@ -34,14 +34,14 @@ class Link:
         self._channel = device.channel(self._sending)
         self._buffers: list[Staging] = []
         self._failed, self._ended, self._issuing = False, threading.Event(), threading.Lock()
-        self._jobs: SimpleQueue[Job | None] = SimpleQueue()  # one build or transfer at a time
+        self._jobs: SimpleQueue[LinkJob | None] = SimpleQueue()  # one build or transfer at a time
         start_thread(f"link-{op.link}", self._work)
         relay.mailbox.when_closed(self._end)
         self._attempt(lambda: self._allocate(op, pool))
         self._begin(self._connect, then=self._connected)
 
     def copy(self, op: Gather | Scatter) -> None:
-        """Between pages and the staging buffers."""
+        """Copy KV between pages and the staging buffers."""
         if self._failed or not self._buffers:
             return
         places, offset = [], 0
@@ -61,12 +61,12 @@ class Link:
         self._begin(lambda: self._post(op), then=lambda: self._finish(op, deadline))
 
     def _end(self) -> None:
-        """From any thread, without blocking. The link's own thread then aborts the pairs."""
+        """Make the link's thread abort the pairs. Any thread may call this, and it never blocks."""
         self._ended.set()
         self._channel.interrupt()
         self._jobs.put(None)
 
-    def _begin(self, start: Job, then: Job) -> None:
+    def _begin(self, start: LinkJob, then: LinkJob) -> None:
         if self._channel.on_compute_thread:
             with self._issuing:
                 self._attempt(start)
@@ -79,11 +79,11 @@ class Link:
         with self._device.aside(), torch.inference_mode():
             while job := self._jobs.get():
                 self._attempt(job)
-            with self._issuing:  # no thread may be inside a call on a group that is aborted
+            with self._issuing:  # No thread may be inside a call on a group when it is aborted.
                 pass
             self._channel.close()
 
-    def _attempt(self, job: Job) -> None:
+    def _attempt(self, job: LinkJob) -> None:
         try:
             if not self._ended.is_set():
                 job()
@@ -91,7 +91,7 @@ class Link:
             if not self._ended.is_set():
                 self._failed = True
                 self._ended.set()
-                # Before the pairs close, so that this is heard sooner than the peer's echo of it.
+                # Report before the pairs close, so that this comes before the peer's own error.
                 self._relay.report(LinkFailed(self._relay.link, describe_failure(error)))
                 self._jobs.put(None)
 
@@ -125,3 +125,6 @@ class Link:
         for buffer in () if self._sending else self._buffers:
             buffer.check(op)
         self._relay.report(Transferred(op.link, op.sequence))
+
+
+Link = RankLink

@@ -19,6 +19,8 @@ _STAMP_WORDS = 16
 
 
 class Staging:
+    """The buffer through which one route's KV is sent or received."""
+
     def __init__(self, route: Route, tokens: int, pool: Pool, device: Device) -> None:
         self.route, self._pool, self._device = route, pool, device
         self._token_words, self._capacity = pool.route_bytes(route) // 8, tokens
@@ -44,7 +46,7 @@ class Staging:
         trailer[-1] = self._kv(0, op.tokens).sum()
 
     def wipe(self, op: Transfer) -> None:
-        """So that only this transfer can put its stamps there."""
+        """Erase the stamps before a receive, so that old ones cannot pass the check."""
         for end in self._ends(op):
             end.zero_()
 

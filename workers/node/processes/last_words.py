@@ -12,12 +12,14 @@ _TELLING = [re.compile(sign, re.I) for sign in (r"what\(\):", r"error|exception|
 
 
 class LastWords:
+    """The recent lines of one rank's stderr."""
+
     def __init__(self) -> None:
         self._lines: deque[tuple[float, str]] = deque(maxlen=200)
         self._partial = b""
 
     def add(self, data: bytes, now: float) -> list[str]:
-        """Take more of the stream, or its end as no data. Returns the lines that it completes."""
+        """Add more of the stream, and return the lines completed. Empty data means its end."""
         *whole, partial = (self._partial + (data or b"\n")).split(b"\n")
         self._partial = partial[:_MAX_LINE]
         lines = [line[:_MAX_LINE].decode(errors="replace").rstrip() for line in whole]
@@ -26,7 +28,7 @@ class LastWords:
         return lines
 
     def quote(self, now: float) -> tuple[str, str]:
-        """The one line that says most, and all the recent ones."""
+        """Return the line most likely to explain a death, and all the recent lines."""
         lines = [line for at, line in self._lines if now - at <= RECENT_S]
         dump = next((i for i, line in enumerate(lines) if line.startswith(_STACK_DUMP)), None)
         own = lines[:dump][::-1]

@@ -16,8 +16,8 @@ import msgspec
 from pdcore.processes import child_environment, describe_exit, python_command, usable_cores
 from pdcore.tasks import Tasks
 from workers.messages import FRAME_LENGTH, Order, Report, Setup, frame
-from workers.node.last_words import LastWords
 from workers.node.model import Model
+from workers.node.processes.last_words import LastWords
 from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ _reports = msgspec.msgpack.Decoder(Report)
 
 
 class Listener(Protocol):
+    """The node, which is told of each rank's reports and of its exit."""
+
     def reported(self, rank: int, report: Report) -> None: ...
 
     def lost(self, rank: int, error: str, last_words: str) -> None: ...
@@ -103,6 +105,8 @@ class _RankProcess:
 
 
 class LocalRanks:
+    """All of this node's rank processes."""
+
     def __init__(self, settings: WorkerSettings, listener: Listener, tasks: Tasks) -> None:
         self._settings, self._listener, self._tasks = settings, listener, tasks
         self._ranks: list[_RankProcess] = []
@@ -120,7 +124,7 @@ class LocalRanks:
             self._tasks.start(rank.watch(reading), f"watch rank {rank.number}")
 
     def set_up(self, setup: Setup, model: Model, host: str) -> None:
-        """Give each rank the leader's `setup`, with its own share and this node's particulars."""
+        """Give each rank the leader's `setup`, with its own shard, device and address."""
         settings = self._settings
         for index, rank in enumerate(self._ranks):
             own = msgspec.structs.replace(

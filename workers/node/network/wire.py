@@ -1,4 +1,4 @@
-"""A WebSocket for code that must never wait: between nodes, and between linked workers."""
+"""A WebSocket whose `send` never waits. It joins a worker's nodes, and linked workers."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ MAX_MESSAGE_BYTES = 128 * 2**20
 MAX_UNSENT_BYTES = 256 * 2**20
 CLOSE_TIMEOUT_S = 1.0
 _REFUSAL = "X-Pdgate-Refusal"
-"""A WebSocket client is not shown the body of a refusal."""
+"""The reason goes in this header, because aiohttp's client hides a failed handshake's body."""
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 Receiver = Callable[[bytes], None]
@@ -43,7 +43,7 @@ class Wire:
             self.close("the peer stopped reading")
 
     def close(self, reason: str = "we closed the connection") -> None:
-        """After what has been sent, if the peer takes that within a moment."""
+        """Close once the queued messages are written, or after `CLOSE_TIMEOUT_S`."""
         if not self._closing:
             self._closing = reason
             self._wake.set()

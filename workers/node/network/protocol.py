@@ -11,13 +11,15 @@ PING_INTERVAL_S = 0.5
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
-    pass
+    """The base of every message between nodes."""
 
 
 # From a follower
 
 
 class Join(Message, frozen=True):
+    """A follower's first message. `terms` are the settings on which all nodes must agree."""
+
     node_rank: int
     url: Annotated[str, msgspec.Meta(max_length=500)]
     terms: dict[str, str]
@@ -34,6 +36,8 @@ class Reported(Message, frozen=True):
 
 
 class Lost(Message, frozen=True):
+    """A rank's process has ended."""
+
     rank: int
     error: str
     last_words: str
@@ -44,7 +48,7 @@ class Drain(Message, frozen=True):
 
 
 class Quit(Message, frozen=True):
-    """The follower gives up. A leader that was frozen reads this later, and does not blame it."""
+    """Why the follower is ending. A leader that was frozen then does not blame the follower."""
 
     cause: str
     """A `Cause` in JSON."""

@@ -1,4 +1,4 @@
-from workers.node.last_words import RECENT_S, LastWords
+from workers.node.processes.last_words import RECENT_S, LastWords
 
 
 def quote(*timed):

@@ -9,6 +9,7 @@ from workers.settings import WorkerSettings
 
 
 def advertised_host(settings: WorkerSettings) -> str:
+    """Choose the host in the node's URL. Raises FatalError if the machine has no address."""
     if settings.advertise_host:
         return settings.advertise_host
     if not is_wildcard(settings.host):
@@ -24,7 +25,7 @@ def advertised_host(settings: WorkerSettings) -> str:
 
 
 def rank_host(settings: WorkerSettings, advertised: str) -> str:
-    """Where ranks listen. A node may serve HTTP on loopback and still join another machine."""
+    """Choose where ranks listen. A node on loopback may still join another machine."""
     if not (is_wildcard(settings.host) or is_loopback(settings.host)):
         return settings.host
     if is_loopback(advertised) and settings.nnodes > 1 and settings.dist_init_addr:
@@ -33,7 +34,7 @@ def rank_host(settings: WorkerSettings, advertised: str) -> str:
 
 
 def _towards(peer: str, family: int = socket.AF_UNSPEC) -> str:
-    """The address from which packets to `peer` would leave. None is sent."""
+    """Find the local address that routes to `peer`, without sending a packet."""
     with contextlib.suppress(OSError):
         found, kind, _, _, address = socket.getaddrinfo(peer, 9, family, socket.SOCK_DGRAM)[0]
         with socket.socket(found, kind) as probe:

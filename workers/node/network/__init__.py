@@ -1,0 +1,1 @@
+"""How a node reaches other nodes: its addresses, its WebSockets and the messages on them."""

@@ -1,0 +1,1 @@
+"""The rank processes of one node: starting them, talking to them and explaining their exits."""
