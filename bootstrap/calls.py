@@ -20,7 +20,7 @@ Failure = Literal["refused", "silent", "failing", "misconfigured", "void"]
 
 
 class CallError(Exception):
-    """No usable reply came. `verdict` is what that says about the other side."""
+    """No usable reply came. `verdict` says what that shows about the other side."""
 
     def __init__(self, verdict: Failure, message: str) -> None:
         super().__init__(message)
@@ -29,6 +29,8 @@ class CallError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """A whole HTTP reply."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -45,7 +47,7 @@ class Reply:
         return self.body.decode(errors="replace")
 
     def problem(self) -> str:
-        """The status, and the message of one of our own errors."""
+        """The status, with the error's message if it comes from a pdgate service."""
         error = self.json().get("error")
         ours = isinstance(error, dict) and "status" in error
         said = error.get("message") if isinstance(error, dict) and ours else ""
@@ -73,7 +75,10 @@ def _explain(error: Exception) -> CallError:
 
 
 class Caller:
-    """Probes take a new connection each time, so that a stale one is never read as a death."""
+    """An HTTP client. Use it in `async with`.
+
+    Probes leave `keep_alive` off, so that a stale connection is never mistaken for a dead worker.
+    """
 
     def __init__(
         self, tls: Callable[[], ssl.SSLContext] | None = None, *, keep_alive: bool = False

@@ -20,10 +20,10 @@ LONGEST_INTERVAL_S = 2.0
 
 
 class Heartbeats:
-    """Sends to each registry on its own, so that one that is down or frozen delays no other.
+    """Sends to each registry from its own task, so that a frozen one delays no other.
 
     `current` gives the node's heartbeat with a new `sequence`, or None while it has none.
-    The connection is kept open: its closing is how a registry learns of a kill at once.
+    The connection stays open, so that a registry sees it close as soon as the node is killed.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Heartbeats:
             wake.clear()
             try:
                 await self._send(url, SEND_TIMEOUT_S)
-            except Exception:  # to stop for good would make a working node look dead
+            except Exception:  # If this loop ended, a working node would look dead.
                 log.exception("could not send a heartbeat")
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._intervals.get(url, HEARTBEAT_INTERVAL_S)):
@@ -96,6 +96,6 @@ class Heartbeats:
             return
         self._problems[url] = problem
         if problem:
-            log.warning("registry %s %s (%s); trying on", url, problem, detail)
+            log.warning("registry %s %s (%s); will keep trying", url, problem, detail)
         else:
             log.info("registered with %s", url)

@@ -1,4 +1,4 @@
-"""The router's only door to the registry, whether that is its own or one that it follows."""
+"""The router's interface to the registry, whether it embeds one or follows standalone ones."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Directory:
-    """Use as `async with`. Entering does not wait for any worker or registry.
+    """The workers that a router may use. Use it in `async with`, which does not wait for any.
 
     `on_change(worker_id, worker)` is called on the loop whenever a record changes, its load
     included, and with None when a worker is gone. `api_key` is the router's key for clients:
@@ -66,9 +66,9 @@ class Directory:
         return self._source.settled
 
     def suspect(self, worker_id: str, incident: Incident | None = None) -> None:
-        """A request failed on this worker: have it probed now. Cheap to call for every failure.
+        """A request failed on this worker: probe it now. This is cheap enough for every failure.
 
-        `incident` is the one in a native worker's error, and takes that start out at once.
+        `incident` comes from a native worker's error, and marks that boot id dead at once.
         """
         self._source.suspect(worker_id, incident)
 
@@ -82,5 +82,5 @@ class Directory:
         self._journal.note(worker_id, worker)
         try:
             self._on_change(worker_id, worker)
-        except Exception:  # it must not leave the table half changed
+        except Exception:  # A fault in the router must not leave the table half changed.
             log.exception("the router failed to take in a change of worker %s", worker_id)

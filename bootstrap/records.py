@@ -47,6 +47,8 @@ class Record(BaseModel):
 
 
 class RankStatus(Record):
+    """Where one rank runs, and its state."""
+
     rank: int
     node_rank: int
     tp_rank: int
@@ -54,11 +56,11 @@ class RankStatus(Record):
     pid: int | None = None
     state: RankState
     plan: int = 0
-    """The last plan that it finished."""
+    """The number of the last plan that the rank finished."""
 
 
 class LinkStatus(Record):
-    """A decode's account of its link to one prefill. A link that is not listed is routable."""
+    """A decode's report on its link to one prefill. A link that is not listed is routable."""
 
     peer: Name
     """The prefill's bootstrap address, as `host:port`."""
@@ -70,18 +72,20 @@ class LinkStatus(Record):
 
 
 class Load(Record):
+    """The requests and the KV that a worker holds."""
+
     running: int = 0
     waiting: int = 0
     waiting_tokens: int = 0
     """Prompt tokens still to be computed."""
     used_tokens: int = 0
-    """KV held by requests; what only the prefix cache holds is free."""
+    """KV held by requests. Tokens that only the prefix cache holds count as free."""
     total_tokens: int = 0
     max_running: int = 0
 
 
 class Identity(Record):
-    """What a native worker is. Every node of one start sends the same."""
+    """What a native worker is. All its nodes send the same identity until it restarts."""
 
     url: Url
     boot_id: Annotated[str, Field(min_length=1, max_length=64)]
@@ -97,7 +101,7 @@ class Identity(Record):
     max_model_len: int = 0
     fingerprint: Name = ""
     kv_format: Name = ""
-    """Link protocol, backend, dtype and model fingerprint. Only equals can exchange KV."""
+    """Link protocol, backend, dtype and model fingerprint. A pair needs equal formats."""
 
     @property
     def id(self) -> str:
@@ -105,7 +109,7 @@ class Identity(Record):
 
 
 class Heartbeat(Record):
-    """`PUT /ranks`: one node's account of itself; also `pdgate` in its `/server_info`.
+    """`PUT /ranks`: one node's report on itself. Its `/server_info` has the same under `pdgate`.
 
     A leader lists every rank of the worker and a follower its own. Only a leader's `links`,
     `load` and `cache_epoch` mean anything.
@@ -127,9 +131,11 @@ class Heartbeat(Record):
 
 
 class HeartbeatReply(Record):
+    """What a registry asks of the node whose heartbeat it has accepted."""
+
     drain: bool = False
     interval: float = HEARTBEAT_INTERVAL_S
-    """When to send the next one, if nothing happens. A registry of many nodes asks for fewer."""
+    """Seconds until the next routine heartbeat. A registry of many nodes asks for a longer time."""
 
 
 class Suspicion(Record):
@@ -139,6 +145,8 @@ class Suspicion(Record):
 
 
 class Node(Record):
+    """The address of one of a worker's nodes."""
+
     node_rank: int
     url: str
 
@@ -159,9 +167,9 @@ class Worker(Record):
     """Changes when the worker restarts. Empty if its engine does not let us tell."""
     bootstrap_port: int | None = None
     listed_bootstrap_port: int | None = None
-    """The one in its listing, which outlasts a restart as its own does not."""
+    """The port given in its listing. Unlike the port that it reports, this survives a restart."""
     fingerprint: str = ""
-    """Of a native worker's model. Only an equal can continue its streams."""
+    """Identifies a native worker's model. A stream resumes only on an equal fingerprint."""
     kv_format: str = ""
     """A prefill and a decode of one model and dialect pair unless both have one and they differ."""
     dp_size: int = 1
@@ -183,9 +191,9 @@ class Worker(Record):
     incident: Incident | None = None
     """Why it is dead, where that is known."""
     unheard: bool = False
-    """Its state rests only on the registry's not hearing from it, so a router looks for itself."""
+    """The registry could not reach it, which may be the network's fault, so a router probes it."""
     held: bool = False
-    """It is `starting` by Kubernetes' word, which no probe of a router's can overrule."""
+    """Kubernetes keeps it `starting`, and a router's own probe must not make it ready."""
     metadata: dict[str, str] = {}
     api_key: SecretStr | None = Field(default=None, exclude=True)
     """What a third-party engine wants as a bearer token. Native workers get the cluster token."""
@@ -218,7 +226,7 @@ class Worker(Record):
         return self.state in ("ready", "suspect")
 
     def pairs_with(self, other: "Worker") -> bool:
-        """Whether they can exchange KV. An engine that tells no format is taken to fit."""
+        """Whether they can exchange KV. An engine that reports no format is assumed to fit."""
         formats = {self.kv_format, other.kv_format} - {""}
         return self.dialect == other.dialect and len(formats) <= 1
 
@@ -230,11 +238,11 @@ class Changes(Record):
     settled: bool
     """False while a registry that has just started may not know every worker yet."""
     whole: bool
-    """`workers` is everything, and whatever it leaves out is gone."""
+    """`workers` is the whole table, so any worker that it leaves out is gone."""
     workers: tuple[Worker, ...]
     removed: tuple[str, ...] = ()
     incidents: tuple[Incident, ...] | None = None
-    """All that the registry remembers, or None if they have not changed."""
+    """Every incident that the registry remembers, or None if they have not changed."""
     keys: dict[str, str] = Field(default={}, repr=False)
     """Engines' keys by worker id, for a router that may have them."""
     lost: tuple[Worker, ...] = ()

@@ -19,7 +19,7 @@ def route_table(beat: Heartbeat, query: Mapping[str, str]) -> dict[str, Any]:
 
 
 def route_of(worker: Worker, query: Mapping[str, str]) -> dict[str, Any]:
-    """With no ranks in the query, or all -1, the whole layout; else where one rank is."""
+    """The address of the rank in the query; or the whole layout, if it names none or only -1."""
     wanted = _wanted(query)
     if worker.state not in ("ready", "suspect", "draining") or waiting_for(worker.ranks):
         waiting = "" if worker.state == "dead" else waiting_for(worker.ranks)
@@ -64,7 +64,7 @@ def _layout(worker: Worker) -> dict[str, Any]:
         "tp_size": worker.tp_size,
         "nnodes": worker.nnodes,
         "ranks": [rank.model_dump(mode="json") for rank in worker.ranks],
-        # SGLang's current names
+        # These are SGLang's current names.
         "attn_tp_size": worker.tp_size,
         "attn_cp_size": 1,
         "dp_size": worker.dp_size,
@@ -72,7 +72,7 @@ def _layout(worker: Worker) -> dict[str, Any]:
         "page_size": worker.page_size,
         "kv_cache_dtype": "auto",
         "follow_bootstrap_room": True,
-        # and its older ones
+        # These are its older names.
         "prefill_attn_tp_size": worker.tp_size,
         "prefill_dp_size": worker.dp_size,
         "prefill_pp_size": worker.pp_size,

@@ -11,7 +11,7 @@ from pdcore.addresses import Endpoint
 from pdcore.settings import Port, Secret, Url
 
 Source = Literal["hand", "flag", "kubernetes", "router"]
-"""Who listed a worker. `router` is a router that checks what its registry told it."""
+"""Who listed a worker. `router` is a router that probes a worker from its registry's list."""
 
 _SYNONYMS = {
     "regular": "both",
@@ -40,7 +40,7 @@ Word = BeforeValidator(_word)
 
 
 class WorkerSpec(Record):
-    """Only `url` is needed; the rest is asked of the worker."""
+    """How to reach a worker. Only `url` is required, since a probe finds out the rest."""
 
     model_config = ConfigDict(str_strip_whitespace=True)
 
@@ -59,8 +59,8 @@ class WorkerSpec(Record):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_typed(cls, fields: Any) -> Any:
-        """Names in any case; a field that is null or blank counts as left out."""
+    def _normalise_names(cls, fields: Any) -> Any:
+        """Field names may be in any case. A field that is null or blank counts as left out."""
         if not isinstance(fields, dict):
             return fields
         return {
@@ -70,14 +70,14 @@ class WorkerSpec(Record):
         }
 
     @model_validator(mode="after")
-    def _follows_another(self) -> "WorkerSpec":
+    def _check_leader(self) -> "WorkerSpec":
         if self.leader == self.url:
             raise ValueError("leader: a worker cannot follow itself")
         return self
 
     @classmethod
     def from_words(cls, role: Role, words: Sequence[str]) -> "WorkerSpec":
-        """From `--prefill URL [PORT|none]` and its kin."""
+        """Reads the words after `--prefill`, `--decode` or `--worker-urls`."""
         if len(words) > 2:
             raise ValueError("takes a URL and at most one bootstrap port; repeat it for more")
         fields = dict(zip(("url", "bootstrap_port"), words, strict=False))
@@ -88,7 +88,7 @@ class WorkerSpec(Record):
         return Endpoint.parse(self.url).worker_id
 
     def revealed(self) -> dict[str, Any]:
-        """As JSON with its key, for the state file and for other registries."""
+        """The spec as JSON, including its key, for the state file and for other registries."""
         key = {"api_key": self.api_key.get_secret_value()} if self.api_key else {}
         return self.model_dump(mode="json", exclude_defaults=True) | key
 

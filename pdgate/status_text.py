@@ -11,7 +11,7 @@ from pdcore.logs import printable
 
 MAX_INCIDENTS = 5
 LAST_LINES = 6
-_COLOURS = {"good": "32", "doubt": "33", "bad": "1;31", "faint": "2", "plain": "0"}
+_COLOURS = {"good": "32", "warning": "33", "bad": "1;31", "faint": "2", "plain": "0"}
 _TONES = {"ready": "good", "failed": "bad", "dead": "bad", "misconfigured": "bad"}
 
 Line = tuple[str, str]
@@ -35,12 +35,12 @@ def _verdict(status: Status) -> Iterator[Line]:
     verdict = "SERVING" if status.serving else "NOT SERVING"
     yield "good" if status.serving else "bad", f"{verdict}: {counts or 'no worker is listed'}"
     if not status.settled:
-        yield "doubt", "The registry has just started, and may not know every worker yet."
+        yield "warning", "The registry has just started, and may not know every worker yet."
     for model in status.models:
         if model.note:
-            yield "doubt" if model.serving else "bad", f"{model.name}: {model.note}"
+            yield "warning" if model.serving else "bad", f"{model.name}: {model.note}"
     for problem in status.problems:
-        yield "doubt", problem
+        yield "warning", problem
 
 
 def _workers(status: Status) -> Iterator[Line]:
@@ -53,10 +53,10 @@ def _workers(status: Status) -> Iterator[Line]:
     title, *rows = _aligned([head, *map(_row, workers)])
     yield "faint", title
     for worker, row in zip(workers, rows, strict=True):
-        tone = _TONES.get(worker.state, "doubt")
+        tone = _TONES.get(worker.state, "warning")
         yield "plain" if tone == "good" else tone, row
         if worker.reason:
-            yield "doubt" if tone == "good" else tone, f"    {worker.reason}"
+            yield "warning" if tone == "good" else tone, f"    {worker.reason}"
         yield from _nodes(worker)
 
 
@@ -82,7 +82,11 @@ def _nodes(worker: Worker) -> Iterator[Line]:
             runs.append(f"{which} {state.upper() if state == 'failed' else state}")
         states = {rank.state for rank in ranks}
         tone = (
-            "bad" if "failed" in states else "faint" if states <= {"ready", "stopped"} else "doubt"
+            "bad"
+            if "failed" in states
+            else "faint"
+            if states <= {"ready", "stopped"}
+            else "warning"
         )
         where = " ".join(filter(None, (f"node {node_rank}", urls.get(node_rank))))
         yield tone, f"    {where}: {', '.join(runs)}"
@@ -94,7 +98,7 @@ def _links(status: Status) -> Iterator[Line]:
         yield "plain", "Links: " + ", ".join(f"{n} {state}" for state, n in sorted(states.items()))
     for link in status.links:
         if link.state != "up" or len(status.links) <= 16:
-            tone = {"up": "faint", "broken": "bad"}.get(link.state, "doubt")
+            tone = {"up": "faint", "broken": "bad"}.get(link.state, "warning")
             why = link.reason and f": {link.reason}"
             yield tone, f"    {link.prefill} -> {link.decode} {link.state}{why}"
 

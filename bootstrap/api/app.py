@@ -32,6 +32,8 @@ _ID = re.compile(r"[0-9a-f]{12}")
 
 
 class Routes:
+    """The handlers. Each checks the caller's token itself."""
+
     def __init__(
         self,
         source: Registry | Following,

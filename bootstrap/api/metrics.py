@@ -33,6 +33,8 @@ def _counter(name: str, text: str, labels: Sequence[str], samples: Samples) -> M
 
 
 class Collector(registry.Collector):
+    """Gives Prometheus the `pdgate_registry_` series."""
+
     def __init__(
         self, source: Registry | Following, exclusions: Callable[[], Exclusions] = Exclusions
     ) -> None:
@@ -91,7 +93,7 @@ def _of_workers(workers: Mapping[str, Worker], excluded: Exclusions) -> Iterator
 
 
 def _of_ranks_and_links(workers: Mapping[str, Worker]) -> Iterator[Metric]:
-    """Those that are well are only counted: naming thousands would stall a router's streams."""
+    """Healthy ones are only counted, since thousands of series would stall a router's streams."""
     ranks = Counter(rank.state for worker in workers.values() for rank in worker.ranks)
     counts = (([state], ranks[state]) for state in typing.get_args(RankState))
     yield _gauge("ranks", "Ranks of listed workers.", ["state"], counts)

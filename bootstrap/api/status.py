@@ -13,6 +13,8 @@ _ROLE_ORDER = {"prefill": 0, "decode": 1, "both": 2}
 
 
 class Link(Record):
+    """A KV link, with its ends as URLs."""
+
     prefill: str
     decode: str
     state: LinkState
@@ -21,6 +23,8 @@ class Link(Record):
 
 
 class Status(Record):
+    """The reply of `GET /status`."""
+
     version: str
     at: float
     serving: bool

@@ -23,7 +23,7 @@ LIST_TIMEOUT_S = 15.0
 PAGE_SIZE = 250
 RETRY_S = 1.0
 REST_PER_SECOND_OF_LISTING = 4
-"""So that a large cluster in flux does not keep us, or its API server, listing."""
+"""The pause after a listing, so that a changing cluster does not keep the API server busy."""
 
 
 class _Refused(Exception):
@@ -58,6 +58,8 @@ async def connect(settings: TableSettings) -> "Discovery":
 
 
 class Discovery:
+    """Lists the pods that match the selectors, again and again."""
+
     def __init__(self, settings: TableSettings, api: Any) -> None:
         self._settings, self._api = settings, api
         self._selectors: dict[Role | None, Sequence[str]] = {
@@ -80,7 +82,7 @@ class Discovery:
                     port = self._settings.service_discovery_port
                     on_listed(listings_of(pods.values(), self._selectors, port))
                     problem = ""
-                except Exception as error:  # whatever it was, the last list stands
+                except Exception as error:  # After any failure the last listing stays in use.
                     new = str(error) if isinstance(error, _Refused) else describe(error)
                     if new != problem:
                         log.warning("cannot list pods: %s", new)
@@ -90,7 +92,7 @@ class Discovery:
                     await asyncio.gather(self._until_stale(lists), asyncio.sleep(min(rest, 5.0)))
 
     async def _list_all(self) -> list[_Listed]:
-        """Followers are asked for apart, since a selector may well match leaders only."""
+        """Followers get a listing of their own, since a selector may match leaders only."""
         selectors = dict.fromkeys(",".join(labels) for labels in self._selectors.values() if labels)
         lists = [await self._list(selector) for selector in selectors]
         sets = {pod.labels.get(LWS + "name", "") for each in lists for pod in each.pods.values()}
@@ -141,7 +143,7 @@ class Discovery:
         await asyncio.sleep(RETRY_S)
 
     async def _request(self, selector: str, **options: object) -> aiohttp.ClientResponse:
-        """Raw JSON, since building the library's objects for many pods would block the loop."""
+        """The reply is raw JSON, since building the library's objects would block the loop."""
         options |= {"label_selector": selector, "_preload_content": False}
         if namespace := self._settings.service_discovery_namespace:
             call = self._api.list_namespaced_pod(namespace, **options)

@@ -14,6 +14,8 @@ LWS = "leaderworkerset.sigs.k8s.io/"
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """The fields of a pod that discovery uses."""
+
     namespace: str
     name: str
     labels: Mapping[str, str]

@@ -31,7 +31,10 @@ SHOW_CHANGE_S = 1.0
 
 
 class Following:
-    """Use as `async with`. `own` probes what the router's flags list, and what it must check."""
+    """Stands in for a `Registry` in a router that follows others. Use it in `async with`.
+
+    `own` probes the workers in the router's flags, and those that no registry can vouch for.
+    """
 
     def __init__(self, settings: DirectorySettings, on_change: OnChange) -> None:
         self.own = Registry(settings, lambda worker_id, _: self._view.refresh(worker_id))
@@ -117,9 +120,10 @@ class Following:
         return behind
 
     async def _change(self, method: str, worker_id: str, action: str) -> list[str]:
-        """A drain, and a native worker's removal, are of one start and must not hit the next."""
+        """A drain or a native worker's removal is for one boot id, and must spare the next."""
         worker = self.workers.get(worker_id)
-        start = worker.boot_id if worker and (action or worker.dialect == "native") else ""
+        once = worker and (action or worker.capabilities.sends_heartbeats)
+        start = worker.boot_id if worker and once else ""
 
         def restarted() -> bool:
             now = self.workers.get(worker_id)
@@ -131,7 +135,7 @@ class Following:
         except ApiError as error:
             if error.status != 404 or worker_id not in self.own.workers:
                 raise
-            return []  # only this router knows it
+            return []  # Only this router lists the worker.
 
     async def _show_change(self, shown: Callable[[], bool]) -> None:
         with contextlib.suppress(TimeoutError):
@@ -141,7 +145,7 @@ class Following:
                     await self._polled.wait()
 
     async def _pass_on_suspicion(self, worker_id: str) -> None:
-        """One call for a burst of failures, and another only if it brought an incident."""
+        """A burst of failures makes one call, and a second only if it brings an incident."""
         try:
             sent: object = object()
             while sent != (incident := self._suspected[worker_id]):
@@ -159,9 +163,9 @@ class Following:
                 await self._follow(url)
             except CallError as error:
                 if url not in self._failures:
-                    log.warning("registry %s has failed us: %s", url, error)
+                    log.warning("registry %s cannot be followed: %s", url, error)
                 self._failures[url] = str(error)
-            except Exception:  # to stop for good would freeze the router's view
+            except Exception:  # If this loop ended, the router's view would freeze.
                 log.exception("following %s failed", url)
                 self._failures[url] = "an internal error; see the log"
             self._view.lose_registry(self.own.clock())
@@ -176,7 +180,7 @@ class Following:
             if not cursor:
                 log.info("following registry %s", url)
                 self._failures.clear()
-            if self._replicas.owes(url):  # its list lacks a change that we know of
+            if self._replicas.owes(url):  # Its list lacks a change that was made through us.
                 changes = changes.model_copy(update={"settled": False})
             self._view.apply(changes, self.own.clock())
             if changes.incidents is not None:

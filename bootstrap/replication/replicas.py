@@ -38,6 +38,8 @@ class _Change:
 
 
 class Replicas:
+    """Sends each change to every registry, and keeps it for those that miss it."""
+
     def __init__(self, settings: DirectorySettings) -> None:
         self.urls: Sequence[str] = list(dict.fromkeys(settings.registry))
         self._headers = bearer(settings.cluster_token) | {"Content-Type": "application/json"}
@@ -86,9 +88,10 @@ class Replicas:
     ) -> list[str]:
         """Make an operator's change everywhere. Raises ApiError if no registry took it.
 
-        Returns those that will get it later, unless it is `outdated` by then.
+        Returns the registries that missed it. They get it later, unless it is `outdated` by then.
         """
-        urls = [url for url in self.urls if not self._owed[url]] or self.urls  # keep the order
+        # A registry that has missed earlier changes must get those first.
+        urls = [url for url in self.urls if not self._owed[url]] or self.urls
         replies = await asyncio.gather(*(self._call(url, method, path, body) for url in urls))
         outcomes = dict(zip(urls, replies, strict=True))
         accepted(outcomes)

@@ -1,4 +1,4 @@
-"""A router's view of the workers: a registry's word, and its own probes where that is weak.
+"""A router's view of the workers: a registry's records, or its own probes where those may be wrong.
 
 No I/O; the time is an argument.
 """
@@ -14,7 +14,7 @@ from bootstrap.state.table import Table
 
 
 class View:
-    """`own` is the router's table. Its `on_change` must call `refresh`."""
+    """Merges a registry's records with those of `own`, whose `on_change` must call `refresh`."""
 
     def __init__(self, own: Table, on_change: OnChange) -> None:
         self.workers = Roster(on_change)
@@ -30,7 +30,7 @@ class View:
         """What the registry that we follow has said, settled or not."""
 
     def lose_registry(self, now: float) -> None:
-        """Go on with the workers that we know."""
+        """Keep the workers that are known, and probe them from the router."""
         self.trusting = False
         self._check_all(self._told, now)
 
@@ -82,12 +82,12 @@ class View:
     def _remove(self, worker_id: str, now: float) -> None:
         told = self._told.get(worker_id)
         if told and told.unheard and worker_id in self._checked:
-            self._orphans.add(worker_id)  # perhaps it was only forgotten, for being out of reach
+            self._orphans.add(worker_id)  # The registry may only have failed to reach it.
         else:
             self.drop(worker_id, now)
 
     def _review_orphans(self, now: float) -> None:
-        """A registry may have lost what it knew, so the last working ones of a kind are kept."""
+        """A registry may have lost listings, so keep those whose model and role it lacks."""
         if not self._orphans:
             return
         served = {(w.model, w.role) for w in self._heard.values() if w.routable}
@@ -115,12 +115,12 @@ class View:
     def spec_of(self, worker: Worker) -> WorkerSpec:
         """A listing that would lead to this record."""
         leader = self._told.get(worker.leader)
-        tells_its_role = worker.dialect == "native" or worker.role == "both"
+        reports_itself = worker.capabilities.sends_heartbeats
         return WorkerSpec(
             url=worker.url,
-            worker_type=None if tells_its_role else worker.role,
+            worker_type=None if reports_itself or worker.role == "both" else worker.role,
             bootstrap_port=worker.listed_bootstrap_port,
-            dialect=worker.dialect if worker.dialect != "native" else None,
+            dialect=None if reports_itself else worker.dialect,
             model_id=worker.model,
             api_key=worker.api_key,
             leader=leader.url if leader else None,

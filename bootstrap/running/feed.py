@@ -15,13 +15,15 @@ MAX_REMOVALS = 1000
 
 
 def standing(worker: Worker | None) -> tuple[object, ...]:
-    """What a router must hear of at once."""
+    """The fields whose change is sent to routers at once."""
     if worker is None:
         return ()
     return worker.state, worker.boot_id, worker.role, worker.links, worker.incident, worker.unheard
 
 
 class Feed:
+    """Numbers each change. A cursor is a place in that order, for one start of the registry."""
+
     def __init__(self, table: Callable[[], Table]) -> None:
         self._table = table
         self._epoch = os.urandom(4).hex()
@@ -53,7 +55,7 @@ class Feed:
         self._news = asyncio.Event()
 
     async def wait(self, cursor: str, longest: float) -> None:
-        """Until there is something to tell this follower, or `longest` has passed."""
+        """Wait until something has changed since this cursor, or `longest` has passed."""
         since, _ = self._read(cursor)
         loop = asyncio.get_running_loop()
         deadline = loop.time() + longest

@@ -8,6 +8,8 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
+    """Remembers what it last logged for each worker, so that only changes are logged."""
+
     def __init__(self) -> None:
         self._logged: dict[str, tuple[str, tuple[object, ...]]] = {}
 
@@ -16,8 +18,9 @@ class Journal:
         if worker is None:
             log.info("worker %s is no longer listed", url)
             return
-        # Why an address does not come up is worth a line; a native worker logs that itself.
-        explains = worker.dialect != "native" and worker.state in ("starting", "misconfigured")
+        # A native worker logs why it is not up. For any other, each new reason gets a line here.
+        waiting = worker.state in ("starting", "misconfigured")
+        explains = waiting and not worker.capabilities.sends_heartbeats
         self._logged[worker_id] = worker.url, (now := (worker.state, explains and worker.reason))
         if now != before:
             troubled = worker.state in ("suspect", "misconfigured") or worker.incident

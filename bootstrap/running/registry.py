@@ -28,12 +28,12 @@ TICK_S = 0.1
 SETTLE_S = LEASE_S + 1.0
 """Long enough for every live node to have sent a heartbeat."""
 LONGEST_SETTLE_S = 30.0
-"""For the first probes. Kubernetes is waited for however long it takes."""
+"""The longest wait for the first probes. The wait for Kubernetes has no limit."""
 STALL_S = 0.25
 
 
 class Registry:
-    """Use as `async with`."""
+    """Runs a table in real time. Use it in `async with`."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Registry:
     async def __aenter__(self) -> Self:
         settings, now = self._settings, self.clock()
         if settings.worker_ca_file:
-            settings.worker_tls()  # a bad file is reported now
+            settings.worker_tls()  # This reports a bad file at the start.
         for spec in settings.listed_workers():
             self.table.enlist(Listing(spec), "flag", now)
         if self._state_file:
@@ -71,7 +71,8 @@ class Registry:
             self._saved_drains = set(state.drained)
             self._tasks.start(self._keep_file_true(), "keeping the state file true")
         if settings.service_discovery:
-            from bootstrap.discovery.kubernetes import connect  # its library is large, and an extra
+            # The Kubernetes library is large and optional, so it is imported only when needed.
+            from bootstrap.discovery.kubernetes import connect
 
             discovery = await connect(settings)
             self._tasks.start(discovery.run(self._discovered, self._discovery_failed), "discovery")
@@ -123,7 +124,7 @@ class Registry:
 
     async def drain(self, worker_id: str) -> list[str]:
         worker = self.table.drainable(worker_id)
-        async with self._saved(drain=None if worker.dialect == "native" else worker.id):
+        async with self._saved(drain=None if worker.capabilities.sends_heartbeats else worker.id):
             self.table.drain(worker_id, self.clock())
         return []
 
@@ -178,7 +179,7 @@ class Registry:
                 for probe in self.table.tick(now):
                     self._tasks.start(self._probe(probe), f"probe of {probe.spec.url}")
                 self._settle(now - started)
-            except Exception:  # to stop would freeze every worker in its present state
+            except Exception:  # If this loop ended, no worker's state would change again.
                 log.exception("the registry's tick failed")
             await asyncio.sleep(TICK_S)
 
@@ -198,6 +199,6 @@ class Registry:
             result = ProbeResult("void", describe(error))
         now = self.clock()
         if time.monotonic() - now - slept > STALL_S and result.verdict in ("silent", "failing"):
-            result = ProbeResult("void", "we were stalled, and may have missed its answer")
+            result = ProbeResult("void", "the registry was stalled, and may have missed the answer")
         self.verdicts[result.verdict] += 1
         self.table.report(probe, result, now)

@@ -21,15 +21,20 @@ WRITE_TIMEOUT_S = 10.0
 
 
 class State(Record):
+    """The contents of the file."""
+
     workers: tuple[WorkerSpec, ...] = ()
     drained: frozenset[str] = frozenset()
     """Ids of third-party workers, which cannot remember a drain themselves."""
 
 
 class StateFile:
+    """Reads the file at the start, and replaces it from a thread at each change."""
+
     def __init__(self, path: Path) -> None:
         self._path = Path(os.path.realpath(path.expanduser()))
-        self._writer = ThreadPoolExecutor(1)  # a write that was given up cannot overtake the next
+        # With one thread, a write that timed out cannot finish after a later one.
+        self._writer = ThreadPoolExecutor(1)
 
     def load(self) -> State:
         """Raises FatalError for a file that cannot be used, and leaves that file as it is."""
@@ -37,7 +42,7 @@ class StateFile:
             raw = self._path.read_bytes() if self._path.exists() else b""
             state = _parse(raw) if raw.strip() else State()
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryFile(dir=self._path.parent):  # fail now, not at the first change
+            with tempfile.TemporaryFile(dir=self._path.parent):  # This checks that we can write.
                 return state
         except OSError as error:
             problem = error.strerror or str(error)

@@ -1,4 +1,4 @@
-"""All that is known of one address, and the record that follows from it. No I/O."""
+"""What the registry knows about one address, and the worker record built from that."""
 
 import typing
 from typing import Any
@@ -14,20 +14,22 @@ _BY_PRECEDENCE: tuple[Source, ...] = typing.get_args(Source)
 
 
 class Entry:
+    """One address: who listed it, its health, and what an operator has asked of it."""
+
     def __init__(self, worker_id: str, url: str, rules: ProbeRules, now: float) -> None:
         self.id, self.url = worker_id, url
         self.listings: dict[Source, Listing] = {}
         self.lease: Lease | None = None
-        """While there is one it is the judge; else the health is."""
+        """A native worker's state comes from its lease. Without one it comes from `health`."""
         self.health = ProbeHealth(rules, now)
         self.incident: Incident | None = None
-        """The health's cause of death, with its time."""
+        """The cause of death that probes found, with its time."""
         self.registered = False
         """It has sent heartbeats, so it needs no listing."""
         self.draining = False
-        """An operator has asked that of this start."""
+        """A drain was requested for this boot id."""
         self.deleted = False
-        """An operator has removed this start, so its heartbeats must not bring it back."""
+        """An operator has removed this boot id, so its heartbeats must not bring it back."""
         self.leader: Entry | None = None
         self.followers: dict[int, Entry] = {}
         """By node rank."""
@@ -75,7 +77,7 @@ class Entry:
         if spec.worker_type in (None, worker.role) or worker.state == "dead":
             return worker
         reason = wrong_role(spec, worker)
-        if self.registered:  # it would be served as what it is, had nobody listed it
+        if self.registered:  # Its heartbeats alone would list it, so this is only a warning.
             return _with(worker, reason=worker.reason or reason)
         return _with(worker, state="misconfigured", reason=reason)
 
@@ -109,7 +111,7 @@ class Entry:
 
     def _as_follower(self, worker: Worker) -> Worker:
         state, reason = worker.state, worker.reason
-        if self.health.described is None:  # such as a headless vLLM node, which opens no port
+        if self.health.described is None:  # A headless vLLM node, for example, opens no port.
             state, reason = "follower", f"cannot be watched ({reason})"
         if (leader := self.leader) is None:
             named = self.spec.leader or worker.metadata.get("leader_url")
@@ -144,8 +146,9 @@ def _with(worker: Worker, **changes: Any) -> Worker:
 
 
 def _held(worker: Worker, listing: Listing) -> Worker:
-    if not worker.routable and listing.hold == "starting" and worker.dialect == "native":
-        return worker  # its own account says more
+    reports_itself = worker.capabilities.sends_heartbeats
+    if not worker.routable and listing.hold == "starting" and reports_itself:
+        return worker  # Its own reason is more precise than the listing's.
     ranks = tuple(
         rank.model_copy(update={"state": "missing"})
         if rank.node_rank in listing.missing_nodes

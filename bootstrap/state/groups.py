@@ -7,14 +7,16 @@ from bootstrap.records import Role
 from bootstrap.state.entries import Entry
 
 ASSUMED = "dialect_assumed"
-"""In a worker's metadata: nothing that the engine said tells its KV connector."""
+"""In a worker's metadata: the engine did not report its KV connector, so it was guessed."""
 
 
 class Groups:
+    """Matches followers with their leaders."""
+
     def __init__(self, find: Callable[[str], Entry | None]) -> None:
         self._find = find
         self._deduced: dict[Entry, Entry] = {}
-        """Leaders deduced while no other was possible. A later worker does not undo them."""
+        """Each follower's leader, where only one was possible. A later worker changes none."""
 
     def regroup(self, entries: Collection[Entry]) -> set[Entry]:
         """Give each follower its leader. Returns the entries whose records may have changed."""
@@ -52,7 +54,7 @@ class Groups:
         if len(short) != 1:
             return
         [(leader, lacking)] = short
-        if len(stubs) > lacking:  # a dead one may have been replaced at another address
+        if len(stubs) > lacking:  # A dead follower may have been replaced at another address.
             stubs = [stub for stub in stubs if stub.health.up]
         for stub in stubs if len(stubs) <= lacking else ():
             _attach(stub, leader)

@@ -11,6 +11,8 @@ MAX_INCIDENTS = 200
 
 
 class Incidents:
+    """A bounded history. `version` rises with each change, which tells the feed to send it."""
+
     def __init__(self) -> None:
         self.version = 0
         self.counts: Counter[str] = Counter()
@@ -22,9 +24,9 @@ class Incidents:
         return tuple(reversed(self._kept.values()))
 
     def record(self, incident: Incident, *, native: bool, inferred: bool = False) -> None:
-        """A native start ends once, so a better account of that end replaces an earlier one.
+        """A native worker has one incident for each boot id, so a better report replaces it.
 
-        An `inferred` one is the registry's own, which never replaces the worker's.
+        An `inferred` incident is the registry's guess, and never replaces the worker's own.
         """
         key = (incident.worker, incident.boot_id, 0.0 if native else incident.at)
         old = self._kept.get(key)

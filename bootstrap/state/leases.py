@@ -1,4 +1,4 @@
-"""One start of a native worker, judged by its heartbeats. No I/O; the time is an argument."""
+"""The health of a native worker under one boot id, judged by its heartbeats."""
 
 from bootstrap.records import Heartbeat, Node, RankState, RankStatus, Worker, WorkerState
 from bootstrap.state.probe_results import ProbeResult
@@ -59,7 +59,7 @@ def _state(beat: Heartbeat, ranks: tuple[RankStatus, ...]) -> tuple[WorkerState,
 
 
 def worker_of(beat: Heartbeat, worker_id: str, nodes: tuple[Node, ...] = ()) -> Worker:
-    """A worker as one heartbeat tells it."""
+    """The worker record that one heartbeat describes."""
     identity, ranks = beat.worker, _ranks(beat)
     state, reason = _state(beat, ranks)
     return Worker(
@@ -94,7 +94,7 @@ def worker_of(beat: Heartbeat, worker_id: str, nodes: tuple[Node, ...] = ()) -> 
 
 
 def ended_by(worker: Worker, incident: Incident, *, unheard: bool = False) -> Worker:
-    """The worker as dead. No rank is blamed for what another did to it."""
+    """The record after an incident. Only the ranks of the first cause are marked as failed."""
     cause = incident.cause
 
     def state_of(rank: RankStatus) -> RankState:
@@ -110,7 +110,7 @@ def ended_by(worker: Worker, incident: Incident, *, unheard: bool = False) -> Wo
 
 
 def stopped(worker: Worker, reason: str) -> Worker:
-    """The worker as dead, with no cause to tell."""
+    """The record of a worker that has ended with no incident."""
     ranks = tuple(rank.model_copy(update={"state": "stopped"}) for rank in worker.ranks)
     return worker.model_copy(update={"state": "dead", "reason": reason, "ranks": ranks})
 
@@ -124,11 +124,11 @@ def unheard_cause(result: ProbeResult, node_rank: int | None = 0) -> Cause:
 
 
 class Lease:
-    """The leader speaks for every rank. A follower adds its address, and can report a failure."""
+    """The leader's heartbeats cover every rank. A follower's add its address, or a failure."""
 
     def __init__(self, told: Worker, now: float) -> None:
         self.told = told
-        """The worker by its own account."""
+        """The record that the worker itself last reported."""
         self.heard = now
         self.pushed = False
         """Whether its heartbeats are reaching us, so that it need not be asked for them."""
@@ -142,7 +142,7 @@ class Lease:
 
     @classmethod
     def assumed(cls, worker: Worker, heard: float) -> "Lease":
-        """Go on from a registry's record."""
+        """Start a lease from a registry's record."""
         if worker.state == "suspect":
             worker = worker.model_copy(update={"state": "ready", "reason": "", "unheard": False})
         lease = cls(worker, heard)
@@ -156,7 +156,7 @@ class Lease:
 
     def renew(self, beat: Heartbeat, now: float, *, pushed: bool) -> None:
         last = self._sequences.get(beat.node_rank, -1)
-        if beat.state == "failed":  # final, so it counts in whatever order it arrives
+        if beat.state == "failed":  # A failure is final, so its sequence number does not matter.
             self._note_node(beat)
             self.fail(beat.incident, beat.reason, by_leader=beat.node_rank == 0)
         if self.ended or (pushed and beat.sequence <= last):
@@ -184,10 +184,11 @@ class Lease:
             self.told = self.told.model_copy(update={"nodes": nodes})
 
     def fail(self, incident: Incident | None, reason: str = "", *, by_leader: bool) -> None:
-        """The leader's first cause stands, as it is the one that clients are given.
+        """Record a failure. The leader's first incident wins, since clients are given that one.
 
-        A follower's will do until then, and stands too if it found the leader frozen: one that
-        thaws sees only that its followers have left. A later account can only add what followed.
+        A follower's incident is used until the leader's arrives. It is kept if it found the leader
+        frozen, because a leader that thaws sees only that its followers have left. A later report
+        of the same cause can add consequences.
         """
         first, self.ended = self.told.incident, True
         if incident is None:
@@ -206,16 +207,16 @@ class Lease:
             self.told = ended_by(self.told, incident)
 
     def miss(self, result: ProbeResult, started: float, now: float, wall: float) -> None:
-        """A probe failed. A refusal is a death at once, and anything else after long silence."""
+        """A probe failed. A refusal means death at once; other failures, after long silence."""
         if not self.alive or self.heard > started:
             return
         if result.verdict != "refused" and self.patience(now) > _TIMER_SLACK_S:
             return
         if self.told.state == "draining" and result.verdict == "refused":
-            self.ended = True  # it left as planned, and its last heartbeat did not reach us
+            self.ended = True  # It left as planned, and its last heartbeat was lost.
             self.told = stopped(self.told, "stopped")
             return
-        # One heartbeat may have been on its way when it was killed, and proves no life.
+        # A heartbeat may have been in flight when it was killed, so the next one is ignored.
         self._may_straggle = result.verdict == "refused"
         cause = unheard_cause(result)
         self.lost = Incident(worker=self.told.url, boot_id=self.told.boot_id, at=wall, cause=cause)
@@ -233,6 +234,6 @@ class Lease:
         if self.lost:
             return ended_by(self.told, self.lost, unheard=True)
         if self.pushed and self.told.state == "ready" and self.expired(now):
-            doubt = {"state": "suspect", "reason": "its heartbeat is late", "unheard": True}
-            return self.told.model_copy(update=doubt)
+            late = {"state": "suspect", "reason": "its heartbeat is late", "unheard": True}
+            return self.told.model_copy(update=late)
         return self.told

@@ -1,4 +1,4 @@
-"""An address that sends no heartbeats, judged by probes. No I/O; the time is an argument."""
+"""The health of an address that sends no heartbeats, judged by probes."""
 
 import math
 
@@ -15,7 +15,7 @@ RECHECK_S = 1.0
 
 
 class ProbeHealth:
-    """The health of a third-party engine, or of whatever may turn out to be at an address."""
+    """The health of a third-party engine, or of an address that is not identified yet."""
 
     def __init__(self, rules: ProbeRules, now: float) -> None:
         self.state: WorkerState = "starting"
@@ -26,7 +26,7 @@ class ProbeHealth:
         """Why it died. None if it never came up, or left as planned."""
         self.unheard = False
         self.lost_followers: set[str] = set()
-        """While one is dead the engine stays out, unless it has since been restarted."""
+        """Dead followers. The engine stays dead until they return or it restarts."""
         self._rules = rules
         self._streak = 0
         """Failed probes in a row while it is up; good ones in a row while it is dead."""
@@ -39,7 +39,7 @@ class ProbeHealth:
         return self.state in ("ready", "follower", "draining")
 
     def assume(self, worker: Worker, *, doubted: bool) -> None:
-        """Go on from a registry's record. If that is `doubted`, one failed probe is enough."""
+        """Start from a registry's record. If that is `doubted`, one failed probe means death."""
         self.state, self.reason, self.load = worker.state, worker.reason, worker.load
         if worker.dialect or worker.node_rank != 0:
             self.described = worker.model_copy(update={"incident": None, "unheard": False})
@@ -47,7 +47,7 @@ class ProbeHealth:
             self._streak = self._rules.failure_threshold - 1
 
     def relist(self) -> None:
-        """Its listing has changed, so what it said must be judged anew."""
+        """The listing has changed, so the next probe must identify the engine again."""
         self._described_at = -math.inf
 
     def interval(self) -> float:
@@ -64,7 +64,7 @@ class ProbeHealth:
         return now - self._described_at >= REFRESH_S
 
     def take(self, result: ProbeResult, now: float, *, leaving: bool) -> bool:
-        """Judge a result. Returns whether the engine is a new start, or is about to be."""
+        """Apply a probe's result. Returns whether the engine has restarted or has exited."""
         restarted = self._learn(result, now)
         if restarted:
             self.lost_followers.clear()

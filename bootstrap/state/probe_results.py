@@ -8,14 +8,14 @@ from bootstrap.specs import WorkerSpec
 
 Verdict = Literal[
     "healthy",
-    "busy",  # it holds work and shows life, but has not proved that it can finish any
-    "unready",  # it answers, and says that it wants no work: starting up or shutting down
-    "failing",  # it answers, but its check fails
-    "silent",  # no answer in time, or no way there
-    "refused",  # nothing listens there
-    "follower",  # a third-party health stub
+    "busy",  # It holds work and answers, but its health check has not finished.
+    "unready",  # It refuses work, because it is starting up or shutting down.
+    "failing",  # It answers, but its health check fails.
+    "silent",  # It did not answer in time, or there is no route to it.
+    "refused",  # Nothing listens at the address.
+    "follower",  # It is the health stub of a third-party follower.
     "misconfigured",
-    "void",  # the fault was the prober's own, so nothing was learnt
+    "void",  # The fault was the registry's own, so the probe shows nothing.
 ]
 
 
@@ -28,22 +28,24 @@ class Probe:
     started: float
     timeout: float
     native: bool = False
-    """A live native worker is there, so it may be shown the cluster token unasked."""
+    """A live native worker is there, so the probe sends the cluster token from the start."""
     drain: bool = False
     """Tell the native worker to drain first."""
     known: Worker | None = None
-    """What a third-party engine said that it is; None to ask it."""
+    """A third-party engine's last description. If this is None, the probe identifies it."""
     refresh: bool = False
-    """Ask it again if it is healthy, since it may have changed its role or model."""
+    """Identify it again if it is healthy, since it may have changed its role or model."""
 
 
 @dataclass(frozen=True, slots=True)
 class ProbeResult:
+    """What one probe found."""
+
     verdict: Verdict
     reason: str = ""
     heartbeat: Heartbeat | None = None
-    """From a native node, which needs no other verdict."""
+    """A native node's own report, which the table uses in place of the verdict."""
     described: Worker | None = None
     load: Load | None = None
     work_done: float | None = None
-    """Some figure of the engine's that changes whenever it computes."""
+    """A figure that changes whenever the engine computes. Only its changes have a meaning."""

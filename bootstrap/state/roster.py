@@ -9,7 +9,7 @@ OnChange = Callable[[str, Worker | None], object]
 
 
 class Roster(dict[str, Worker]):
-    """By id. Change it through `show` alone."""
+    """Records by worker id. Change them only through `show`, which calls `on_change`."""
 
     def __init__(self, on_change: OnChange) -> None:
         super().__init__()

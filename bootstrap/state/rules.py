@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class ProbeRules:
+    """Times are in seconds. `TableSettings` describes the flag behind each."""
+
     check_interval: float = 5.0
     """Between probes of a ready third-party worker; infinite to probe only on suspicion."""
     check_timeout: float = 5.0

@@ -1,4 +1,4 @@
-"""When each address is next probed. No I/O; the time is an argument."""
+"""When each address is next probed."""
 
 import heapq
 import math
@@ -8,7 +8,7 @@ from bootstrap.state.probe_results import Probe
 MIN_GAP_S = 0.1
 """The least time between two probes of one address, however often it is suspected."""
 MAX_STARTS = 100
-"""Per tick, so that a long list is probed over several and the loop stays responsive."""
+"""The most probes that one tick starts, so that a long list cannot stall the loop."""
 
 
 class Schedule:
@@ -21,7 +21,7 @@ class Schedule:
         self._running: dict[str, Probe] = {}
 
     def plan(self, worker_id: str, at: float) -> None:
-        """Set the next routine probe. This does not put off one that was asked for."""
+        """Set the next routine probe. This does not delay one that `hurry` asked for."""
         if worker_id not in self._urgent:
             self._due[worker_id] = at
 

@@ -33,6 +33,8 @@ def not_found(worker_id: str) -> ApiError:
 
 
 class Table:
+    """Holds an entry for each address, and publishes its record in `workers`."""
+
     def __init__(
         self, rules: ProbeRules, on_change: OnChange, wall: Callable[[], float] = wall_time
     ) -> None:
@@ -40,14 +42,14 @@ class Table:
         self.incidents = Incidents()
         self.lost = LostModels()
         self.unprobed: set[str] = set()
-        """Listed addresses about which nothing is known yet."""
+        """Listed addresses whose first probe has not ended."""
         self._rules, self._wall = rules, wall
         self._entries: dict[str, Entry] = {}
         self._schedule = Schedule()
         self._groups = Groups(lambda url: self._find(Endpoint.parse(url).worker_id))
         self._regroup = False
         self._listed_as: dict[str, str] = {}
-        """For a native worker that was listed under another URL: its own id, to the listed one."""
+        """Maps a native worker's own id to the id of another URL under which it is listed."""
         self._forget_at: dict[str, float] = {}
 
     def heartbeat(self, beat: Heartbeat, now: float) -> HeartbeatReply:
@@ -73,7 +75,7 @@ class Table:
         return HeartbeatReply(drain=entry.draining, interval=HEARTBEAT_INTERVAL_S * slower)
 
     def enlist(self, listing: Listing, source: Source, now: float) -> str:
-        """List a worker, or change its listing. By hand, this also undoes a drain or a removal."""
+        """List a worker, or change its listing. A POST also undoes a drain or a removal."""
         spec = listing.spec
         entry = self._entry(spec.id, spec.url, now)
         before = entry.spec if entry.listings else None
@@ -117,15 +119,15 @@ class Table:
         return self._require(worker_id).spec
 
     def drained(self) -> set[str]:
-        """Third-party workers that are kept from traffic by an operator's wish alone."""
+        """The third-party workers that an operator has drained. Only the registry knows this."""
         return {entry.id for entry in self._entries.values() if entry.draining and not entry.lease}
 
     def adopt(self, listing: Listing, worker: Worker, now: float, *, doubted: bool) -> None:
-        """Go on watching a worker from a registry's record of it, as a router does."""
+        """Start probing a worker from a registry's record of it. A following router does this."""
         known = worker.id in self._entries
         entry = self._entry(worker.id, worker.url, now)
         entry.listings["router"] = listing
-        if not known and worker.dialect == "native" and worker.node_rank == 0:
+        if not known and worker.capabilities.sends_heartbeats and worker.node_rank == 0:
             entry.lease = Lease.assumed(worker, now - LEASE_S if doubted else now)
             entry.draining = worker.state == "draining"
         elif not known:
@@ -169,7 +171,7 @@ class Table:
         return self.workers[entry.id]
 
     def drain(self, worker_id: str, now: float) -> None:
-        """No new work for this start of the worker."""
+        """Keep new work from the worker until it restarts."""
         entry = self._entries[self.drainable(worker_id).id]
         entry.draining = True
         if entry.lease:
@@ -246,7 +248,7 @@ class Table:
         self._forget_alias(entry)
         self._regroup = True
         for follower in entry.followers.values():
-            follower.leader = None  # now, since its probe may report before the next regroup
+            follower.leader = None  # Its probe may report before the next regroup.
         self.workers.show(entry.id, None)
         for alias in self._aliases(entry):
             self._publish(alias, now)
@@ -256,7 +258,7 @@ class Table:
 
     def _probe(self, entry: Entry, now: float) -> Probe:
         if lease := entry.lease:
-            self._publish(entry, now)  # its lease may just have expired
+            self._publish(entry, now)  # Its lease may just have expired.
             probe = Probe(
                 entry.id,
                 entry.spec,
@@ -293,7 +295,7 @@ class Table:
         old = entry.lease
         if old is None or old.told.boot_id != beat.worker.boot_id:
             if old and old.worker(now).routable:
-                cause = Cause(kind="exit", error="it started again without having said why")
+                cause = Cause(kind="exit", error="it restarted without reporting why")
                 vanished = Incident(
                     worker=old.told.url, boot_id=old.told.boot_id, at=self._wall(), cause=cause
                 )
@@ -312,7 +314,7 @@ class Table:
         lease = entry.lease
         other_start = lease is not None and lease.told.boot_id != beat.worker.boot_id
         if lease and other_start and lease.heard > probe.started:
-            return  # the answer is older than the start that we know
+            return  # A heartbeat from a later start arrived during the probe.
         if beat.node_rank == 0 and (entry.listings or beat.worker.id == entry.id):
             if beat.worker.id != entry.id and self._listed_as.get(beat.worker.id) != entry.id:
                 self._forget_alias(entry)
@@ -346,13 +348,13 @@ class Table:
         if was_up and health.state == "dead" and health.cause:
             if leader:
                 self._lose_follower(leader, entry, health.cause, now)
-            elif not (before and before.dialect == "native"):
+            elif not (before and before.capabilities.sends_heartbeats):
                 self._blame(entry, health.cause)
         elif health.cause is None:
             entry.incident = None
 
     def _lose_follower(self, leader: Entry, follower: Entry, cause: Cause, now: float) -> None:
-        """A native leader sees this for itself, and knows more about why."""
+        """A third-party leader dies with its follower. A native one reports that itself."""
         if leader.lease or not leader.health.up:
             return
         rank = next(rank for rank, entry in leader.followers.items() if entry is follower)

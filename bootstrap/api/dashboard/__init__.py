@@ -34,7 +34,7 @@ def _file(name: str, content_type: str) -> Handler:
 
 
 def _to(location: str) -> Handler:
-    """Relative, so that it holds behind a proxy's prefix."""
+    """The location is relative, so that it works behind a proxy's prefix."""
 
     async def redirect(_: web.Request) -> web.Response:
         raise web.HTTPFound(location)
