@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, Self
 
 from pydantic import SecretStr
 
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 SEND_TIMEOUT_S = 2.0
 LONGEST_INTERVAL_S = 2.0
+
+Problem = Literal["unreachable", "refused"]
 
 
 class Heartbeats:
@@ -36,7 +38,12 @@ class Heartbeats:
         self._headers = bearer(token) | {"Content-Type": "application/json"}
         self._current, self._on_drain = current, on_drain
         self._wakes = {url: asyncio.Event() for url in registries}
-        self._problems: dict[str, str] = {}
+        self._problems: dict[str, Problem] = {}
+        self._statuses: dict[str, int | None] = dict.fromkeys(registries, 0)
+        """Each registry's last answer: None if it gave none, and 0 before the first heartbeat.
+
+        The keys never change, so another thread may read it.
+        """
         self._intervals: dict[str, float] = {}
         self._draining = False
         self._caller, self._tasks = Caller(keep_alive=True), Tasks()
@@ -50,6 +57,22 @@ class Heartbeats:
     async def __aexit__(self, *_: object) -> None:
         await self._tasks.close()
         await self._caller.__aexit__()
+
+    @property
+    def problems(self) -> Mapping[str, Problem]:
+        """The registries whose last heartbeat failed, by URL."""
+        return self._problems
+
+    def accepted_by(self, url: str) -> bool:
+        return self._statuses.get(url) == 200
+
+    @property
+    def locked_out(self) -> str:
+        """Says so if a registry refuses our token and none accepts us. Otherwise it is empty."""
+        refusing = [url for url, status in self._statuses.items() if status in (401, 403)]
+        if not refusing or 200 in self._statuses.values():
+            return ""
+        return f"registry {refusing[0]} refuses our heartbeats: give both the same --cluster-token"
 
     def wake(self) -> None:
         """Send now: the node's state has changed."""
@@ -79,23 +102,25 @@ class Heartbeats:
         try:
             reply = await self._caller.call("PUT", f"{url}/ranks", timeout, self._headers, body)
         except CallError as error:
-            self._note(url, "cannot be reached", str(error))
+            self._note(url, None, f"cannot be reached ({error})")
             return
         if reply.status != 200:
-            self._note(url, "refuses our heartbeats", reply.problem())
+            self._note(url, reply.status, f"refuses our heartbeats ({reply.problem()})")
             return
-        self._note(url, "")
+        self._note(url, 200)
         answer = HeartbeatReply.model_validate(reply.json())
         self._intervals[url] = min(max(answer.interval, HEARTBEAT_INTERVAL_S), LONGEST_INTERVAL_S)
         if answer.drain and not self._draining:
             self._draining = True
             self._on_drain()
 
-    def _note(self, url: str, problem: str, detail: str = "") -> None:
-        if self._problems.get(url) == problem:
+    def _note(self, url: str, status: int | None, problem: str = "") -> None:
+        if self._statuses[url] == status:
             return
-        self._problems[url] = problem
-        if problem:
-            log.warning("registry %s %s (%s); will keep trying", url, problem, detail)
-        else:
+        self._statuses[url] = status
+        if status == 200:
+            self._problems.pop(url, None)
             log.info("registered with %s", url)
+        else:
+            self._problems[url] = "refused" if status else "unreachable"
+            log.warning("registry %s %s; will keep trying", url, problem)

@@ -11,6 +11,7 @@ from bootstrap.running.journal import Journal
 from bootstrap.running.registry import Registry
 from bootstrap.settings import RegistrySettings
 from pdcore.addresses import Endpoint
+from pdcore.logs import DroppedLines
 from pdcore.processes import settle_heap
 from pdcore.serving import (
     json_errors,
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 def build_app(registry: Registry, settings: RegistrySettings) -> web.Application:
     metrics = CollectorRegistry()
     metrics.register(Collector(registry))
+    metrics.register(DroppedLines())
     ProcessCollector(registry=metrics)
 
     async def health(_: web.Request) -> web.Response:

@@ -1,6 +1,7 @@
 """What workers tell the registry, and what the registry tells routers."""
 
 import os
+import re
 import time
 from typing import Annotated, Literal
 
@@ -28,6 +29,8 @@ WorkerState = Literal[
 ]
 Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=4000)]
+_RELEASE = re.compile(r"v?([0-9]+)\.([0-9]+)\.([0-9]+)")
+"""Builds with no tag report "0.1.dev5" or "0.0.0", neither of which counts as a release."""
 
 
 def wall_time() -> float:
@@ -102,6 +105,8 @@ class Identity(Record):
     fingerprint: Name = ""
     kv_format: Name = ""
     """Link protocol, backend, dtype and model fingerprint. A pair needs equal formats."""
+    template_fingerprint: Name = ""
+    """Identifies the chat template. The two legs of a pair must render the same prompt."""
 
     @property
     def id(self) -> str:
@@ -203,12 +208,26 @@ class Worker(Record):
     """Every name in the engine's `/v1/models`, adapters included, up to MAX_SERVED_NAMES."""
     generates: bool = True
     """False for a worker that only embeds or reranks."""
+    template_fingerprint: str = ""
+    """Identifies a native worker's chat template. Like `kv_format`, it must match in a pair."""
+
+    @property
+    def pairing_key(self) -> tuple[str | None, str, str]:
+        """Everything that `pairs_with` looks at. Workers with equal keys have the same partners."""
+        return self.dialect, self.kv_format, self.template_fingerprint
 
     @property
     def names(self) -> tuple[str, ...]:
         """The names that requests may use for this worker, with `model` first."""
         names = (self.model, *(name for name in self.served_names if name != self.model))
         return names if self.model else ()
+
+    @property
+    def release(self) -> tuple[int, ...] | None:
+        """The engine's release, such as (0, 4, 9). None if it is unknown or an untagged build."""
+        found = _RELEASE.match(self.engine_version or self.metadata.get("version", ""))
+        numbers = tuple(map(int, found.groups())) if found else ()
+        return numbers if any(numbers) else None
 
     @property
     def shown_state(self) -> str:
@@ -228,7 +247,8 @@ class Worker(Record):
     def pairs_with(self, other: "Worker") -> bool:
         """Whether they can exchange KV. An engine that reports no format is assumed to fit."""
         formats = {self.kv_format, other.kv_format} - {""}
-        return self.dialect == other.dialect and len(formats) <= 1
+        templates = {self.template_fingerprint, other.template_fingerprint} - {""}
+        return self.dialect == other.dialect and len(formats) <= 1 and len(templates) <= 1
 
 
 class Changes(Record):

@@ -56,6 +56,8 @@ class WorkerSpec(Record):
     leader: Url | None = None
     """Marks a follower, and names its leader."""
     node_rank: int | None = Field(default=None, ge=1, lt=MAX_RANKS)
+    generates: bool | None = None
+    """False marks a worker that only embeds or reranks, where a probe cannot tell."""
 
     @model_validator(mode="before")
     @classmethod

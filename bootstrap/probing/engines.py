@@ -1,11 +1,15 @@
 """Reading what third-party engines say of themselves. Any field may be absent or of any type."""
 
+import contextlib
 import math
-import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from bootstrap.records import MAX_RANKS, Dialect, Load, Role, Worker
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from bootstrap.records import MAX_RANKS, MAX_SERVED_NAMES, Dialect, Load, Role, Worker
 from bootstrap.specs import WorkerSpec
 from bootstrap.state.groups import ASSUMED
 
@@ -14,18 +18,23 @@ Engine = Literal["sglang", "vllm", "trtllm", "unknown"]
 
 _OWNERS: dict[str, Engine] = {"sglang": "sglang", "vllm": "vllm", "tensorrt_llm": "trtllm"}
 _ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode", "null": "both"}
-_SAMPLE = re.compile(
-    r"^(process_start_time_seconds|vllm:(?:num_requests_running|num_requests_waiting"
-    r"|kv_cache_usage_perc|gpu_cache_usage_perc|prompt_tokens_total|generation_tokens_total))"
-    r"(?:\{.*\})? (\S+)",
-    re.MULTILINE,
+_WANTED_METRICS = (
+    "process_start_time_seconds",
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
+    "vllm:kv_cache_usage_perc",
+    "vllm:gpu_cache_usage_perc",
+    "vllm:prompt_tokens_total",
+    "vllm:generation_tokens_total",
+    "vllm:cache_config_info",
 )
-_CACHE_CONFIG = re.compile(r"^vllm:cache_config_info\{(.*)\}", re.MULTILINE)
-_LABEL = re.compile(r'(\w+)="([^"]*)"')
+_MAX_PARSED_CHARS = 2**19
 
 
 @dataclass(frozen=True, slots=True)
 class Vitals:
+    """An engine's load, its progress and its start time, as far as it reports them."""
+
     load: Load | None = None
     work_done: float | None = None
     boot_id: str = ""
@@ -42,10 +51,18 @@ def first_card(models: Json) -> Json:
     return next(iter(_objects(models.get("data"))), {})
 
 
+def served_names(models: Json) -> tuple[str, ...]:
+    """The names in `/v1/models`. One that is too long is left out, since a cut one is no use."""
+    ids = (card.get("id") for card in _objects(models.get("data")))
+    return tuple(
+        dict.fromkeys(name for name in ids if isinstance(name, str) and 0 < len(name) <= 500)
+    )
+
+
 def describe(
     spec: WorkerSpec, engine: Engine, info: Json, card: Json, metrics: str, forced: Dialect | None
 ) -> Worker:
-    """The worker that these answers describe. Its dialect is None if nothing tells it."""
+    """The worker that these answers describe. Its dialect is None if they do not show it."""
     role = _ROLES.get(_text(info.get("disaggregation_mode"))) or spec.worker_type or "both"
     names = (info.get("served_model_name"), card.get("id"), spec.model_id, info.get("model_path"))
     told = {
@@ -57,6 +74,7 @@ def describe(
     if dialect is None and engine == "vllm":
         dialect, told[ASSUMED] = "vllm-nixl", "true"
     port = _count(info.get("disaggregation_bootstrap_port"), 0, 65535) or None
+    cache = _cache_config(_samples(metrics))
     tp_size = _count(info.get("tp_size"), 1, MAX_RANKS)
     dp_size = _count(info.get("dp_size"), 1, MAX_RANKS) * _count(info.get("attn_dp_size"), 1, 64)
     return Worker(
@@ -72,8 +90,9 @@ def describe(
         tp_size=tp_size,
         pp_size=_count(info.get("pp_size"), 1, MAX_RANKS // tp_size),
         nnodes=_count(info.get("nnodes"), 1, MAX_RANKS),
-        page_size=_count(info.get("page_size")) or _count(_cache_config(metrics).get("block_size")),
+        page_size=_count(info.get("page_size")) or _count(cache.get("block_size")),
         max_model_len=_count(card.get("max_model_len")) or _count(info.get("context_length")),
+        engine_version=told["version"][:100],
         metadata={name: value for name, value in told.items() if value},
     )
 
@@ -120,13 +139,14 @@ def sglang_vitals(loads: Json) -> Vitals:
 def vllm_vitals(metrics: str) -> Vitals:
     """From `/metrics`. A long prompt moves no token counter for a while, but it fills the cache."""
     sums: dict[str, float] = {}
-    for name, value in _SAMPLE.findall(metrics):
-        name = name.removeprefix("vllm:").replace("gpu_cache", "kv_cache")
-        sums[name] = sums.get(name, 0.0) + _number(value)
+    samples = list(_samples(metrics))
+    for sample in samples:
+        name = sample.name.removeprefix("vllm:").replace("gpu_cache", "kv_cache")
+        sums[name] = sums.get(name, 0.0) + _number(sample.value)
     boot_id = _boot_id(sums.get("process_start_time_seconds"))
     if "num_requests_running" not in sums:
         return Vitals(boot_id=boot_id)
-    config, usage = _cache_config(metrics), sums.get("kv_cache_usage_perc", 0.0)
+    config, usage = _cache_config(samples), sums.get("kv_cache_usage_perc", 0.0)
     size = _count(config.get("block_size")) * _count(config.get("num_gpu_blocks"))
     load = Load(
         running=_count(sums["num_requests_running"]),
@@ -138,9 +158,20 @@ def vllm_vitals(metrics: str) -> Vitals:
     return Vitals(load, tokens + usage, boot_id)
 
 
-def _cache_config(metrics: str) -> dict[str, str]:
-    found = _CACHE_CONFIG.search(metrics)
-    return dict(_LABEL.findall(found[1])) if found else {}
+def _samples(metrics: str) -> Iterator[Sample]:
+    """Only the wanted lines are parsed, since vLLM's histograms run to thousands of lines."""
+    parsed = 0
+    for line in metrics.split("\n"):
+        if line.startswith(_WANTED_METRICS):
+            if (parsed := parsed + len(line)) > _MAX_PARSED_CHARS:
+                return
+            with contextlib.suppress(ValueError, IndexError):  # One bad line spoils no other.
+                for family in text_string_to_metric_families(line):
+                    yield from family.samples
+
+
+def _cache_config(samples: Iterable[Sample]) -> dict[str, str]:
+    return next((each.labels for each in samples if each.name == "vllm:cache_config_info"), {})
 
 
 def _boot_id(started: object) -> str:
@@ -148,7 +179,8 @@ def _boot_id(started: object) -> str:
 
 
 def _objects(value: object) -> list[Json]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    items = value[:MAX_SERVED_NAMES] if isinstance(value, list) else []
+    return [item for item in items if isinstance(item, dict)]
 
 
 def _text(value: object) -> str:

@@ -28,6 +28,8 @@ class View:
         """Of those, the ones that the registry does not list."""
         self._heard: dict[str, Worker] = {}
         """What the registry that we follow has said, settled or not."""
+        self._boot_aliases: dict[str, tuple[str, str]] = {}
+        """By worker id: the registry's boot id for an engine, and the one shown in its place."""
 
     def lose_registry(self, now: float) -> None:
         """Keep the workers that are known, and probe them from the router."""
@@ -57,6 +59,7 @@ class View:
 
     def drop(self, worker_id: str, now: float) -> None:
         self._told.pop(worker_id, None)
+        self._boot_aliases.pop(worker_id, None)
         self._orphans.discard(worker_id)
         self._release(worker_id, now)
 
@@ -69,6 +72,7 @@ class View:
     def _take(self, worker: Worker, now: float) -> None:
         self._orphans.discard(worker.id)
         shown = self.workers.get(worker.id)
+        worker = self._with_steady_boot_id(worker, shown)
         if worker.unheard and worker.id not in self._checked:
             # The fault may lie between the worker and the registry.
             same_start = shown is not None and shown.boot_id == worker.boot_id
@@ -78,6 +82,20 @@ class View:
             self.refresh(worker.id)
         else:
             self._release(worker.id, now)
+
+    def _with_steady_boot_id(self, worker: Worker, shown: Worker | None) -> Worker:
+        """Two registries may each have met another pod behind one URL, which is no restart.
+
+        The router probed the engine itself between the two, and would have seen a real one.
+        """
+        probed_here = worker.id in self._checked and not worker.capabilities.sends_heartbeats
+        if probed_here and shown and shown.routable and shown.boot_id:
+            self._boot_aliases[worker.id] = worker.boot_id, shown.boot_id
+        theirs, ours = self._boot_aliases.get(worker.id, ("", ""))
+        if worker.boot_id != theirs or theirs == ours:
+            self._boot_aliases.pop(worker.id, None)
+            return worker
+        return worker.model_copy(update={"boot_id": ours})
 
     def _remove(self, worker_id: str, now: float) -> None:
         told = self._told.get(worker_id)
@@ -125,6 +143,7 @@ class View:
             api_key=worker.api_key,
             leader=leader.url if leader else None,
             node_rank=worker.node_rank or None,
+            generates=None if worker.generates else False,
         )
 
     def _release(self, worker_id: str, now: float) -> None:

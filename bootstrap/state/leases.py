@@ -1,6 +1,6 @@
 """The health of a native worker under one boot id, judged by its heartbeats."""
 
-from bootstrap.records import Heartbeat, Node, RankState, RankStatus, Worker, WorkerState
+from bootstrap.records import STOPPED, Heartbeat, Node, RankState, RankStatus, Worker, WorkerState
 from bootstrap.state.probe_results import ProbeResult
 from pdcore.errors import Cause, Incident
 
@@ -49,7 +49,7 @@ def _state(beat: Heartbeat, ranks: tuple[RankStatus, ...]) -> tuple[WorkerState,
     if beat.node_rank:
         return "starting", "waiting for its leader, node 0"
     if beat.state == "stopped":
-        return "dead", beat.reason or "stopped"
+        return "dead", STOPPED
     if beat.state == "draining":
         return "draining", beat.reason
     waiting = waiting_for(ranks)
@@ -74,6 +74,7 @@ def worker_of(beat: Heartbeat, worker_id: str, nodes: tuple[Node, ...] = ()) -> 
         bootstrap_port=identity.bootstrap_port,
         fingerprint=identity.fingerprint,
         kv_format=identity.kv_format,
+        template_fingerprint=identity.template_fingerprint,
         tp_size=identity.tp_size,
         pp_size=identity.pp_size,
         nnodes=identity.nnodes,
@@ -85,6 +86,8 @@ def worker_of(beat: Heartbeat, worker_id: str, nodes: tuple[Node, ...] = ()) -> 
         load=beat.load,
         cache_epoch=beat.cache_epoch,
         incident=beat.incident,
+        engine_version=identity.version,
+        served_names=(identity.model,),
         metadata={
             "engine": "pdgate",
             "version": identity.version,
@@ -214,7 +217,7 @@ class Lease:
             return
         if self.told.state == "draining" and result.verdict == "refused":
             self.ended = True  # It left as planned, and its last heartbeat was lost.
-            self.told = stopped(self.told, "stopped")
+            self.told = stopped(self.told, STOPPED)
             return
         # A heartbeat may have been in flight when it was killed, so the next one is ignored.
         self._may_straggle = result.verdict == "refused"

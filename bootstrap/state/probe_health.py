@@ -2,7 +2,7 @@
 
 import math
 
-from bootstrap.records import Load, Worker, WorkerState
+from bootstrap.records import STOPPED, Load, Worker, WorkerState
 from bootstrap.state.leases import unheard_cause
 from bootstrap.state.probe_results import ProbeResult
 from bootstrap.state.rules import ProbeRules
@@ -27,6 +27,8 @@ class ProbeHealth:
         self.unheard = False
         self.lost_followers: set[str] = set()
         """Dead followers. The engine stays dead until they return or it restarts."""
+        self.last_answer = 0.0
+        """When the engine last reported its start time, by its own clock."""
         self._rules = rules
         self._streak = 0
         """Failed probes in a row while it is up; good ones in a row while it is dead."""
@@ -89,7 +91,7 @@ class ProbeHealth:
         return restarted
 
     def die(self, cause: Cause | None, *, unheard: bool = False) -> None:
-        self.state, self.reason = "dead", str(cause) if cause else "stopped"
+        self.state, self.reason = "dead", str(cause) if cause else STOPPED
         self.cause, self.unheard, self._streak = cause, unheard, 0
 
     def _is_an_engine(self) -> bool:
@@ -97,6 +99,9 @@ class ProbeHealth:
 
     def _learn(self, result: ProbeResult, now: float) -> bool:
         self.load = result.load or self.load
+        self.last_answer = result.engine_time or self.last_answer
+        if self.described and result.served_names not in (None, self.described.served_names):
+            self.described = self.described.model_copy(update={"served_names": result.served_names})
         if (new := result.described) is None:
             return result.verdict == "refused"
         old, self.described, self._described_at = self.described, new, now

@@ -35,6 +35,8 @@ class Probe:
     """A third-party engine's last description. If this is None, the probe identifies it."""
     refresh: bool = False
     """Identify it again if it is healthy, since it may have changed its role or model."""
+    last_answer: float = 0.0
+    """When the engine last reported its start time, by its own clock. 0 if that is unknown."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +51,7 @@ class ProbeResult:
     load: Load | None = None
     work_done: float | None = None
     """A figure that changes whenever the engine computes. Only its changes have a meaning."""
+    served_names: tuple[str, ...] | None = None
+    """The names that the engine lists now, from a probe that did not identify it again."""
+    engine_time: float | None = None
+    """When the engine reported its start time, by its own clock."""

@@ -103,9 +103,9 @@ def _matching_pairs(
 
 
 def _by_kind(workers: list[Worker]) -> Iterable[list[Worker]]:
-    kinds: dict[tuple[str | None, str], list[Worker]] = {}
+    kinds: dict[object, list[Worker]] = {}
     for worker in workers:
-        kinds.setdefault((worker.dialect, worker.kv_format), []).append(worker)
+        kinds.setdefault(worker.pairing_key, []).append(worker)
     return kinds.values()
 
 
@@ -139,4 +139,6 @@ def _condition(worker: Worker) -> str:
 
 
 def _kind(worker: Worker) -> str:
-    return f"dialect {worker.dialect}" + (worker.kv_format and f" with {worker.kv_format}")
+    kv_format = worker.kv_format and f" with {worker.kv_format}"
+    template = worker.template_fingerprint and f" and chat template {worker.template_fingerprint}"
+    return f"dialect {worker.dialect}{kv_format}{template}"

@@ -276,6 +276,7 @@ class Table:
                 timeout=self._rules.check_timeout,
                 known=health.described if health.up else None,
                 refresh=health.wants_refresh(now),
+                last_answer=health.last_answer,
             )
         self._schedule.start(probe)
         return probe
@@ -295,7 +296,7 @@ class Table:
         old = entry.lease
         if old is None or old.told.boot_id != beat.worker.boot_id:
             if old and old.worker(now).routable:
-                cause = Cause(kind="exit", error="it restarted without reporting why")
+                cause = Cause(kind="exit", error="it started again without having said why")
                 vanished = Incident(
                     worker=old.told.url, boot_id=old.told.boot_id, at=self._wall(), cause=cause
                 )
@@ -363,7 +364,9 @@ class Table:
         if leader.worker(now).state == "draining":
             leader.health.die(None)
         else:
-            leader.health.die(cause := Cause(kind=cause.kind, node_rank=rank, error=error))
+            cause = Cause(kind=cause.kind, node_rank=rank, error=error)
+            # A silence may be the fault of the registry's own network, so routers must check it.
+            leader.health.die(cause, unheard=cause.kind == "silent")
             self._blame(leader, cause)
         self._publish(leader, now)
 

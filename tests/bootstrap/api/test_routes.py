@@ -249,6 +249,18 @@ async def test_a_node_finds_a_late_or_restarted_registry_and_hears_of_a_drain(st
         assert await until(lambda: drains) == [1]
 
 
+async def test_a_node_knows_when_every_registry_that_answers_refuses_its_token(start):
+    strict, absent = await start(RegistryServer("--cluster-token", "t0ken")), RegistryServer()
+    url = nowhere()
+    async with Heartbeats([strict.url, absent.url], None, lambda: beat(url), list) as heartbeats:
+        await heartbeats.flush(30)
+        assert heartbeats.problems == {strict.url: "refused", absent.url: "unreachable"}
+        assert strict.url in heartbeats.locked_out and "--cluster-token" in heartbeats.locked_out
+        await start(absent)
+        await until(lambda: heartbeats.accepted_by(absent.url))
+        assert (heartbeats.locked_out, heartbeats.accepted_by(strict.url)) == ("", False)
+
+
 async def test_a_long_poll_waits_for_a_change_and_returns_only_that(start):
     registry = await start(RegistryServer())
     await live_node(start, registry)

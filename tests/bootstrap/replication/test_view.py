@@ -7,7 +7,7 @@ from bootstrap.records import Changes
 from bootstrap.replication.view import View
 from bootstrap.running.feed import MAX_REMOVALS, Feed
 from bootstrap.specs import Listing, WorkerSpec
-from tests.bootstrap.virtual import REFUSED, SILENT, D, P, World, engine, id_of, native
+from tests.bootstrap.virtual import REFUSED, SILENT, D, P, World, engine, id_of, native, stub
 
 SPARE = "http://spare:1"
 
@@ -128,6 +128,34 @@ def test_a_registry_that_is_cut_off_from_the_workers_takes_none_of_them_down(clu
     cluster.run(320)
     assert (cluster.registry[P], cluster.registry[D].state) == (None, "dead")
     assert cluster.never_lost()
+
+
+def test_a_registry_that_is_cut_off_from_a_follower_does_not_take_its_leader_down():
+    cluster, follower = Cluster(), "http://follower:1"
+    cluster.router.answers = {P: engine(nnodes=2), follower: stub(follower)}
+    cluster.registry.list(P, engine(nnodes=2))
+    cluster.registry.list(follower, stub(follower), leader=P)
+    cluster.run(1)
+    cluster.history.clear()
+    cluster.registry.answers[follower] = SILENT
+    cluster.run(60)
+    assert cluster.registry[P].state == "dead"
+    assert all(worker.routable for worker in cluster.history if worker.url == P)
+
+
+def test_a_new_registry_that_meets_another_pod_behind_a_url_shows_no_restart():
+    cluster = Cluster()
+    cluster.router.answers[D] = engine(D, "both", boot_id="1")
+    cluster.registry.list(D, engine(D, "both", boot_id="1"))
+    cluster.run(1)
+    cluster.restart_registry()
+    cluster.registry.list(D, engine(D, "both", boot_id="2"))
+    cluster.run(1, settled=False)
+    cluster.run(6)
+    assert {worker.boot_id for worker in cluster.history} <= {"", "1"}
+    cluster.registry.answers[D] = engine(D, "both", boot_id="3")
+    cluster.run(6)
+    assert cluster.view.workers[id_of(D)].boot_id == "3"
 
 
 def test_the_routers_own_look_adds_little_to_the_time_that_a_freeze_takes(cluster):
