@@ -2,6 +2,6 @@
 
 from pdcore import aliases
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 aliases.install()

@@ -56,23 +56,28 @@ class _WithOldNames(Loader):
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)
         moved: dict[str, str] = {}
+        attributes: dict[str, str] = {}
         arguments: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for old, new in self._renames.items():
             path, _, argument = old.removesuffix(")").partition("(")
             if argument:
                 arguments[path][argument] = new
             elif "." in path:
-                owner, _, attribute = path.partition(".")
-                _alias_attribute(getattr(module, owner), attribute, new)
+                attributes[path] = new
             else:
                 moved[path] = new if ":" in new else f"{module.__name__}:{new}"
         for path, renamed in arguments.items():
             _alias_arguments(module, path, renamed)
+        for path, new in attributes.items():  # After that, so that old methods take old arguments.
+            owner, _, attribute = path.partition(".")
+            _alias_attribute(getattr(module, owner), attribute, new)
         vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__, moved)
 
 
 def _look_up(module: str, moved: dict[str, str], name: str) -> Any:
     """A moved name is imported only on use, since its new module may import this one."""
+    if name == "__all__":  # `from module import *` asks for this.
+        return [name for name in (*vars(sys.modules[module]), *moved) if not name.startswith("_")]
     if name not in moved:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
     return pkgutil.resolve_name(moved[name])
@@ -90,18 +95,26 @@ def _alias_arguments(module: ModuleType, path: str, renamed: dict[str, str]) -> 
     owner = getattr(module, class_name) if class_name else module
     if inspect.isclass(cls := getattr(owner, name)):
         owner, name = cls, "__init__"
-    setattr(owner, name, _accepting(renamed, getattr(owner, name)))
+    declared = inspect.getattr_static(owner, name)
+    if isinstance(declared, classmethod | staticmethod):
+        setattr(owner, name, type(declared)(_accepting(renamed, declared.__func__)))
+    else:
+        setattr(owner, name, _accepting(renamed, declared))
 
 
 def _accepting(renamed: dict[str, str], function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, taking its arguments under their old names as well."""
 
-    @functools.wraps(function)
-    def either(*args: Any, **keywords: Any) -> Any:
+    def call(*args: Any, **keywords: Any) -> Any:
         if keywords:
             keywords = {renamed.get(name, name): value for name, value in keywords.items()}
         return function(*args, **keywords)
 
+    async def call_async(*args: Any, **keywords: Any) -> Any:
+        return await call(*args, **keywords)
+
+    wrapper = call_async if inspect.iscoroutinefunction(function) else call
+    either = functools.wraps(function)(wrapper)
     # An old program that inspects the signature must find the names that it knows.
     signature, old = inspect.signature(function), {new: old for old, new in renamed.items()}
     parameters = [p.replace(name=old.get(p.name, p.name)) for p in signature.parameters.values()]

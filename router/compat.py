@@ -12,7 +12,7 @@ Values = Annotated[tuple[str, ...], Flag(hidden=True, words=True)]
 
 
 class IgnoredFlags(Settings):
-    """Each gives a warning."""
+    """Each of these flags gives a warning."""
 
     mini_lb: Switch = False
     dp_aware: Switch = False

@@ -14,12 +14,14 @@ from bootstrap.directory import Directory
 from bootstrap.records import Worker
 from pdcore.addresses import is_loopback, join_host_port
 from pdcore.errors import ApiError
+from pdcore.logs import DroppedLines
 from pdcore.processes import settle_heap
 from pdcore.serving import json_errors, listen, metrics_response, serving, stop_signal
 from pdcore.tasks import Tasks
 from pdcore.tls import server_tls
 from router.attempt.dispatch import Dispatcher
-from router.attempt.runner import AttemptDeps, Deadlines
+from router.attempt.runner import AttemptDeps
+from router.attempt.state import Deadlines
 from router.metrics import Metrics
 from router.placement.fleet import Fleet
 from router.placement.placer import Placer
@@ -79,6 +81,7 @@ class Router:
         )
         self._collectors = CollectorRegistry()
         self._collectors.register(metrics)
+        self._collectors.register(DroppedLines())
         ProcessCollector(registry=self._collectors)
 
     def app(self) -> web.Application:
@@ -102,8 +105,8 @@ class Router:
             fleet.remove(worker_id)
             self._upstreams.remove(worker_id)
             return
-        old = fleet.seats[worker_id][0].worker if worker_id in fleet.seats else worker
-        if worker.dialect == "native":
+        old = fleet.worker(worker_id) or worker
+        if worker.capabilities.takes_cluster_token:
             key = self._settings.cluster_token
         else:
             key = worker.api_key or self._settings.engine_key()
@@ -111,7 +114,7 @@ class Router:
         fleet.update(worker, monotonic())
         restarted = old.boot_id and worker.boot_id and old.boot_id != worker.boot_id
         if old.state != "dead" and (worker.state == "dead" or restarted):
-            self._upstreams.origins[worker_id].close_idle()  # a lost machine closes nothing
+            self._upstreams.origins[worker_id].close_idle()  # a lost machine sends no reset
             self.dispatcher.worker_died(worker)
 
     async def drain(self) -> None:
@@ -137,7 +140,7 @@ def _warn(settings: RouterSettings) -> None:
 
 
 def _drop_silent_clients(listener: socket.socket, write_timeout: float) -> None:
-    """The end of a reply is left to the kernel, which would wait for its reader for ever."""
+    """The kernel sends the end of a reply, and by default waits for ever for its reader."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         milliseconds = min(int((2 * write_timeout + 10) * 1000), 2**31 - 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

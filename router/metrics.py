@@ -1,10 +1,11 @@
-"""The router's metrics. They are plain numbers until a scrape: the library's take a lock each."""
+"""The router's metrics. They are plain numbers, since the library's take a lock for each update."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from time import monotonic
+from typing import Protocol
 
 from prometheus_client.metrics_core import (
     CounterMetricFamily,
@@ -15,8 +16,6 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 
 from router.placement.placer import Placer
-from router.server.admission import Admission
-from router.stream.events import Usage
 
 WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1800)
 GAPS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -39,6 +38,21 @@ _COUNTERS = {
     "fallbacks": ("Attempts in which a decode prefilled because no prefill could.", ()),
     "handoffs_skipped": ("Attempts sent straight to a decode because the prompt was short.", ()),
 }
+
+
+class _Queue(Protocol):
+    running: int
+
+    @property
+    def waiting(self) -> int: ...
+
+
+class _Usage(Protocol):
+    prompt_tokens: int | None
+    completion_tokens: int | None
+
+    @property
+    def cached(self) -> int: ...
 
 
 class Histogram:
@@ -67,7 +81,7 @@ class Tally:
         zeros = [("retries",), ("fallbacks",), ("handoffs_skipped",)]  # so that rate() sees a first
         self.counts.update(dict.fromkeys([*zeros, ("resumes", "ids"), ("resumes", "text")], 0))
 
-    def add_usage(self, usage: Usage) -> None:
+    def add_usage(self, usage: _Usage) -> None:
         counts = self.counts
         counts["tokens", "prompt"] += usage.prompt_tokens or 0
         counts["tokens", "completion"] += usage.completion_tokens or 0
@@ -75,7 +89,7 @@ class Tally:
 
 
 class Metrics(Collector):
-    def __init__(self, placer: Placer, admission: Admission, duration_bounds: Sequence[float]):
+    def __init__(self, placer: Placer, admission: _Queue, duration_bounds: Sequence[float]):
         self._placer, self._admission = placer, admission
         self._duration_bounds = sorted(set(duration_bounds)) or WAITS
         self._tallies: dict[str, Tally] = {}
@@ -117,14 +131,16 @@ class Metrics(Collector):
         booked = _gauge("worker_bookings", "Attempts that this router has open.", "worker", "role")
         queued = _gauge("worker_queued_tokens", "Estimated prefill work.", "worker", "role")
         tripped = _gauge("worker_breaker_open", "1 while failures keep it out.", "worker", "role")
-        for seats in fleet.seats.values():
-            labels = [seats[0].worker.url, seats[0].worker.role]
-            booked.add_metric(labels, sum(len(seat.bookings) for seat in seats))
-            queued.add_metric(labels, sum(seat.queued for seat in seats))
-            tripped.add_metric(labels, seats[0].breaker.is_open(now))
+        for targets in fleet.targets.values():
+            labels = [targets[0].worker.url, targets[0].worker.role]
+            booked.add_metric(labels, sum(len(target.bookings) for target in targets))
+            queued.add_metric(labels, sum(target.queued for target in targets))
+            tripped.add_metric(labels, targets[0].breaker.is_open(now))
         links = _gauge("link_breaker_open", "1 while a pair is avoided.", "prefill", "decode")
         for link, breaker in fleet.links.items():
-            links.add_metric([fleet.seats[end][0].worker.url for end in link], breaker.is_open(now))
+            links.add_metric(
+                [fleet.targets[end][0].worker.url for end in link], breaker.is_open(now)
+            )
         yield from (ready, booked, queued, tripped, links)
 
 

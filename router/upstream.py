@@ -24,11 +24,11 @@ from router.request.bodies import Parts
 log = logging.getLogger(__name__)
 
 CLOSING_FROM_S, CLOSING_UNTIL_S = 3.0, 7.0
-"""Engines close a connection after 5 idle seconds, so none of about that age is used. One that
-outlives it has a server that waits longer, as a native worker does for 75."""
+"""Engines close a connection after 5 idle seconds, so one of about that age is not used. An older
+one must belong to a server that waits longer, as a native worker does."""
 IDLE_S = 50.0
 STALE_WITHIN_S = 1.0
-"""A close that crossed our request on the wire is seen in a round trip. A later one is a crash."""
+"""A close within this time of a request probably crossed it on the wire, and is not a crash."""
 MAX_REPLY_BYTES = 512 * 2**20
 
 Break = Literal["unreachable", "stale", "lost", "garbled", "ours"]
@@ -133,7 +133,7 @@ class Connection(asyncio.Protocol):
             self._break("garbled", f"its reply is not HTTP: {error}")
 
     def on_headers_complete(self) -> None:
-        if (leg := self._leg) is None:  # an idle connection has no business speaking
+        if (leg := self._leg) is None:  # an idle connection should get no reply
             self.abort()
             return
         leg.status = self._parser.get_status_code()
@@ -192,7 +192,7 @@ class Origin:
         self.idle: dict[Connection, None] = {}
         """Oldest first."""
         self.pools = False
-        """Whether connections are kept, which they are only while someone closes idle ones."""
+        """Whether idle connections are kept. It is false if no sweep would close them."""
 
     def request(self, method: bytes, path: bytes, headers: bytes, body: Parts) -> Parts:
         form = b"%b %b%b HTTP/1.1\r\n%b%bcontent-length: %d\r\n\r\n"

@@ -1,4 +1,4 @@
-"""Serving one sample: place it, attempt it, and recover until it has an answer or an error."""
+"""Serves one sample: places it, runs attempts, and recovers until it has an answer or an error."""
 
 import asyncio
 import logging
@@ -10,15 +10,15 @@ from time import monotonic
 
 from bootstrap.records import Worker
 from pdcore.errors import ApiError, Incident
-from router.attempt.failures import Failure, Kind
-from router.attempt.recovery import Recovery, RetryBudget, RetryRules
+from router.attempt.recovery import Recovery, RetryBudget, RetryRules, workers_to_probe
 from router.attempt.runner import Attempt, AttemptDeps
-from router.dialects import DIALECTS, PLAIN
+from router.client_apis.relayed import api_of
+from router.dialects import DIALECTS, PLAIN, resume
+from router.failures import Failure, Kind
 from router.placement.prefixes import Prompt
-from router.placement.targets import Booking, PlacementRequest
-from router.request.bodies import Body, Route
+from router.placement.requests import Placement, PlacementRequest
+from router.request.bodies import Body
 from router.request.calls import Answer, Call, Sink
-from router.stream import resume
 from router.stream.progress import Progress
 from router.upstream import Leg
 
@@ -30,40 +30,43 @@ LINGER_S = 2.0
 
 
 class Dispatcher:
+    """Owns every open attempt."""
+
     def __init__(
         self,
-        means: AttemptDeps,
+        deps: AttemptDeps,
         rules: RetryRules,
         suspect: Callable[[str, Incident | None], object],
         resume_from_text: bool,
     ) -> None:
-        self._means, self._placer = means, means.placer
+        self._deps, self._placer = deps, deps.placer
         self._rules, self._budget = rules, RetryBudget()
-        self._suspect, self._resume_from_text = suspect, resume_from_text
+        self._suspect, self._resume_rules = suspect, resume.ResumeRules(resume_from_text)
         self._live: dict[Attempt, None] = {}
         self._lingering: deque[tuple[float, Leg]] = deque()
         self._cut_by: ApiError | None = None
 
     async def serve(self, call: Call, body: Body, prompt: Prompt, sink: Sink) -> Answer:
         """Raises ApiError. A stream's events, all but its last, go to `sink` meanwhile."""
-        facts = PlacementRequest(call.model, prompt, call.routing_key, request_id=call.id)
-        facts.pairs = call.unsplit == 1
-        booking = self._placer.place(facts, monotonic())
+        request = PlacementRequest(call.model, prompt, call.routing_key, request_id=call.id)
+        request.pairs = call.unsplit == 1
+        booking: Placement | None = self._placer.place(request, monotonic())
         if booking is None:
             raise self.unserved(call.model)
         self._budget.earn()
-        progress = None
+        api, progress = api_of(body), None
         if body.stream:
             usable = call.unsplit == 1 and self._rules.attempts > 1
-            progress = Progress(usable, cumulative=body.route is Route.GENERATE)
+            progress = Progress(usable, cumulative=api.is_cumulative)
         recovery = None
         while True:
             if self._cut_by:
                 self._placer.release(booking)
                 raise self._cut_by
-            dialect = DIALECTS.get(booking.decode.worker.dialect, PLAIN)
-            attempt = Attempt(self._means, call, body, booking, dialect)
-            if call.misnamed and attempt.decode.dialect == "native":  # others may know the name
+            decode = self._placer.fleet.targets[booking.decode_id][0].worker
+            dialect = DIALECTS.get(decode.dialect, PLAIN)
+            attempt = Attempt(self._deps, call, body, booking, dialect)
+            if call.misnamed and decode.capabilities.refuses_other_names:
                 attempt.body = body.edited({}, ["model"])
             attempt.fresh = recovery is not None and recovery.distrusts_idle
             resumes = bool(progress and progress.events)
@@ -71,26 +74,24 @@ class Dispatcher:
                 return await self._run(attempt, sink, progress)
             except Failure as failed:
                 if recovery and resumes and failed.error.status < 500 and failed.owner == "client":
-                    # What the worker refused is a request of our making.
+                    # The router wrote the refused request, so the client gets the earlier cause.
                     log.warning("a resume was refused: %s", failed, extra=call.log_fields())
                     raise recovery.cause from None
                 self._report(attempt, failed)
                 recovery = recovery or Recovery(self._rules, self._budget, self._placer)
                 recovery.failed(booking, failed, monotonic(), self._can_repeat(body, progress))
             if progress and progress.events:
-                facts = replace(facts, begun_by=attempt.decode)
-                # The decode computes it all anyway to score it, and a room might expire meanwhile.
-                facts.pairs &= not (
-                    body.route is Route.GENERATE and body.asks_for("return_logprob")
-                )
-            booking = await self._place_again(call, facts, recovery)
+                request = replace(request, begun_by=attempt.decode)
+                # To score the prompt the decode computes it all, and a room might expire meanwhile.
+                request.pairs &= not (api.is_cumulative and api.scores_prompt(body))
+            booking = await self._place_again(call, request, recovery)
             call.tally.counts["retries",] += 1
 
     async def _run(self, attempt: Attempt, sink: Sink, progress: Progress | None) -> Answer:
         booking, tally = attempt.booking, attempt.call.tally
         self._live[attempt] = None
         try:
-            if booking.prefill is None and booking.decode.worker.role == "decode":
+            if booking.prefill_id is None and attempt.decode.role == "decode":
                 tally.counts["fallbacks" if booking.fallback else "handoffs_skipped",] += 1
             if progress:
                 attempt.stream_to(sink, progress)
@@ -112,34 +113,24 @@ class Dispatcher:
     def _can_repeat(self, body: Body, progress: Progress | None) -> bool:
         if progress is None or not progress.events:
             return True
-        progress.read()
-        if progress.dialect == "native":
-            return progress.usable
-        plain = progress.usable and progress.is_plain and resume.is_plain(body)
-        able = DIALECTS.get(progress.dialect, PLAIN).continues_text(body.route)
-        return self._resume_from_text and plain and able
+        dialect = DIALECTS.get(progress.dialect, PLAIN)
+        return resume.can_resume(body, progress, dialect, self._resume_rules)
 
     async def _resume(self, attempt: Attempt, progress: Progress) -> None:
-        if progress.dialect == "native":
-            mode, attempt.body = "ids", resume.from_ids(attempt.body, progress)
-        else:
-            mode, joint = "text", resume.FromText(progress)
-            counted = await attempt.dialect.count_tokens(attempt, joint.text)
-            attempt.body = joint.body(attempt.body, counted)
-            attempt.amends.append(joint.amend)
+        mode = await resume.prepare(attempt, progress, attempt.dialect, self._resume_rules)
         attempt.call.tally.counts["resumes", mode] += 1
         fields = attempt.call.log_fields(decode=attempt.decode.url, room=attempt.room)
         log.info("resuming a stream from its %s", mode, extra=fields)
 
     async def _place_again(
-        self, call: Call, facts: PlacementRequest, recovery: Recovery
-    ) -> Booking:
-        if booking := recovery.place(facts, monotonic()):
+        self, call: Call, request: PlacementRequest, recovery: Recovery
+    ) -> Placement:
+        if booking := recovery.place(request, monotonic()):
             return booking
         pause = recovery.backoff(random.random())
         if monotonic() + pause < call.deadline:
             await asyncio.sleep(pause)
-            if booking := recovery.place(facts, monotonic(), again=True):
+            if booking := recovery.place(request, monotonic(), again=True):
                 return booking
         raise recovery.cause
 
@@ -150,12 +141,8 @@ class Dispatcher:
         fields = attempt.call.log_fields(room=attempt.room, owner=failed.owner)
         level = logging.DEBUG if failed.kind == Kind.STALE else logging.WARNING
         log.log(level, "an attempt failed: %s", failed, extra=fields)
-        if failed.kind not in (Kind.FINAL, Kind.BUSY):
-            booking = attempt.booking
-            blamed = booking.seat_of(failed.owner)
-            for seat in filter(None, [blamed] if blamed else [booking.prefill, booking.decode]):
-                if seat.worker.state != "dead":  # else the incident may be the registry's guess
-                    self._suspect(seat.worker.id, failed.error.incident if blamed else None)
+        for worker_id, incident in workers_to_probe(attempt.booking, failed, self._placer):
+            self._suspect(worker_id, incident)
 
     def unserved(self, model: str) -> ApiError:
         """Why nothing can be placed, with the first cause if a worker has given one."""
@@ -180,10 +167,10 @@ class Dispatcher:
             due = monotonic() + SWEEP_S
             await asyncio.sleep(SWEEP_S)
             now = monotonic()
-            if now - due > 10 * SWEEP_S:  # we were frozen: first read what came meanwhile
+            if now - due > 10 * SWEEP_S:  # after a freeze, first read what has arrived
                 await asyncio.sleep(SWEEP_S)
             for attempt in self._live:
                 attempt.check(now)
             while self._lingering and self._lingering[0][0] < now:
                 self._lingering.popleft()[1].close()
-            self._means.upstreams.sweep(now)
+            self._deps.upstreams.sweep(now)

@@ -4,24 +4,25 @@ from dataclasses import dataclass, replace
 
 from bootstrap.records import Worker
 from pdcore.errors import ApiError, Incident
-from router.attempt.failures import Failure, Kind, death
+from router.failures import Failure, Kind, LegRole, death
 from router.placement.placer import Placer
-from router.placement.targets import Booking, Link, PlacementRequest, Target
+from router.placement.requests import Link, Placement, PlacementRequest
 
 MOST_CRASHES = 2
-"""A request that was aboard this many is ended, lest it be their cause."""
+"""A request in flight during this many crashes is not retried, since it may be causing them."""
 MOST_LOSSES = 5
-"""The same for native workers that vanish. Their leader reports a rank's crash, so one that says
-nothing was most likely killed from outside, and its neighbours often go with it."""
+"""The same limit for native workers that vanish. It is higher, because a worker that reports no
+cause was probably killed from outside, and its neighbours are often killed with it."""
 MOST_FREE_MOVES = 32
+"""Moving off a dead worker is free, which means that it does not count as an attempt."""
 PRESUMED_S = 5.0
-"""A broken connection counts as a crash for this long, by when a probe would have found one."""
+"""A broken connection counts as a crash for this long. By then a probe would have found one."""
 
 
 @dataclass(frozen=True, slots=True)
 class RetryRules:
     attempts: int = 5
-    """In all, not counting free moves."""
+    """The number of attempts in all, not counting free moves."""
     first_backoff_s: float = 0.05
     longest_backoff_s: float = 30.0
     multiplier: float = 1.5
@@ -36,7 +37,7 @@ class RetryBudget:
         self._balance, self._at = most, 0.0
 
     def earn(self) -> None:
-        """Call once for each request."""
+        """Call this once for each request."""
         self._balance += self._share
 
     def spend(self, now: float) -> bool:
@@ -48,23 +49,33 @@ class RetryBudget:
         return True
 
 
+def workers_to_probe(
+    booking: Placement, failure: Failure, placer: Placer
+) -> list[tuple[str, Incident | None]]:
+    """The workers that the registry should look at after a failure, each with its incident."""
+    if failure.kind in (Kind.FINAL, Kind.BUSY):
+        return []
+    blamed = booking.worker_of(failure.owner)
+    ids = [blamed] if blamed else [booking.prefill_id, booking.decode_id]
+    workers = [placer.fleet.worker(each) for each in ids if each]
+    # For a worker that is already dead, the incident may only be the registry's own guess.
+    alive = [worker for worker in workers if worker and worker.state != "dead"]
+    return [(worker.id, failure.error.incident if blamed else None) for worker in alive]
+
+
 @dataclass(frozen=True, slots=True)
-class _Break:
-    """A failure that may turn out to have been a crash with the request aboard."""
+class _PossibleCrash:
+    """A failure that may turn out to have been a crash while the request was in flight."""
 
     failure: Failure
-    seat: Target
+    worker: Worker
     restarts: int
     presumed_until: float
 
-    @property
-    def was_crash(self) -> bool:
-        return self.seat.worker.state == "dead" or self.seat.restarts != self.restarts
 
-
-def _request_may_cause(worker: Worker, incident: Incident | None) -> bool:
-    """Not where a native worker's process was frozen, cut off, or gone without a word."""
-    if worker.dialect != "native":
+def _request_may_cause(worker: Worker | None, incident: Incident | None) -> bool:
+    """A request cannot freeze a native worker's process, cut it off or kill it silently."""
+    if worker is None or not worker.capabilities.sends_heartbeats:
         return True
     if incident is None:
         return False
@@ -75,70 +86,71 @@ def _request_may_cause(worker: Worker, incident: Incident | None) -> bool:
 class Recovery:
     """One request's failures, and what follows from them.
 
-    After a failed attempt: `failed`, which raises if the request must end; then `place`, at once
-    for workers not yet tried, and again after `backoff` for those that were.
+    After a failed attempt, call `failed`, which raises if the request must end. Then call `place`
+    for workers that have not been tried. If there are none, call it again after `backoff`.
     """
 
     def __init__(self, rules: RetryRules, budget: RetryBudget, placer: Placer) -> None:
-        self._rules, self._budget, self._placer = rules, budget, placer
+        self._rules, self._budget, self._placer, self._fleet = rules, budget, placer, placer.fleet
         self._failures: list[Failure] = []
-        self._charged = 0
-        self._crashed: dict[str, bool] = {}  # by worker: whether a request could be the cause
-        self._breaks: list[_Break] = []
+        self._attempts_counted = 0
+        self._crashed: dict[str, bool] = {}  # by worker id: whether a request could be the cause
+        self._possible_crashes: list[_PossibleCrash] = []
         self._gone: set[str] = set()
         self._tried: set[str | Link] = set()
 
     @property
     def cause(self) -> ApiError:
-        """The first cause: a worker's own account of its crash, else the first real failure."""
+        """The first cause: a worker's own account of its crash, or else the first real failure."""
         first = min(
             self._failures,
             key=lambda f: (not f.error.incident, f.error.code == "peer_left", f.kind == Kind.STALE),
         )
         # The registry may since have learnt why a connection broke.
-        for each in self._breaks if first.kind != Kind.FAILED else ():
-            worker = each.seat.worker
+        for each in self._possible_crashes if first.kind != Kind.FAILED else ():
+            worker = self._latest(each)
             if each.failure is first and worker.state == "dead" and worker.incident:
-                return death(
-                    "prefill" if first.owner == "prefill" else "decode", worker, True
-                ).error
+                role: LegRole = "prefill" if first.owner == "prefill" else "decode"
+                return death(role, worker, aboard=True).error
         return first.error
 
     @property
     def distrusts_idle(self) -> bool:
-        """Whether the next attempt must use new connections, so that it cannot be stale too."""
-        return bool(self._breaks)
+        """Whether the next attempt must use new connections, since idle ones may be broken too."""
+        return bool(self._possible_crashes)
 
-    def failed(self, booking: Booking, failure: Failure, now: float, can_repeat: bool) -> None:
-        """Raises the client's error, unless there is to be another attempt.
+    def failed(self, booking: Placement, failure: Failure, now: float, can_repeat: bool) -> None:
+        """Record a failure. Raises the client's error unless there is to be another attempt.
 
-        It moves the owner's breaker, once for each request: one request that fails everywhere
-        must not open them. `can_repeat` is false once tokens were sent that nobody can resume from.
+        `can_repeat` is false once tokens have been sent from which no worker can resume.
         """
         if failure.kind == Kind.FINAL:
             raise failure.error
         self._failures.append(failure)
         tried = len(self._tried)
-        self._note(booking, failure, now)
-        if is_news := len(self._tried) > tried:
+        self._record(booking, failure, now)
+        # A breaker moves once for each request, so that one bad request cannot open it.
+        if is_first_there := len(self._tried) > tried:
             self._placer.judge(booking, failure, now)
         crashes = self._crashes(now)
         if sum(crashes.values()) >= MOST_CRASHES or len(crashes) >= MOST_LOSSES:
-            raise self._suspected(len(crashes))
+            raise self._suspected_of(len(crashes))
         if not can_repeat or (self._rules.attempts <= 1 and failure.kind != Kind.STALE):
             raise self.cause
-        is_free = (is_news and failure.kind == Kind.LOST) or self._is_free(booking, failure, now)
-        if is_free and len(self._failures) - self._charged <= MOST_FREE_MOVES:
+        is_free = is_first_there and failure.kind == Kind.LOST
+        is_free = is_free or self._is_free(booking, failure, now)
+        if is_free and len(self._failures) - self._attempts_counted <= MOST_FREE_MOVES:
             return
-        self._charged += 1
-        if self._charged >= self._rules.attempts or not self._budget.spend(now):
+        self._attempts_counted += 1
+        if self._attempts_counted >= self._rules.attempts or not self._budget.spend(now):
             raise self.cause
 
-    def place(self, facts: PlacementRequest, now: float, again: bool = False) -> Booking | None:
-        """Book the next attempt; with `again`, also on live workers that have failed it."""
-        gone = self._gone | {each.seat.worker.id for each in self._breaks if each.was_crash}
+    def place(self, request: PlacementRequest, now: float, again: bool = False) -> Placement | None:
+        """Book the next attempt. With `again`, live workers that have failed it are candidates."""
+        crashed = {each.worker.id for each in self._possible_crashes if self._was_crash(each)}
+        gone = self._gone | crashed
         avoid = gone if again else gone | self._tried
-        return self._placer.place(replace(facts, avoid=frozenset(avoid)), now)
+        return self._placer.place(replace(request, avoid=frozenset(avoid)), now)
 
     def backoff(self, dice: float) -> float:
         """How long to wait before trying the same workers again. `dice` is from 0 to 1."""
@@ -146,41 +158,50 @@ class Recovery:
         wait = rules.first_backoff_s * rules.multiplier ** min(len(self._failures) - 1, 64)
         return min(wait, rules.longest_backoff_s) * (1 + rules.jitter * (2 * dice - 1))
 
-    def _is_free(self, booking: Booking, failure: Failure, now: float) -> bool:
-        """Moving off a worker or link known to be dead or leaving adds no load to the living."""
+    def _is_free(self, booking: Placement, failure: Failure, now: float) -> bool:
+        """Moving off a worker or link that is known to be out adds no load to the others."""
         if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE, Kind.STALE):
             return True
-        if seat := booking.seat_of(failure.owner):
-            return not seat.worker.routable or seat.breaker.is_open(now)
-        breaker = self._placer.fleet.links.get(link) if (link := booking.link) else None
-        return breaker is not None and breaker.is_open(now)
+        blamed = booking.worker_of(failure.owner) or booking.link
+        return blamed is not None and self._fleet.is_avoided(blamed, now)
 
-    def _note(self, booking: Booking, failure: Failure, now: float) -> None:
-        seat, link = booking.seat_of(failure.owner), booking.link
-        # An engine whose core has crashed can still answer 500, before its server exits too.
-        may_hide_crash = failure.kind == Kind.FAILED and seat and seat.worker.dialect != "native"
-        if seat and (may_hide_crash or failure.kind in (Kind.STALE, Kind.LOST)):
-            presumed_s = PRESUMED_S if failure.kind == Kind.LOST else 0
-            self._breaks.append(_Break(failure, seat, seat.restarts, now + presumed_s))
+    def _record(self, booking: Placement, failure: Failure, now: float) -> None:
+        blamed, link = booking.worker_of(failure.owner), booking.link
+        if blamed and (worker := self._fleet.worker(blamed)) and _may_be_crash(failure, worker):
+            until = now + (PRESUMED_S if failure.kind == Kind.LOST else 0)
+            restarts = self._fleet.restarts(blamed)
+            self._possible_crashes.append(_PossibleCrash(failure, worker, restarts, until))
         if failure.kind == Kind.STALE or failure.owner == "router":
             return
-        if link and (seat is None or failure.error.code == "peer_left"):
-            # When both legs are silent either worker may be stuck, not only the link.
+        if link and (blamed is None or failure.error.code == "peer_left"):
+            # When both legs are silent, either worker may be stuck, and not only the link.
             self._tried.update(link if failure.kind == Kind.STALLED else [link])
             return
-        worker = (seat or booking.decode).worker
-        self._tried.add(worker.id)
+        blamed = blamed or booking.decode_id
+        self._tried.add(blamed)
         if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE):
-            self._gone.add(worker.id)
+            self._gone.add(blamed)
         if failure.kind == Kind.CRASHED:
-            self._crashed[worker.id] = _request_may_cause(worker, failure.error.incident)
+            incident = failure.error.incident
+            self._crashed[blamed] = _request_may_cause(self._fleet.worker(blamed), incident)
+
+    def _latest(self, each: _PossibleCrash) -> Worker:
+        return self._fleet.worker(each.worker.id) or each.worker
+
+    def _was_crash(self, each: _PossibleCrash) -> bool:
+        restarted = self._fleet.restarts(each.worker.id) > each.restarts
+        return restarted or self._latest(each).state == "dead"
 
     def _crashes(self, now: float) -> dict[str, bool]:
-        """As `_crashed`, with the breaks that have proved to be crashes or yet may."""
-        broken = [b.seat.worker for b in self._breaks if b.was_crash or now < b.presumed_until]
-        return {w.id: _request_may_cause(w, w.incident) for w in broken} | self._crashed
+        """`_crashed`, with the possible crashes that are proved or still presumed."""
+        workers = [
+            self._latest(each)
+            for each in self._possible_crashes
+            if self._was_crash(each) or now < each.presumed_until
+        ]
+        return {w.id: _request_may_cause(w, w.incident) for w in workers} | self._crashed
 
-    def _suspected(self, crashes: int) -> ApiError:
+    def _suspected_of(self, crashes: int) -> ApiError:
         cause = self.cause
         return ApiError(
             500,
@@ -191,3 +212,10 @@ class Recovery:
             incident=cause.incident,
             headers={"x-should-retry": "false"},  # OpenAI's clients obey this
         )
+
+
+def _may_be_crash(failure: Failure, worker: Worker) -> bool:
+    if failure.kind == Kind.FAILED:
+        # An engine whose core has crashed can still answer 500, before its server exits too.
+        return not worker.capabilities.sends_heartbeats
+    return failure.kind in (Kind.STALE, Kind.LOST)

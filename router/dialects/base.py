@@ -1,11 +1,70 @@
 """What a dialect may change. Left as it is, this is a plain OpenAI-compatible server."""
 
 import contextlib
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
-from router.attempt.failures import Failure, Kind, LegRole, failure
-from router.attempt.runner import Attempt
-from router.request.bodies import Route
+from pydantic import SecretStr
+
+from bootstrap.records import Worker
+from pdcore.addresses import Endpoint
+from router.failures import Failure, Kind, LegRole, failure
+from router.request.bodies import Body, Parts, Route
+from router.request.calls import Call
 from router.stream.events import MalformedReply, value_of
+from router.stream.relay import Amend
+from router.upstream import Leg
+
+
+class Legs(Protocol):
+    """An attempt as a dialect sees it. Once it has failed, every wait raises its `Failure`."""
+
+    call: Call
+    body: Body
+    prefill: Worker
+    decode: Worker
+    """With no hand-off, `prefill` and `decode` are the same worker."""
+    room: int
+    dp_rank: int
+    amends: list[Amend]
+    """These are applied to the JSON of the decode's reply, or of each of its events."""
+
+    @property
+    def prefill_host(self) -> str: ...
+
+    @property
+    def decode_key(self) -> SecretStr | None: ...
+
+    @property
+    def has_token(self) -> bool:
+        """Whether the decode is known to have its KV."""
+
+    def send_prefill(self, parts: Parts, headers: Mapping[str, str] | None = None) -> None:
+        """`headers` are named in lower case, and may replace `x-request-id`."""
+
+    def send_decode(self, parts: Parts, headers: Mapping[str, str] | None = None) -> None:
+        """The client gets this leg's reply, but not before the dialect's method has returned."""
+
+    async def prefill_reply(self) -> bytes:
+        """The body of the prefill leg, which is a 200 with no failure hidden in it."""
+
+    def answer_with(self, *documents: bytes) -> None:
+        """End without a decode leg: with one JSON reply, or with the JSON of each event."""
+
+    def on_abandon(self, action: Callable[[], object]) -> None:
+        """Run `action` if the attempt does not succeed, just before its legs are closed."""
+
+    def leg(self, role: LegRole) -> Leg | None:
+        """None if that leg was not sent."""
+
+    def notify(self, role: LegRole, path: str, body: object) -> None:
+        """POST this as JSON to one of the two workers, without waiting."""
+
+    def notify_spare(self, path: str, body: object) -> None:
+        """Like `notify`, but to another decode that pairs with this prefill, if there is one."""
+
+    async def fetch(self, where: LegRole | Endpoint, path: str, body: object = None) -> Leg:
+        """GET, or POST `body` as JSON, within seconds. The leg's status is 0 if nothing came."""
 
 
 class Dialect:
@@ -15,16 +74,16 @@ class Dialect:
     It may raise `Failure`, `MalformedReply` or, for a request that it cannot take, `ApiError`.
     """
 
-    async def hand_off(self, attempt: Attempt) -> None:
+    async def hand_off(self, attempt: Legs) -> None:
         """Start a prefill leg and a decode leg, at once or in turn."""
         message = f"prefill {attempt.prefill.url}: its dialect has no hand-off"
         raise failure(Kind.FAILED, "prefill", 502, "no_handoff", message)
 
-    async def alone(self, attempt: Attempt) -> None:
+    async def alone(self, attempt: Legs) -> None:
         """Have the decode do both phases."""
         attempt.send_decode(attempt.body.parts())
 
-    def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
+    def blame(self, attempt: Legs, role: LegRole, failed: Failure) -> Failure:
         """Correct the owner of a failure that this leg reported, such as a failed transfer."""
         return failed
 
@@ -32,7 +91,7 @@ class Dialect:
         """Whether it can resume from text: on chat, by `continue_final_message`."""
         return True
 
-    async def count_tokens(self, attempt: Attempt, text: str) -> int | None:
+    async def count_tokens(self, attempt: Legs, text: str) -> int | None:
         """For a resume from text, whose limit and usage must allow for what was sent."""
         ask = {"model": attempt.decode.model, "prompt": text, "add_special_tokens": False}
         leg = await attempt.fetch("decode", "/tokenize", ask)
@@ -43,13 +102,13 @@ class Dialect:
         return None
 
 
-def message_of(attempt: Attempt, role: LegRole, failed: Failure) -> str:
+def message_of(attempt: Legs, role: LegRole, failed: Failure) -> str:
     """The engine's own words. Match only their start: the rest may quote the client."""
     worker = attempt.prefill if role == "prefill" else attempt.decode
     return str(failed).removeprefix(f"{role} {worker.url}: ")
 
 
-def link_failure(attempt: Attempt, why: str) -> Failure:
+def link_failure(attempt: Legs, why: str) -> Failure:
     """A failed transfer, which either worker may have caused, whichever reports it."""
     message = f"prefill {attempt.prefill.url} and decode {attempt.decode.url}: {why}"
     return failure(Kind.FAILED, "link", 502, "link_broken", message)

@@ -5,10 +5,9 @@ from typing import Any
 
 import msgspec
 
-from router.attempt.failures import Failure, Kind, LegRole
-from router.attempt.runner import Attempt
-from router.dialects.base import Dialect, link_failure, message_of
-from router.request.bodies import Route
+from router.client_apis.relayed import api_of
+from router.dialects.base import Dialect, Legs, link_failure, message_of
+from router.failures import Failure, Kind, LegRole
 from router.stream.events import Splitter, data_of, fields_of, value_of
 
 Scores = dict[str, list[object]]
@@ -21,7 +20,7 @@ _TRANSFER_FAILURES = (
 )
 
 
-def _room_fields(attempt: Attempt) -> dict[str, object]:
+def _room_fields(attempt: Legs) -> dict[str, object]:
     return {
         "bootstrap_host": attempt.prefill_host,
         "bootstrap_port": attempt.prefill.bootstrap_port,
@@ -29,7 +28,7 @@ def _room_fields(attempt: Attempt) -> dict[str, object]:
     }
 
 
-def _send_both(attempt: Attempt, fields: dict[str, object]) -> None:
+def _send_both(attempt: Legs, fields: dict[str, object]) -> None:
     parts = attempt.body.parts(fields)
     attempt.send_prefill(parts)
     attempt.send_decode(parts)
@@ -38,36 +37,36 @@ def _send_both(attempt: Attempt, fields: dict[str, object]) -> None:
 class Native(Dialect):
     """Closing a leg cancels it at once, and the decode reports the prompt's logprobs itself."""
 
-    async def hand_off(self, attempt: Attempt) -> None:
+    async def hand_off(self, attempt: Legs) -> None:
         _send_both(attempt, _room_fields(attempt))
 
 
 class SGLang(Dialect):
-    async def alone(self, attempt: Attempt) -> None:
+    async def alone(self, attempt: Legs) -> None:
         if attempt.call.unsplit == 1:
             attempt.send_decode(attempt.body.parts(_name(attempt)))
         else:  # the parts of a batch get names of their own, which no one abort reaches
             attempt.send_decode(attempt.body.parts(drop=["rid"]))
 
-    async def hand_off(self, attempt: Attempt) -> None:
+    async def hand_off(self, attempt: Legs) -> None:
         body = attempt.body
         _send_both(attempt, _room_fields(attempt) | _name(attempt))
         # A decode never has the prompt's logprobs: they are in the prefill's reply.
-        if body.route is Route.GENERATE and body.asks_for("return_logprob"):
-            scores = _input_scores(await _first_of_prefill(attempt))
-            attempt.amends.append(partial(_with_input_scores, scores))
-        elif body.route is Route.COMPLETIONS and all(map(body.asks_for, ("echo", "logprobs"))):
-            scores = _echo_scores(await _first_of_prefill(attempt))
-            attempt.amends.append(partial(_with_echo_scores, scores))
+        if (api := api_of(body)).scores_prompt(body):
+            first = await _first_of_prefill(attempt)
+            if api.has_choices:
+                attempt.amends.append(partial(_with_echo_scores, _echo_scores(first)))
+            else:
+                attempt.amends.append(partial(_with_input_scores, _input_scores(first)))
 
-    def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
+    def blame(self, attempt: Legs, role: LegRole, failed: Failure) -> Failure:
         message = message_of(attempt, role, failed)
         if failed.kind == Kind.FAILED and message.startswith(_TRANSFER_FAILURES):
             return link_failure(attempt, message)
         return failed
 
 
-def _name(attempt: Attempt) -> dict[str, object]:
+def _name(attempt: Legs) -> dict[str, object]:
     """An engine notices a closed leg only after seconds, so legs are aborted by name.
 
     The name is new for each attempt, as an early abort hits the next request of that name. It is
@@ -80,7 +79,7 @@ def _name(attempt: Attempt) -> dict[str, object]:
     return {"rid": rid}
 
 
-def _abort(attempt: Attempt, rid: str) -> None:
+def _abort(attempt: Legs, rid: str) -> None:
     for role in ("decode", "prefill"):
         if (leg := attempt.leg(role)) and leg.is_open:
             attempt.notify(role, "/abort_request", {"rid": rid})
@@ -95,7 +94,7 @@ def _with_id(rid: msgspec.Raw, data: bytes) -> bytes:
     return msgspec.json.encode(fields | {"id": rid})
 
 
-async def _first_of_prefill(attempt: Attempt) -> dict[str, Any]:
+async def _first_of_prefill(attempt: Legs) -> dict[str, Any]:
     reply = await attempt.prefill_reply()
     return fields_of(data_of(Splitter().feed(reply + b"\n\n")[0]) if attempt.body.stream else reply)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from router.attempt.failures import Failure, Kind, LegRole
-from router.attempt.runner import Attempt
-from router.dialects.base import Dialect, link_failure, message_of
+from router.client_apis.relayed import RELAYED, api_of
+from router.dialects.base import Dialect, Legs, link_failure, message_of
+from router.failures import Failure, Kind, LegRole
 from router.request.bodies import Body, Route
 from router.stream.events import MalformedReply, fields_of, value_of
 
@@ -23,12 +23,12 @@ class TensorRtLlm(Dialect):
     """Its schema refuses any key that it does not know, so nothing is added on a guess."""
 
     def continues_text(self, route: Route) -> bool:
-        return route is Route.COMPLETIONS
+        return not RELAYED[route].has_messages
 
-    async def alone(self, attempt: Attempt) -> None:
+    async def alone(self, attempt: Legs) -> None:
         attempt.send_decode(_named(attempt).parts())
 
-    async def hand_off(self, attempt: Attempt) -> None:
+    async def hand_off(self, attempt: Legs) -> None:
         body = _named(attempt)
         context = {"request_type": "context_only", "disagg_request_id": attempt.room}
         put = {"stream": False, "disaggregated_params": context}
@@ -47,7 +47,7 @@ class TensorRtLlm(Dialect):
         else:
             _answer_from_context(attempt, reply, choice)
 
-    def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
+    def blame(self, attempt: Legs, role: LegRole, failed: Failure) -> Failure:
         """A failed transfer is a 400 or a 503; on a stream, a 200 that is cut at once."""
         leg = attempt.leg(role)
         if role == "decode" and leg and attempt.leg("prefill") and not attempt.has_token:
@@ -57,12 +57,12 @@ class TensorRtLlm(Dialect):
         return failed
 
 
-def _named(attempt: Attempt) -> Body:
+def _named(attempt: Legs) -> Body:
     body = attempt.body
     return body if "model" in body.fields else body.edited({"model": attempt.decode.model})
 
 
-def _send_generation(attempt: Attempt, body: Body, reply: Json, params: Json) -> None:
+def _send_generation(attempt: Legs, body: Body, reply: Json, params: Json) -> None:
     if params.get("ctx_request_id") is None:
         raise MalformedReply("its disaggregated_params have no ctx_request_id")
     params["request_type"] = "generation_only"
@@ -72,7 +72,7 @@ def _send_generation(attempt: Attempt, body: Body, reply: Json, params: Json) ->
     put: Json = {"disaggregated_params": params}
     # The decode must go on from the very tokens that the KV is of.
     given = [name for name in _PROMPT_IDS if bytes(reply.get(name, b"null")) != b"null"]
-    if body.route is Route.CHAT:
+    if api_of(body).has_messages:
         put |= {name: reply[name] for name in given[:1]}
     elif "prompt_token_ids" in given:
         put["prompt"] = reply["prompt_token_ids"]
@@ -89,7 +89,7 @@ def _signature(key: str, params: Json) -> str:
     return "sha256=" + hmac.new(key.encode(), text.encode(), hashlib.sha256).hexdigest()
 
 
-def _answer_from_context(attempt: Attempt, reply: Json, choice: Json) -> None:
+def _answer_from_context(attempt: Legs, reply: Json, choice: Json) -> None:
     """The first token ended the answer, so there is no KV to hand off."""
     answer = {name: value for name, value in reply.items() if name not in _PROMPT_IDS}
     if not attempt.body.stream:

@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any
 
 from pdcore.addresses import Endpoint
-from router.attempt.failures import Failure, Kind, LegRole, failure
-from router.attempt.runner import Attempt
-from router.dialects.base import Dialect, link_failure, message_of
+from router.dialects.base import Dialect, Legs, link_failure, message_of
+from router.failures import Failure, Kind, LegRole, failure
 from router.request.bodies import Body, Route
 from router.stream.events import MalformedReply, fields_of, value_of
 from router.upstream import Leg
@@ -24,10 +23,10 @@ _NO_SUCH_MODEL = "pdgate-releases-blocks"
 class _Vllm(Dialect, ABC):
     """What the connectors share. Their params can crash a decode, and are good for one use."""
 
-    async def hand_off(self, attempt: Attempt) -> None:
+    async def hand_off(self, attempt: Legs) -> None:
         await (self.alone if _decode_recomputes(attempt.body) else self._transfer)(attempt)
 
-    def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
+    def blame(self, attempt: Legs, role: LegRole, failed: Failure) -> Failure:
         """A decode says no more than this of a failed pull, and is itself well."""
         pulling = role == "decode" and attempt.leg("prefill") and not attempt.has_token
         if pulling and message_of(attempt, role, failed) == "Internal server error":
@@ -35,7 +34,7 @@ class _Vllm(Dialect, ABC):
         return failed
 
     @abstractmethod
-    async def _transfer(self, attempt: Attempt) -> None:
+    async def _transfer(self, attempt: Legs) -> None:
         """Call `_in_turn` with the first leg's params, and those known of the second's."""
 
     @abstractmethod
@@ -43,7 +42,7 @@ class _Vllm(Dialect, ABC):
         """What tells a decode where the KV is. None if the prefill holds no blocks."""
 
     async def _in_turn(
-        self, attempt: Attempt, first: Params, known: Params, headers: dict[str, str]
+        self, attempt: Legs, first: Params, known: Params, headers: dict[str, str]
     ) -> None:
         body = attempt.body
         put: Params = {"stream": False, "max_tokens": 1, "kv_transfer_params": first}
@@ -53,7 +52,7 @@ class _Vllm(Dialect, ABC):
         second = self._second_params(await attempt.prefill_reply(), known)
         attempt.send_decode(body.parts({"kv_transfer_params": second} if second else {}))
 
-    def _release(self, attempt: Attempt, known: Params) -> None:
+    def _release(self, attempt: Legs, known: Params) -> None:
         """Free blocks that no decode will pull, rather than leave them to their lease.
 
         There is no route for this, but a decode that refuses a request tells its prefill.
@@ -71,7 +70,7 @@ class _Vllm(Dialect, ABC):
 
 
 class Nixl(_Vllm):
-    async def _transfer(self, attempt: Attempt) -> None:
+    async def _transfer(self, attempt: Legs) -> None:
         await self._in_turn(attempt, {"do_remote_decode": True, "do_remote_prefill": False}, {}, {})
 
     def _second_params(self, reply: bytes, known: Params) -> Params | None:
@@ -90,7 +89,7 @@ class Mooncake(_Vllm):
         self._engines: dict[tuple[str, str], list[tuple[int, str]]] = {}
         """Each prefill's data-parallel ranks and their engine ids, by worker id and boot id."""
 
-    async def _transfer(self, attempt: Attempt) -> None:
+    async def _transfer(self, attempt: Legs) -> None:
         bootstrap = Endpoint(attempt.prefill_host, attempt.prefill.bootstrap_port or BOOTSTRAP_PORT)
         engines = self._engines.get(_start_of(attempt)) or await self._query(attempt, bootstrap)
         rank, engine_id = engines[attempt.room % len(engines)]
@@ -101,7 +100,7 @@ class Mooncake(_Vllm):
         pin = {"x-data-parallel-rank": str(rank)} if len(engines) > 1 else {}
         await self._in_turn(attempt, first, second, pin)
 
-    def blame(self, attempt: Attempt, role: LegRole, failed: Failure) -> Failure:
+    def blame(self, attempt: Legs, role: LegRole, failed: Failure) -> Failure:
         if failed.kind != Kind.FINAL:  # it may have restarted under new ids
             self._engines.pop(_start_of(attempt), None)
         return super().blame(attempt, role, failed)
@@ -113,7 +112,7 @@ class Mooncake(_Vllm):
                 return known
         return None
 
-    async def _query(self, attempt: Attempt, bootstrap: Endpoint) -> list[tuple[int, str]]:
+    async def _query(self, attempt: Legs, bootstrap: Endpoint) -> list[tuple[int, str]]:
         """This also proves it a producer: a consumer would crash on a prefill's leg."""
         leg = await attempt.fetch(bootstrap, "/query")
         engines = []
@@ -133,7 +132,7 @@ class Mooncake(_Vllm):
         return engines
 
 
-def _start_of(attempt: Attempt) -> tuple[str, str]:
+def _start_of(attempt: Legs) -> tuple[str, str]:
     return attempt.prefill.id, attempt.prefill.boot_id
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class BreakerRules:
     failures: float = 10
-    """How many in a row open it; infinite when breakers are off."""
+    """This many failures in a row open it. It is infinite when breakers are off."""
     successes: int = 3
-    """How many in a row close it again."""
+    """This many successes in a row close it again."""
     open_s: float = 5.0
     window_s: float = 120.0
     """A failure older than this is forgotten."""
 
 
 class Breaker:
-    """Closed, open for a while, then on trial: one more failure opens it again."""
+    """Failures open it for a while. It is then on trial, and one more failure reopens it."""
 
     __slots__ = ("_failures", "_first_failure", "_owed", "_rules", "open_until")
 
@@ -41,7 +41,7 @@ class Breaker:
             self._owed -= 1
 
     def failed(self, now: float) -> None:
-        if self.is_open(now):  # a straggler from before it opened
+        if self.is_open(now):  # this request was sent before it opened
             return
         if not self._failures or now - self._first_failure > self._rules.window_s:
             self._failures, self._first_failure = 0, now

@@ -1,4 +1,4 @@
-"""The workers as seats and pools, with the breakers of workers and links."""
+"""The workers as targets and pools, with the breakers of workers and links."""
 
 from collections.abc import Collection
 
@@ -6,12 +6,13 @@ from bootstrap.records import Worker
 from pdcore.errors import Incident
 from router.placement.breaker import Breaker, BreakerRules
 from router.placement.prefixes import PrefixIndex
-from router.placement.targets import Link, Others, Pace, Pool, Target
+from router.placement.requests import Link, Placement
+from router.placement.targets import Others, Pace, Pool, Target
 
 UNKNOWN_CACHE_TOKENS = 1_500_000
 """The cache assumed of a worker that does not report its size."""
-MOST_MARKS, MOST_MARKS_EACH = 400_000, 16_384
-"""Bounds on the prefix indexes. A mark takes about 90 bytes."""
+MOST_HASHES, MOST_HASHES_EACH = 400_000, 16_384
+"""Bounds on the prefix indexes. A hash takes about 90 bytes."""
 _MOST_DP_RANKS = 256
 _MOST_NAMED = 4
 
@@ -22,12 +23,14 @@ def _standing(worker: Worker) -> tuple[object, ...]:
 
 
 class Fleet:
+    """This router's view of the workers. The registry's changes come in through `update`."""
+
     def __init__(self, rules: BreakerRules) -> None:
-        self.seats: dict[str, list[Target]] = {}
+        self.targets: dict[str, list[Target]] = {}
         """By worker id."""
         self.links: dict[Link, Breaker] = {}
         """Only links that have failed are listed."""
-        self.marks_each = MOST_MARKS_EACH
+        self.hashes_each = MOST_HASHES_EACH
         self._rules = rules
         self._pools: dict[str, Pool] = {}
         self._stale = False
@@ -39,54 +42,83 @@ class Fleet:
             self._regroup()
         return self._pools
 
+    def worker(self, worker_id: str) -> Worker | None:
+        """The latest record of a worker, or None if it has been removed."""
+        targets = self.targets.get(worker_id)
+        return targets[0].worker if targets else None
+
+    def workers_of(self, placement: Placement) -> tuple[Worker, Worker]:
+        """The prefill and the decode of a new placement. With no hand-off they are the same."""
+        decode = self.targets[placement.decode_id][0].worker
+        prefill_id = placement.prefill_id
+        return self.targets[prefill_id][0].worker if prefill_id else decode, decode
+
+    def spare_decode(self, prefill: Worker, other_than: str) -> str | None:
+        """The id of another decode that pairs with this prefill."""
+        pool = self.pools.get(prefill.model)
+        ids = (target.worker.id for target in (pool.partners_of(prefill) if pool else ()))
+        return next((each for each in ids if each != other_than), None)
+
+    def restarts(self, worker_id: str) -> int:
+        """How often this router has seen a worker restart."""
+        targets = self.targets.get(worker_id)
+        return targets[0].restarts if targets else 0
+
+    def is_avoided(self, what: str | Link, now: float) -> bool:
+        """Whether new requests are kept away from this worker or link."""
+        if isinstance(what, tuple):
+            return what in self.links and self.links[what].is_open(now)
+        targets = self.targets.get(what)
+        return not (targets and targets[0].worker.routable) or targets[0].breaker.is_open(now)
+
     def _regroup(self) -> None:
         old, self._pools, self._stale = self._pools, {}, False
-        count = sum(map(len, self.seats.values()))
-        self.marks_each = min(MOST_MARKS_EACH, MOST_MARKS // max(1, count))
+        count = sum(map(len, self.targets.values()))
+        self.hashes_each = min(MOST_HASHES_EACH, MOST_HASHES // max(1, count))
         for pool in old.values():
             pool.clear()
-        for _, seats in sorted(self.seats.items()):
-            worker = seats[0].worker
+        for _, targets in sorted(self.targets.items()):
+            worker = targets[0].worker
             if worker.model and worker.model not in self._pools:
                 self._pools[worker.model] = old.get(worker.model) or Pool()
             if worker.model and worker.routable:
-                for seat in seats:
-                    self._pools[worker.model].add(seat)
+                for target in targets:
+                    self._pools[worker.model].add(target)
 
     def update(self, worker: Worker, now: float) -> None:
         """Take in a worker's latest record."""
         ranks = min(max(1, worker.dp_size), _MOST_DP_RANKS) if worker.role == "prefill" else 1
-        seats = self.seats.get(worker.id, [])
-        old = seats[0].worker if seats else None
-        if old is None or len(seats) != ranks or old.role != worker.role:
+        targets = self.targets.get(worker.id, [])
+        old = targets[0].worker if targets else None
+        if old is None or len(targets) != ranks or old.role != worker.role:
             breaker = Breaker(self._rules)
-            seats = [Target(worker, rank, breaker, PrefixIndex(0)) for rank in range(ranks)]
-            self.seats[worker.id], self._stale, old = seats, True, None
+            targets = [Target(worker, rank, breaker, PrefixIndex(0)) for rank in range(ranks)]
+            self.targets[worker.id], self._stale, old = targets, True, None
         else:
             self._stale |= _standing(old) != _standing(worker)
             if old.boot_id != worker.boot_id or (old.state == "dead" and worker.routable):
                 self._restarted(worker.id)
             elif old.cache_epoch != worker.cache_epoch:
                 self.forget_cache(worker.id)
-        for seat in seats:
-            seat.worker = worker
-            seat.cache.capacity = worker.load.total_tokens // ranks or UNKNOWN_CACHE_TOKENS
+        for target in targets:
+            target.worker = worker
+            target.cache.capacity = worker.load.total_tokens // ranks or UNKNOWN_CACHE_TOKENS
             if old is None or old.load != worker.load:
-                seat.others = _others(seat, ranks)
+                target.others = _others(target, ranks)
         self._note_links(old, worker, now)
 
     def remove(self, worker_id: str) -> None:
-        self._stale |= self.seats.pop(worker_id, None) is not None
+        self._stale |= self.targets.pop(worker_id, None) is not None
         self._forget_links(worker_id)
 
     def forget_cache(self, worker_id: str) -> None:
-        for seat in self.seats.get(worker_id, ()):
-            seat.cache.clear()
+        for target in self.targets.get(worker_id, ()):
+            target.cache.clear()
 
     def link_breaker(self, link: Link) -> Breaker:
         """A link to a worker that has left gets a breaker that is not kept."""
         breaker = self.links.get(link) or Breaker(self._rules)
-        if link[0] in self.seats and link[1] in self.seats:
+        if link[0] in self.targets and link[1] in self.targets:
             self.links[link] = breaker
         return breaker
 
@@ -97,13 +129,17 @@ class Fleet:
         return {decode for prefill, decode in links if prefill == prefill_id}
 
     def trouble(self, model: str, now: float) -> tuple[str, Incident | None]:
-        """In words, why a model cannot be served; and the earliest incident behind that."""
-        seats = [s[0] for s in self.seats.values() if s[0].worker.model in (model, "")]
-        seats = [seat for seat in seats if seat.worker.state != "follower"]
-        out = [seat for seat in seats if not seat.worker.routable or seat.breaker.is_open(now)]
-        incidents = [seat.worker.incident for seat in out if seat.worker.incident]
-        roles = {seat.worker.role for seat in seats}
-        notes = [_why_out(seat) for seat in out[:_MOST_NAMED]]
+        """Why a model cannot be served, in words, and the earliest incident behind that."""
+        targets = [s[0] for s in self.targets.values() if s[0].worker.model in (model, "")]
+        targets = [target for target in targets if target.worker.state != "follower"]
+        out = [
+            target
+            for target in targets
+            if not target.worker.routable or target.breaker.is_open(now)
+        ]
+        incidents = [target.worker.incident for target in out if target.worker.incident]
+        roles = {target.worker.role for target in targets}
+        notes = [_why_out(target) for target in out[:_MOST_NAMED]]
         if "both" not in roles:
             notes += [
                 f"no {r} worker is registered" for r in ("prefill", "decode") if r not in roles
@@ -114,17 +150,17 @@ class Fleet:
 
     def _restarted(self, worker_id: str) -> None:
         self._forget_links(worker_id)
-        for seat in self.seats[worker_id]:
-            seat.cache.clear()
-            seat.breaker.reset()
-            seat.restarts += 1
-            seat.pace, seat.speed = Pace(), 1.0
+        for target in self.targets[worker_id]:
+            target.cache.clear()
+            target.breaker.reset()
+            target.restarts += 1
+            target.pace, target.speed = Pace(), 1.0
 
     def _forget_links(self, worker_id: str) -> None:
         self.links = {link: b for link, b in self.links.items() if worker_id not in link}
 
     def _note_links(self, old: Worker | None, decode: Worker, now: float) -> None:
-        """A link reported broken is left alone for a while, then tried: use rebuilds it."""
+        """A broken link is avoided for a while and then tried, since only use rebuilds it."""
         if old and old.links == decode.links:
             return
         for status in set(decode.links).difference(old.links if old else ()):
@@ -134,8 +170,8 @@ class Fleet:
                 self.links.pop((status.peer_id, decode.id), None)
 
 
-def _why_out(seat: Target) -> str:
-    worker = seat.worker
+def _why_out(target: Target) -> str:
+    worker = target.worker
     if worker.routable:
         return f"{worker.role} {worker.url} failed too often, and its breaker is open"
     return f"{worker.role} {worker.url} is {worker.state}" + (
@@ -143,10 +179,10 @@ def _why_out(seat: Target) -> str:
     )
 
 
-def _others(seat: Target, ranks: int) -> Others:
-    load = seat.worker.load
+def _others(target: Target, ranks: int) -> Others:
+    load = target.worker.load
     return Others(
-        max(0, (load.running + load.waiting) // ranks - len(seat.bookings)),
-        max(0, load.waiting_tokens // ranks - sum(booking.tokens for booking in seat.bookings)),
-        max(0, load.used_tokens // ranks - seat.held),
+        max(0, (load.running + load.waiting) // ranks - len(target.bookings)),
+        max(0, load.waiting_tokens // ranks - sum(booking.tokens for booking in target.bookings)),
+        max(0, load.used_tokens // ranks - target.held),
     )

@@ -7,7 +7,8 @@ from random import Random
 from typing import Literal
 from zlib import crc32
 
-from router.placement.targets import PlacementRequest, Target
+from router.placement.requests import PlacementRequest
+from router.placement.targets import Target
 
 PolicyName = Literal[
     "least_work",
@@ -33,10 +34,10 @@ STREAMS_PER_TOKEN = 1 / 4096
 class Choice:
     """What a policy is given."""
 
-    seats: list[Target]
+    targets: list[Target]
     uncached: list[int]
     """How many of the prompt's tokens each lacks; empty when a decode is being chosen."""
-    facts: PlacementRequest
+    request: PlacementRequest
     now: float
     rate: float
     """The mean prefill speed, in tokens a second; 0 until it is known."""
@@ -45,9 +46,9 @@ class Choice:
 Policy = Callable[[Choice], list[float]]
 
 
-def rendezvous(key: int, seat: Target) -> float:
-    """An order of the seats that depends on the key alone, and so is the same at every router."""
-    mixed = (key ^ seat.salt) * 0x9E3779B97F4A7C15
+def rendezvous(key: int, target: Target) -> float:
+    """An order of the targets that depends on the key alone, and so is the same at every router."""
+    mixed = (key ^ target.salt) * 0x9E3779B97F4A7C15
     return ((mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 >> 32) & 0xFFFFFFFF
 
 
@@ -55,41 +56,41 @@ def least_work(choice: Choice) -> list[float]:
     """For a prefill, the tokens to be computed before this prompt's first token."""
     scores = []
     if not choice.uncached:
-        for seat in choice.seats:
-            scores.append(decode_pressure(seat, choice.facts.prompt.tokens))
+        for target in choice.targets:
+            scores.append(decode_pressure(target, choice.request.prompt.tokens))
         return scores
-    for index, seat in enumerate(choice.seats):
+    for index, target in enumerate(choice.targets):
         new = choice.uncached[index]
-        score = (seat.backlog(choice.now, choice.rate) + new) / seat.speed + REUSE_WEIGHT * new
-        scores.append(score + TOKENS_PER_STREAM * seat.load if seat.held else score)
+        score = (target.backlog(choice.now, choice.rate) + new) / target.speed + REUSE_WEIGHT * new
+        scores.append(score + TOKENS_PER_STREAM * target.load if target.held else score)
     return scores
 
 
-def decode_pressure(seat: Target, tokens: int) -> float:
+def decode_pressure(target: Target, tokens: int) -> float:
     """Its load with this request, made steeper as its KV pool fills."""
-    held = seat.held + seat.others.held + tokens
-    total = seat.worker.load.total_tokens
-    pressure = len(seat.bookings) + seat.others.requests + 1 + held * STREAMS_PER_TOKEN
+    held = target.held + target.others.held + tokens
+    total = target.worker.load.total_tokens
+    pressure = len(target.bookings) + target.others.requests + 1 + held * STREAMS_PER_TOKEN
     return pressure / max(0.02, 1 - held / total) if total else pressure
 
 
 def round_robin(choice: Choice) -> list[float]:
-    return [seat.turn for seat in choice.seats]
+    return [target.turn for target in choice.targets]
 
 
 def prefix_hash(choice: Choice) -> list[float]:
-    return [rendezvous(choice.facts.prompt.marks[0], seat) for seat in choice.seats]
+    return [rendezvous(choice.request.prompt.prefix_hashes[0], target) for target in choice.targets]
 
 
 def by_routing_key(choice: Choice) -> list[float]:
-    if not choice.facts.routing_key:
+    if not choice.request.routing_key:
         return least_work(choice)
-    key = crc32(choice.facts.routing_key.encode(errors="replace"))
-    return [rendezvous(key, seat) for seat in choice.seats]
+    key = crc32(choice.request.routing_key.encode(errors="replace"))
+    return [rendezvous(key, target) for target in choice.targets]
 
 
 STICKY: frozenset[Policy] = frozenset({prefix_hash, by_routing_key})
-"""Policies that must see every seat, however many there are."""
+"""Policies that must see every target, however many there are."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,8 +102,8 @@ class CacheAware:
     balance_rel_threshold: float = 1.5
 
     def __call__(self, choice: Choice) -> list[float]:
-        loads: list[float] = [seat.load for seat in choice.seats]
-        least, most, prompt = min(loads), max(loads), choice.facts.prompt
+        loads: list[float] = [target.load for target in choice.targets]
+        least, most, prompt = min(loads), max(loads), choice.request.prompt
         if most - least > self.balance_abs_threshold and most > least * self.balance_rel_threshold:
             return loads
         missing = [new / prompt.tokens for new in choice.uncached]
@@ -111,11 +112,13 @@ class CacheAware:
 
 def policy_named(name: PolicyName, cache_aware: CacheAware, dice: Random) -> Policy:
     def at_random(choice: Choice) -> list[float]:
-        return [dice.random() for _ in choice.seats]
+        return [dice.random() for _ in choice.targets]
 
     def power_of_two(choice: Choice) -> list[float]:
-        two = dice.sample(choice.seats, min(2, len(choice.seats)))
-        return [seat.load + dice.random() if seat in two else math.inf for seat in choice.seats]
+        two = dice.sample(choice.targets, min(2, len(choice.targets)))
+        return [
+            target.load + dice.random() if target in two else math.inf for target in choice.targets
+        ]
 
     policies: dict[PolicyName, Policy] = {
         "least_work": least_work,

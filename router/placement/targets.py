@@ -1,31 +1,16 @@
 """What the router knows about each place where a leg can run."""
 
+import itertools
 from dataclasses import dataclass, field
 from zlib import crc32
 
 from bootstrap.records import Dialect, Worker
 from pdcore.errors import Owner
 from router.placement.breaker import Breaker
-from router.placement.prefixes import PrefixIndex, Prompt
+from router.placement.prefixes import PrefixIndex
+from router.placement.requests import Placement
 
-Link = tuple[str, str]
-"""The ids of a prefill and a decode."""
-
-
-@dataclass(slots=True)
-class PlacementRequest:
-    """All that placement is told about a request."""
-
-    model: str
-    prompt: Prompt
-    routing_key: str = ""
-    begun_by: Worker | None = None
-    """The decode whose stream it continues, which only one of its dialect and weights can."""
-    avoid: frozenset[str | Link] = frozenset()
-    """Worker ids and links."""
-    request_id: str = ""
-    pairs: bool = True
-    """False for what is not to be handed off, such as a batch that was left whole."""
+_booking_ids = itertools.count(1)
 
 
 @dataclass(slots=True)
@@ -51,7 +36,7 @@ class Others:
 
 @dataclass(slots=True, eq=False)
 class Target:
-    """A worker; or one data-parallel rank of a prefill, which has its own queue and cache."""
+    """A worker, or one data-parallel rank of a prefill, which has its own queue and cache."""
 
     worker: Worker
     dp_rank: int
@@ -59,7 +44,7 @@ class Target:
     cache: PrefixIndex
     salt: int = 0
     bookings: dict["Booking", None] = field(default_factory=dict)
-    """In order of arrival. A prefill's are those that it has yet to compute."""
+    """These are in order of arrival. A prefill keeps only those that it has yet to compute."""
     queued: int = 0
     """The uncached tokens still to be computed here."""
     busy_since: float = 0.0
@@ -69,7 +54,7 @@ class Target:
     others: Others = field(default_factory=Others)
     pace: Pace = field(default_factory=Pace)
     speed: float = 1.0
-    """As a multiple of the mean among its model's workers."""
+    """Its prefill speed, as a multiple of the mean among its model's workers."""
     turn: int = 0
     restarts: int = 0
 
@@ -92,32 +77,37 @@ class Target:
         return self.others.queued + self.queued - (done if done < most else most)
 
 
-@dataclass(slots=True, eq=False)
-class Booking:
-    """One attempt's claim on its workers. With no prefill, the decode does both phases."""
+class Booking(Placement):
+    """The placer's own record of a placement, with the load that it adds to its targets."""
 
-    prefill: Target | None
-    decode: Target
-    tokens: int
-    work: int
-    """The uncached tokens that are still booked as queued."""
-    pool: "Pool"
-    fallback: bool = False
-    """Whether the decode prefills only because no prefill could."""
+    __slots__ = ("decode", "pool", "prefill", "tokens", "work")
 
-    @property
-    def link(self) -> Link | None:
-        return (self.prefill.worker.id, self.decode.worker.id) if self.prefill else None
+    def __init__(
+        self,
+        prefill: Target | None,
+        decode: Target,
+        tokens: int,
+        work: int,
+        pool: "Pool",
+        fallback: bool = False,
+    ) -> None:
+        first, prefill_id = prefill or decode, prefill.worker.id if prefill else None
+        self.id, self.prefill_id, self.decode_id = next(_booking_ids), prefill_id, decode.worker.id
+        self.prefill_url, self.decode_url = first.worker.url, decode.worker.url
+        self.dp_rank, self.fallback = first.dp_rank, fallback
+        self.prefill, self.decode, self.tokens, self.pool = prefill, decode, tokens, pool
+        self.work = work
+        """The uncached tokens that are still booked as queued."""
 
-    def seat_of(self, owner: Owner) -> Target | None:
+    def target_of(self, owner: Owner) -> Target | None:
         return {"prefill": self.prefill, "decode": self.decode}.get(owner)
 
 
 class Pool:
-    """The routable seats of one model."""
+    """The routable targets of one model."""
 
-    _KEEP = 0.98  # of what a seat has shown, after each round of the pool's prefills
-    _PRIOR = 0.15  # the share of the pool's pace in a seat's, which outweighs a few samples
+    _KEEP = 0.98  # the share of a target's pace that is kept after each round of prefills
+    _PRIOR = 0.15  # the share of the pool's pace in a target's, which outweighs a few samples
     _NOISE = 1.25  # speeds within this factor of the mean count as equal, so that ties stay ties
 
     def __init__(self) -> None:
@@ -127,37 +117,42 @@ class Pool:
         """Workers of the role "both"."""
         self.partners: dict[tuple[Dialect | None, str], list[Target]] = {}
         self.takes_batches = True
-        """A hand-off and a native resume are each for one sample."""
+        """False if batches must be split, since a hand-off or a resume is for one sample."""
         self.pace, self.rate, self._samples = Pace(), 0.0, 0
 
     def clear(self) -> None:
         self.prefills, self.decodes, self.wholes, self.partners = [], [], [], {}
         self.takes_batches = True
 
-    def add(self, seat: Target) -> None:
+    def add(self, target: Target) -> None:
         roles = {"prefill": self.prefills, "decode": self.decodes, "both": self.wholes}
-        roles[seat.worker.role].append(seat)
-        self.takes_batches &= seat.worker.role == "both" and seat.worker.dialect != "native"
+        roles[target.worker.role].append(target)
+        self.takes_batches &= (
+            target.worker.role == "both" and not target.worker.capabilities.resumes_from_ids
+        )
 
     def partners_of(self, prefill: Worker) -> list[Target]:
         """The decodes that can take KV from this prefill."""
         key = prefill.dialect, prefill.kv_format
         if (partners := self.partners.get(key)) is None:
             partners = self.partners[key] = []
-            for seat in self.decodes:
-                if prefill.pairs_with(seat.worker):
-                    partners.append(seat)
+            for target in self.decodes:
+                if prefill.pairs_with(target.worker):
+                    partners.append(target)
         return partners
 
-    def learn(self, seat: Target, tokens: int, seconds: float) -> None:
-        """Note a finished prefill. Every seat's record fades in turn, used or not: one that
-        looked slow once is tried again."""
-        peers = self.wholes if seat.worker.role == "both" else self.prefills
+    def learn(self, target: Target, tokens: int, seconds: float) -> None:
+        """Record a finished prefill.
+
+        Every target's record fades in turn, even if it is unused. That way, a target that once
+        looked slow is tried again.
+        """
+        peers = self.wholes if target.worker.role == "both" else self.prefills
         if not peers or seconds <= 0:
             return
         self.pace.add(tokens, seconds, 1 - (1 - self._KEEP) / len(peers))
         self.rate = self.pace.tokens / self.pace.seconds
-        seat.pace.add(tokens, seconds)
+        target.pace.add(tokens, seconds)
         self._samples += 1
         due = peers[self._samples % len(peers)]
         due.pace.add(0, 0, self._KEEP)

@@ -20,7 +20,7 @@ Parts = list[bytes | memoryview]
 MAX_DEPTH = 64
 MAX_FIELDS = 1024
 MAX_BRACKETS = 2**20
-"""Opening ones, in fields that are arrays or objects. Each costs the loop time to check."""
+"""The most opening brackets in a body's arrays and objects. Checking each takes time."""
 
 RESERVED = frozenset(
     {
@@ -30,7 +30,7 @@ RESERVED = frozenset(
         *("encoder_urls", "encoder_handoff", "http_worker_ipc"),
     }
 )
-"""Only the router sets these: with them, a client could make a worker dial out, or crash it."""
+"""Only the router sets these fields. They could make a worker dial out, or crash it."""
 
 _EXTRAS = "vllm_xargs"
 """vLLM reads reserved fields from inside this one too."""
@@ -59,6 +59,8 @@ _STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 class Route(StrEnum):
+    """The routes on which workers generate."""
+
     COMPLETIONS = "/v1/completions"
     CHAT = "/v1/chat/completions"
     GENERATE = "/generate"
@@ -162,7 +164,7 @@ def _too_deep() -> ApiError:
 
 
 def _depth(text: bytes) -> int:
-    """Of a valid JSON array or object."""
+    """The depth of nesting in a valid JSON array or object."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
     steps = map(_STEPS.__getitem__, _QUOTED.sub(b"", structure))

@@ -1,4 +1,4 @@
-"""The door: bounds on what runs at once, on its rate, on what waits and on the bodies held."""
+"""Admission bounds the running requests, their rate, the queue and the bytes of their bodies."""
 
 import asyncio
 import sys
@@ -31,9 +31,9 @@ class Admission:
         return len(self._queue)
 
     def hold(self, size: int, own: int = 0) -> None:
-        """Count bytes of a body as they arrive: to announce some must cost the others nothing.
+        """Count received bytes, not Content-Length, which a client can claim at no cost.
 
-        `own` is what the same body holds already. One that is alone is never refused.
+        `own` is what the same body holds already. A body that is alone is never refused.
         """
         if self._held > own and self._held + size > self._most_bytes:
             raise overloaded(f"it holds its limit of {self._most_bytes} bytes of requests")
@@ -73,7 +73,7 @@ class Admission:
             del self._queue[turn]
 
     def empty_queue(self) -> None:
-        """At shutdown: let everyone in for good, to be told so."""
+        """Release all waiters at shutdown, so that each gets a 503."""
         self._most_running, self._per_second = sys.maxsize, None
         self.leave(0)
 

@@ -7,10 +7,11 @@ import msgspec
 from msgspec import Raw
 
 from pdcore.errors import bad_request
-from router.placement.targets import Booking
+from router.client_apis.relayed import RELAYED, api_of
+from router.placement.requests import Placement
 from router.request.bodies import Body, Route
 from router.request.calls import Sink
-from router.request.prompts import is_batch, prompt_field
+from router.server.prompts import is_batch, prompt_field
 from router.stream.events import Splitter, as_event, data_of, fields_of, value_of
 
 MAX_SAMPLES = 128
@@ -30,10 +31,10 @@ _SEEDS = ("seed", "sampling_seed")
 
 
 def _options(body: Body) -> Body:
-    """Where `n` and the seed are."""
-    if body.route is not Route.GENERATE:
+    """The part of a body that holds `n` and the seed."""
+    if not (field := api_of(body).options_field):
         return body
-    options: Any = body.get("sampling_params", dict[str, Raw] | list[dict[str, Raw]], {})
+    options: Any = body.get(field, dict[str, Raw] | list[dict[str, Raw]], {})
     return Body(body.route, (options or [{}])[0] if isinstance(options, list) else options)
 
 
@@ -58,7 +59,7 @@ class Batch:
         return cls(body, field, None, n) if n > 1 else None
 
     def split(self) -> list[Body]:
-        """In the order of their choices."""
+        """The single samples, in the order of their choices."""
         body = self._body
         if self.n > 1 and (
             body.asks_for("use_beam_search") or body.get("best_of", int, 1) > self.n
@@ -98,21 +99,21 @@ class Batch:
         for index in range(self.n):
             put = {name: seed + index for name, seed in seeds.items()}
             sample = options.edited(put, ["n", "best_of", "rid"])
-            nested = single.route is Route.GENERATE
-            yield single.edited({"sampling_params": sample.fields}, ["rid"]) if nested else sample
+            field = api_of(single).options_field
+            yield single.edited({field: sample.fields}, ["rid"]) if field else sample
 
 
 class Joiner:
     """Gives the samples' answers one id, their own indexes and one usage. Raises MalformedReply."""
 
     def __init__(self, route: Route, n: int) -> None:
-        self._route, self._n = route, n
+        self._has_choices, self._n = RELAYED[route].has_choices, n
         self._identity: dict[str, Any] | None = None
         self._usages: dict[int, Any] = {}
         self._usage_event: dict[str, Any] | None = None
 
     def whole(self, replies: list[bytes]) -> bytes:
-        if self._route is Route.GENERATE:
+        if not self._has_choices:
             return b"[%b]" % b",".join(replies)
         parts = [self._renumbered(index, fields_of(data)) for index, data in enumerate(replies)]
         choices = [choice for part in parts for choice in part["choices"]]
@@ -122,7 +123,7 @@ class Joiner:
         joined = b""
         for data in filter(None, map(data_of, Splitter().feed(events))):
             fields = fields_of(data)
-            if self._route is Route.GENERATE:
+            if not self._has_choices:
                 fields["index"] = index
             elif not self._renumbered(index, fields)["choices"] and index in self._usages:
                 self._usage_event = fields
@@ -168,12 +169,12 @@ def _add(total: dict[str, Any], more: dict[str, Any]) -> None:
 
 
 class SampleSink:
-    """One sample's way into the stream of its batch."""
+    """Passes one sample's events into the stream of its batch."""
 
     def __init__(self, joiner: Joiner, index: int, sink: Sink) -> None:
         self._joiner, self._index, self._sink = joiner, index, sink
 
-    def begin(self, booking: Booking) -> None:
+    def begin(self, booking: Placement) -> None:
         self._sink.begin(booking)
 
     def send(self, events: bytes) -> bool:

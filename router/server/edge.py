@@ -14,14 +14,16 @@ from pdcore.errors import ApiError, bad_request
 from pdcore.serving import request_id, trace_id
 from pdcore.tasks import Tasks
 from router.attempt.dispatch import Dispatcher
+from router.client_apis import CLIENT_APIS
 from router.metrics import Metrics
 from router.placement.fleet import Fleet
-from router.request.bodies import Body, Route
-from router.request.calls import Call, forwarded, without_site
-from router.request.prompts import prompt_of
+from router.request.bodies import Body
+from router.request.calls import Call
+from router.request.headers import forwarded, header_lines, without_site
 from router.server.admission import Admission
 from router.server.batches import Batch, Joiner, SampleSink
-from router.server.replies import Reply, header_lines
+from router.server.prompts import prompt_of
+from router.server.replies import Reply
 from router.settings import RouterSettings
 from router.stream.events import MalformedReply
 
@@ -50,6 +52,8 @@ def cors_headers(request: web.BaseRequest, settings: RouterSettings) -> dict[str
 
 
 class Edge:
+    """Takes each generation request from its socket to the dispatcher, and records its end."""
+
     def __init__(
         self,
         settings: RouterSettings,
@@ -67,25 +71,28 @@ class Edge:
         self.draining = False
 
     def attach(self, server: web.Server) -> None:
-        """Take plain generation requests before aiohttp's routing, a tenth of their cost."""
-        routed, routes = server.request_handler, {route.value: route for route in Route}
+        """Take generation requests ahead of aiohttp's routing, which is a tenth of their cost."""
+        routed = server.request_handler
 
         def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
-            route = routes.get(request.raw_path)
-            if route and request.method == "POST" and "Expect" not in request.headers:
-                return self.generate(route, request)
+            path = request.raw_path
+            if path in CLIENT_APIS and request.method == "POST" and "Expect" not in request.headers:
+                return self.generate(path, request)
             return routed(request)
 
         server.request_handler = handle
 
-    async def generate(self, route: Route, request: web.BaseRequest) -> web.StreamResponse:
+    async def generate(self, route: str, request: web.BaseRequest) -> web.StreamResponse:
+        """Serve a request to the client API whose path is `route`."""
         if request.transport is None:
             raise asyncio.CancelledError  # as aiohttp does when a client leaves a moment later
         settings, call = self._settings, self._call(request)
         headers = b"x-request-id: %b\r\n" % call.id.encode()
         if settings.cors_allowed_origins:
             headers += header_lines(cors_headers(request, settings))
-        reply = Reply(request, headers, self._tasks, settings.write_timeout_secs)
+        reply = Reply(
+            request, headers, self._tasks, settings.write_timeout_secs, CLIENT_APIS[route]
+        )
         failed: ApiError | None = None
         self.open_requests += 1
         try:
@@ -126,7 +133,7 @@ class Edge:
         return call
 
     async def _read_and_serve(
-        self, route: Route, request: web.BaseRequest, call: Call, reply: Reply
+        self, route: str, request: web.BaseRequest, call: Call, reply: Reply
     ) -> None:
         require_key(request, self._settings)
         if self.draining:
@@ -141,9 +148,15 @@ class Edge:
 
         try:
             raw = await read_body(request, self._settings.max_payload_size, hold)
-            await self._admit_and_serve(Body.parse(route, raw), call, reply)
+            asked = CLIENT_APIS[route].read(raw, request.headers)
+            reply.translator = asked.translator
+            call.routing_key = call.routing_key or asked.conversation
+            await self._admit_and_serve(asked.body, call, reply)
             if reply.is_behind:
                 await reply.drain(call.deadline)
+        except MalformedReply as problem:
+            message = f"a decode's reply cannot be translated: {problem}"
+            raise ApiError(502, "decode_bad_reply", message, owner="decode") from None
         finally:
             admission.let_go(held)
 
@@ -216,7 +229,7 @@ class Edge:
             raise ApiError(503, "not_settled", message, param="model", owner="router")
         raise ApiError(404, "model_not_found", message, param="model")
 
-    def _record(self, route: Route, call: Call, failed: ApiError | None) -> None:
+    def _record(self, route: str, call: Call, failed: ApiError | None) -> None:
         seconds = monotonic() - call.arrived
         status, owner = (failed.status, failed.owner or "router") if failed else (200, "none")
         call.tally.counts["requests", route, status, owner] += 1

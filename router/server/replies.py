@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from http.client import responses
 from time import monotonic
 from typing import cast
@@ -12,11 +12,14 @@ from aiohttp import HttpVersion11, web
 
 from pdcore.errors import ApiError
 from pdcore.tasks import Tasks
-from router.placement.targets import Booking
+from router.client_apis.base import ClientApi, ReplyTranslator
+from router.client_apis.relayed import CHAT
+from router.placement.requests import Placement
+from router.request.headers import header_lines
 from router.stream.events import DONE, as_event
 
 HIGH_WATER = 2**16
-"""With this much unsent, a stream's worker is read no further. It is the transports' own mark."""
+"""With this much unsent, a stream's worker is read no further. It is asyncio's own limit."""
 _JSON = b"content-type: application/json\r\ncontent-length: %d\r\n"
 _STREAM = b"content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
 
@@ -38,35 +41,40 @@ class _Written(web.StreamResponse):
 _KEEP, _CLOSE = _Written(True), _Written(False)
 
 
-def header_lines(headers: Mapping[str, str]) -> bytes:
-    return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
-
-
 class Reply:
     """No status is written until there is something to send with it."""
 
     __slots__ = (
         *("_booking", "_chunked", "_headers", "_request", "_resumes", "_tasks", "_timeout"),
-        *("_transport", "keep_alive", "started", "too_slow"),
+        *("_api", "_transport", "keep_alive", "started", "too_slow", "translator"),
     )
 
     def __init__(
-        self, request: web.BaseRequest, headers: bytes, tasks: Tasks, timeout: float
+        self,
+        request: web.BaseRequest,
+        headers: bytes,
+        tasks: Tasks,
+        timeout: float,
+        api: ClientApi = CHAT,
     ) -> None:
         self._request, self._headers, self._tasks, self._timeout = request, headers, tasks, timeout
         self._transport = cast(asyncio.Transport, request.transport)
         self._chunked = request.version >= HttpVersion11
-        self._booking: Booking | None = None
+        self._booking: Placement | None = None
         self._resumes: list[Callable[[], None]] = []
         self.keep_alive = self._chunked and request.keep_alive
         self.started = self.too_slow = False
+        self._api = api
+        self.translator: ReplyTranslator | None = None
 
-    def begin(self, booking: Booking) -> None:
+    def begin(self, booking: Placement) -> None:
         self._booking = booking
 
     def send(self, events: bytes) -> bool:
         transport = self._transport
-        if transport.is_closing():
+        if self.translator:
+            events = self.translator.events(events)
+        if transport.is_closing() or not events:
             return True
         if self._chunked:
             events = b"%x\r\n%b\r\n" % (len(events), events)
@@ -85,21 +93,30 @@ class Reply:
             resume()
 
     def end_stream(self, events: bytes) -> None:
-        events += DONE
+        if translator := self.translator:
+            self._end_stream(translator.events(events) + translator.end())
+        else:
+            self._end_stream(events + DONE)
+
+    def _end_stream(self, events: bytes) -> None:
         if self._chunked:
             events = b"%x\r\n%b\r\n0\r\n\r\n" % (len(events), events)
         self._write(b"" if self.started else self._stream_head(), events)
 
     def end_whole(self, body: bytes, status: int = 200, headers: bytes = b"") -> None:
+        if self.translator and status == 200:
+            body = self.translator.whole(body)
         self._write(self._head(status, _JSON % len(body) + headers), body)
 
     def fail(self, error: ApiError) -> None:
-        body = msgspec.json.encode(error.body())
-        if self.started:
-            self.end_stream(as_event(body))
-        else:
+        if not self.started:
+            status, body = self._api.error_reply(error)
             retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
-            self.end_whole(body, error.status, header_lines(retry | error.headers))
+            self.end_whole(body, status, header_lines(retry | error.headers))
+        elif self.translator:
+            self._end_stream(self.translator.error(error))
+        else:
+            self.end_stream(as_event(msgspec.json.encode(error.body())))
 
     @property
     def is_behind(self) -> bool:
@@ -136,9 +153,8 @@ class Reply:
     def _head(self, status: int, headers: bytes) -> bytes:
         self.started = True
         if booking := self._booking:
-            prefill, decode = (booking.prefill or booking.decode).worker, booking.decode.worker
-            pair = f"x-pdgate-prefill: {prefill.url}\r\nx-pdgate-decode: {decode.url}\r\n"
-            headers += pair.encode()
+            prefill, decode = booking.prefill_url, booking.decode_url
+            headers += f"x-pdgate-prefill: {prefill}\r\nx-pdgate-decode: {decode}\r\n".encode()
         if not self.keep_alive:
             headers += b"connection: close\r\n"
         reason = b"OK" if status == 200 else responses.get(status, "Error").encode()

@@ -14,8 +14,8 @@ from pdcore import VERSION
 from pdcore.auth import require_admin
 from pdcore.errors import ApiError
 from pdcore.serving import json_response
+from router.client_apis import CLIENT_APIS
 from router.placement.placer import Placer
-from router.request.bodies import Route
 from router.server.edge import Edge, cors_headers, require_key
 from router.settings import RouterSettings
 from router.upstream import Leg, Upstreams
@@ -36,9 +36,9 @@ class Routes:
 
     def add_to(self, app: web.Application) -> None:
         add = app.router
-        for route in Route:
-            add.add_post(route.value, partial(self.edge.generate, route))
-            add.add_route("OPTIONS", route.value, self.preflight)
+        for path in CLIENT_APIS:
+            add.add_post(path, partial(self.edge.generate, path))
+            add.add_route("OPTIONS", path, self.preflight)
         add.add_get("/v1/models", self.models)
         add.add_route("OPTIONS", "/v1/models", self.preflight)
         add.add_get("/v1/models/{name:.+}", self.model)
@@ -53,7 +53,7 @@ class Routes:
         add.add_post("/flush_cache", self.flush_cache)
 
     def _workers(self) -> list[Worker]:
-        workers = (seats[0].worker for seats in self.placer.fleet.seats.values())
+        workers = (targets[0].worker for targets in self.placer.fleet.targets.values())
         return [worker for worker in workers if worker.state != "follower"]
 
     async def preflight(self, request: web.Request) -> web.Response:
@@ -114,7 +114,7 @@ class Routes:
         return json_response({"router_manager": True, **counts, "version": VERSION})
 
     async def model_info(self, request: web.Request) -> web.Response:
-        """A worker's own answer; for an engine that has no such route, what we know of it."""
+        """Ask a worker. If its engine has no such route, answer from the registry's record."""
         require_key(request, self.settings)
         ready = [worker for worker in self._workers() if worker.routable]
         if not ready:
@@ -132,12 +132,12 @@ class Routes:
         require_key(request, self.settings)
         loads = [
             {
-                "worker": seats[0].worker.url,
-                "load": sum(s.queued + s.held + s.others.queued + s.others.held for s in seats),
-                "requests": sum(seat.load for seat in seats),
+                "worker": targets[0].worker.url,
+                "load": sum(s.queued + s.held + s.others.queued + s.others.held for s in targets),
+                "requests": sum(target.load for target in targets),
             }
-            for seats in self.placer.fleet.seats.values()
-            if seats[0].worker.state != "follower"
+            for targets in self.placer.fleet.targets.values()
+            if targets[0].worker.state != "follower"
         ]
         return json_response({"workers": loads})
 

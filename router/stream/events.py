@@ -12,7 +12,7 @@ _BLANK_LINE = re.compile(rb"\n\r?\n")
 
 
 class MalformedReply(ValueError):
-    """A worker sent something that no engine should."""
+    """A worker's reply cannot be read."""
 
 
 class Splitter:
@@ -144,7 +144,7 @@ class Content(Struct, gc=False):
 
     @property
     def has_token(self) -> bool:
-        """A role chunk has none, nor has a native echo: they can precede a failed hand-off."""
+        """A role chunk and a native echo do not count, since they can precede a failed hand-off."""
         return self.meta_info is not None or any(
             choice.token_ids or choice.is_more_than_text or (choice.said and choice.token_ids != [])
             for choice in self.choices or ()
@@ -165,7 +165,7 @@ def _read(decoder: "msgspec.json.Decoder[Any]", data: bytes | Raw) -> Any:
 
 
 def outcomes_of(data: bytes) -> list[Outcome]:
-    """One, unless this is `/generate`'s reply to a batch."""
+    """There is one outcome, unless this is `/generate`'s reply to a batch."""
     found = _read(_outcomes, data)
     return found if isinstance(found, list) else [found]
 

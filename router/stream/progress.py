@@ -1,9 +1,9 @@
-"""What a client has been sent of a stream, kept so that another worker can go on from there."""
+"""What a client has been sent of a stream, kept so that another worker can continue it."""
 
 import zlib
 from array import array
 
-from bootstrap.records import Dialect
+from bootstrap.capabilities import Dialect, capabilities_of
 from router.stream.events import Content, MalformedReply, Splitter, content_of, data_of
 
 PILE_BYTES = 2**14
@@ -24,14 +24,14 @@ class Progress:
         self.usable = usable
         """False once it is known that no resume is possible; nothing is kept then."""
         self.dialect: Dialect | None = None
-        """That of the worker that sent the first token."""
+        """The dialect of the worker that sent the first token."""
         self.events = 0
         self.pile = bytearray()
         """Whole events. Whoever adds to it calls `pack` once it is over PILE_BYTES."""
         self._cumulative = cumulative
         self._packed: list[bytes] = []
         self._packed_bytes = self._steps = self._blank_steps = 0
-        # What `read` brings up to date.
+        # `read` brings the rest up to date.
         self.id, self.created, self.cached_tokens = "", 0, 0
         self.text, self.ids = "", array("q")
         self.is_plain = True
@@ -77,7 +77,7 @@ class Progress:
         choice = content.choices[0]
         if choice.token_ids:
             self.ids.extend(choice.token_ids)
-        elif self.dialect == "native":  # the prompt's echo
+        elif capabilities_of(self.dialect).resumes_from_ids:  # this is the prompt's echo
             return ""
         self.is_plain &= not choice.is_more_than_text
         if said := choice.said:

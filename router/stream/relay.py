@@ -1,4 +1,4 @@
-"""One attempt's stream on its way to the client: whole events, and none before a token."""
+"""Relays one attempt's stream to the client in whole events, starting at its first token."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -23,11 +23,11 @@ Amend = Callable[[bytes], bytes]
 """Rewrites the JSON of a reply or an event. It drops an event by returning nothing."""
 
 _UNFINISHED = (b'"finish_reason":null', b'"finish_reason": null')
-"""Text cannot fake these, since a quote inside a JSON string is escaped."""
+"""Markers of an event that can pass unread. Text cannot fake one, since its quotes are escaped."""
 
 
 class Watcher(Protocol):
-    """Who is told how the stream goes."""
+    """The relay tells this object how the stream goes."""
 
     def on_first_token(self) -> None: ...
 
@@ -57,11 +57,13 @@ class Relay:
     ) -> None:
         self._watcher: Watcher | None = watcher
         self.sink, self.progress, self._gaps = sink, progress, gaps
-        self._owed = choices  # finishes still to come
+        self._owed = choices  # the number of choices that have yet to finish
         self._splitter = Splitter()
         self._held = bytearray()
-        self._spelling = b""  # how this engine says "unfinished", while events may pass unread
-        self._marker = b""  # the same, while the next read also starts an event
+        # This engine's entry in _UNFINISHED. It is empty while every event must be parsed.
+        self._spelling = b""
+        # The fast path's marker. It equals `_spelling`, but is empty while an event is partial.
+        self._marker = b""
         self.amends: list[Amend] = []
         self.is_shut = False
         """While true, even tokens are held back."""
@@ -145,7 +147,7 @@ class Relay:
         self._held += event
         self._spelling = b""
         if len(self._held) > 2 * MAX_EVENT_BYTES:
-            raise MalformedReply("it sent too much that is no token")
+            raise MalformedReply("it sent too much data without a token")
         if self._owed > 0 and not self.is_shut and (self.flowing or content_of(data).has_token):
             self._release(event, watcher)
 

@@ -3,6 +3,8 @@
 from unittest.mock import patch
 
 from bootstrap.state.table import Table
+from router.attempt.state import AttemptState
+from router.failures import Failure
 from router.placement.placer import Placer
 from testing.simulation.scenario import simulate
 from testing.simulation.world import Broken
@@ -66,6 +68,12 @@ def blamed_bystander(heard, watchdog, rank, report, now):
     heard(watchdog, rank, report, now)
 
 
+@_wrap(AttemptState, "leg_failed")
+def blamed_messenger(leg_failed, state, role, failed, now):
+    """A failure is blamed on the worker that reports it, even if it is the link's or the peer's."""
+    leg_failed(state, role, Failure(failed.kind, role, failed.error), now)
+
+
 @_wrap(PrefillEnd, "step")
 def overlapping_transfers(step, end, now):
     """A prefill posts a transfer on each of its links at once, which NCCL cannot take."""
@@ -80,6 +88,7 @@ BUGS = {
     "an early commit": (early_commit, 4),
     "a kept booking": (kept_booking, 5),
     "a blamed bystander": (blamed_bystander, 6),
+    "a blamed messenger": (blamed_messenger, 6),
     "overlapping transfers": (overlapping_transfers, 1),
 }
 """Each with the promise that it breaks."""

@@ -32,12 +32,22 @@ class Checker:
     def booked(self, booking):
         """Promise 3."""
         cluster = self._cluster
-        for seat in filter(None, (booking.prefill, booking.decode)):
+        for target in filter(None, (booking.prefill, booking.decode)):
             for fault in cluster.faults if not cluster.registry_faulted else ():
                 struck = fault.worker.identity
-                if (struck.url, struck.boot_id) == (seat.worker.url, seat.worker.boot_id):
+                if (struck.url, struck.boot_id) == (target.worker.url, target.worker.boot_id):
                     late = self._world.now - fault.at > self._limit(fault)
-                    require(not late, 3, f"{seat} got traffic long after {fault}")
+                    require(not late, 3, f"{target} got traffic long after {fault}")
+
+    def blamed(self, attempt, failure):
+        """Promise 6: a failure counts against the worker that it names, and never an innocent."""
+        workers = {leg.url: role for role, leg in attempt.legs.items()}
+        if (incident := failure.error.incident) and incident.worker in workers:
+            guilty = workers[incident.worker]
+            require(failure.owner == guilty, 6, f"the {failure.owner} was blamed for {incident}")
+        if failure.blames and (leg := attempt.legs.get(failure.owner)):
+            struck = {fault.worker.url for fault in self._cluster.faults}
+            require(leg.url in struck, 6, f"{leg.url} had no fault, and was blamed for: {failure}")
 
     def _limit(self, fault):
         worker = fault.worker
@@ -64,7 +74,7 @@ class Checker:
         self._nothing_is_held()
         self._the_first_cause_is_told()
         for worker in self._cluster.current.values():
-            record = self._cluster.router.record_of(worker.id)
+            record = self._cluster.router.fleet.worker(worker.id)
             routed = record.routable and record.boot_id == worker.identity.boot_id
             healthy = worker.alive and worker.state == "ready"
             require(
@@ -96,8 +106,12 @@ class Checker:
                     engine.scheduler.pool.in_use or engine.scheduler.live or engine.end.rooms.open
                 )
                 require(not held, 5, f"{worker} still holds pages, sequences or rooms")
-        for [seat] in self._cluster.router.fleet.seats.values():
-            require(not (seat.bookings or seat.queued or seat.held), 5, f"{seat} is still booked")
+        for [target] in self._cluster.router.fleet.targets.values():
+            require(
+                not (target.bookings or target.queued or target.held),
+                5,
+                f"{target} is still booked",
+            )
 
     def _the_first_cause_is_told(self):
         """Promise 6."""

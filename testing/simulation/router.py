@@ -1,23 +1,27 @@
-"""The router's real placement and recovery, around simulated attempts."""
+"""The router's real placement, attempts and recovery, on simulated wires."""
 
 import itertools
 import json
+import math
 from dataclasses import dataclass, field
 
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError
-from router.attempt.failures import Failure, Kind, broken_leg, read_failure
-from router.attempt.recovery import Recovery, RetryBudget, RetryRules
+from router.attempt.dispatch import SWEEP_S
+from router.attempt.recovery import Recovery, RetryBudget, RetryRules, workers_to_probe
+from router.attempt.state import AttemptState, Deadlines, Stage
+from router.dialects.errors import read_failure
+from router.failures import Failure, broken_leg
 from router.placement.breaker import BreakerRules
 from router.placement.fleet import Fleet
 from router.placement.placer import Placer
 from router.placement.policies import least_work
 from router.placement.prefixes import Prompt
-from router.placement.targets import PlacementRequest
+from router.placement.requests import PlacementRequest
 from testing.simulation.world import Pipe, Process
 from workers.engine.jobs import Job, RoomAddress
 
-DOUBT_S = 1.0
+DEADLINES = Deadlines(total_s=1800, first_token_s=300, between_tokens_s=120)
 
 
 @dataclass(eq=False)
@@ -33,16 +37,18 @@ class Request:
     recovery: Recovery | None = None
 
     @property
-    def facts(self):
+    def placement_request(self):
         return PlacementRequest("toy", Prompt.of(bytes(self.prompt) * 64, len(self.prompt)))
 
 
 class Leg:
-    def __init__(self, attempt, role, seat, job):
-        self.attempt, self.role, self.job, self.open = attempt, role, job, True
-        self.url = seat.worker.url
-        self.worker = attempt.router.cluster.current[Endpoint.parse(self.url).host]
+    """A request to one worker over a simulated wire, which carries tokens in place of HTTP."""
+
+    def __init__(self, attempt, role, url, job):
+        self.attempt, self.role, self.url, self.job, self.open = attempt, role, url, job, True
+        self.worker = attempt.router.cluster.current[Endpoint.parse(url).host]
         self._out, self._back = Pipe(self.worker), Pipe(attempt.router)
+        attempt.state.leg_sent(role)
         if self.worker.alive:
             self._out.send(self.worker.submit, self)
         else:
@@ -50,9 +56,8 @@ class Leg:
 
     def reply(self, result):
         if isinstance(result, ApiError):
-            result = read_failure(
-                self.role, self.url, result.status, json.dumps(result.body()).encode()
-            )
+            body = json.dumps(result.body()).encode()
+            result = read_failure(self.role, self.url, result.status, body)
         self._back.send(self._heard, result)
 
     def lose(self, how):
@@ -69,51 +74,46 @@ class Leg:
 
 
 class Attempt:
+    """Feeds the real state machine, as `router.attempt.runner` does from sockets."""
+
     def __init__(self, router, request, booking):
         self.router, self.request, self.booking = router, request, booking
-        room = None
-        if booking.prefill:
-            host = Endpoint.parse(booking.prefill.worker.url).host
-            room = RoomAddress(host, 8998, next(router.rooms))
+        self.prefill, self.decode = router.fleet.workers_of(booking)
+        self.last_token_at = now = router.world.now
+        self.state = AttemptState(self.prefill, self.decode, DEADLINES, True, math.inf, now)
+        urls, room = {"decode": self.decode.url}, None
+        if booking.prefill_id:
+            urls = {"prefill": self.prefill.url} | urls
+            room = RoomAddress(Endpoint.parse(self.prefill.url).host, 8998, next(router.rooms))
         job = Job(
             request.prompt, request.max_tokens, output=request.sent[:], room=room, rid=request.name
         )
-        seats = {"prefill": booking.prefill, "decode": booking.decode}
-        self.legs = {role: Leg(self, role, seat, job) for role, seat in seats.items() if seat}
-        self.has_token, self._doubt = False, None
+        self.legs = {role: Leg(self, role, url, job) for role, url in urls.items()}
 
     def heard(self, leg, result):
-        router = self.router
+        now = self.router.world.now
         if isinstance(result, Failure):
-            if leg.role == "decode" or not self.has_token:
-                self._failed(result)
-        elif leg.role == "decode":
-            self.has_token, self._doubt = True, None
-            router.placer.prefilled(self.booking, router.world.now)
+            self.state.leg_failed(leg.role, result, now)
+        elif leg.role == "prefill":
+            self.state.prefill_succeeded()
+        else:
+            if not self.state.has_token:
+                self.state.first_token()
+                self.router.placer.prefilled(self.booking, now)
+            self.last_token_at = now
             self.request.sent.append(result.token.id)
             if result.finish:
-                router.placer.judge(self.booking, None, router.world.now)
-                router.end(self.request, "finished")
+                self.state.answered()
+        self.follow_state()
 
-    def _failed(self, failure):
-        for role, leg in self.legs.items():  # a leg may be quoting its peer's crash
-            if failure.error.incident and failure.error.incident.worker == leg.url:
-                failure = Failure(Kind.CRASHED, role, failure.error)
-        if failure.secondhand and not self._doubt and any(leg.open for leg in self.legs.values()):
-            self._doubt = failure
-            self.router.later(DOUBT_S, lambda: self._doubt and self.fail(failure))
-        else:
-            self.fail(failure)
-
-    def worker_died(self, worker):
-        for role, leg in self.legs.items():
-            if leg.url == worker.url and leg.open and (role == "decode" or not self.has_token):
-                error = ApiError(503, "worker_crashed", worker.reason, incident=worker.incident)
-                self.fail(Failure(Kind.CRASHED, role, error))
-
-    def fail(self, failure):
-        if self.request.attempt is self:
-            self.router.recover(self.request, self.booking, failure)
+    def follow_state(self):
+        router = self.router
+        if self.state.stage is Stage.ANSWERED:
+            router.placer.judge(self.booking, None, router.world.now)
+            router.end(self.request, "finished")
+        elif self.state.stage is Stage.FAILED:
+            router.cluster.checker.blamed(self, self.state.failure)
+            router.recover(self.request, self.booking, self.state.failure)
 
 
 class Router(Process):
@@ -123,29 +123,37 @@ class Router(Process):
         self.fleet, self._budget = Fleet(BreakerRules()), RetryBudget()
         self.placer = Placer(self.fleet, least_work, least_work)
         self.requests = []
+        self.every(SWEEP_S, self._sweep)
 
     def attempts(self):
         return [request.attempt for request in self.requests if request.attempt]
 
-    def record_of(self, worker_id):
-        return self.fleet.seats[worker_id][0].worker if worker_id in self.fleet.seats else None
+    def _sweep(self):
+        for attempt in self.attempts():
+            decode = self.fleet.worker(attempt.decode.id)
+            attempt.state.check(self.world.now, attempt.last_token_at, decode)
+            attempt.follow_state()
 
     def worker_changed(self, worker_id, worker):
         if worker is None:
             self.fleet.remove(worker_id)
             return
-        old = self.record_of(worker_id) or worker
+        old = self.fleet.worker(worker_id) or worker
         self.fleet.update(worker, self.world.now)
         if old.state != "dead" and (worker.state == "dead" or old.boot_id != worker.boot_id):
             self.world.note(f"the router learns that {worker.url} is gone")
             for attempt in self.attempts():
-                attempt.worker_died(worker)
+                if worker_id in (attempt.prefill.id, attempt.decode.id):
+                    attempt.state.worker_died(worker)
+                    attempt.follow_state()
 
     def serve(self, request):
         self.requests.append(request)
         self._budget.earn()
         refusal = ApiError(503, "no_worker_available", "no worker can serve")
-        self._attempt(request, self.placer.place(request.facts, self.world.now), refusal)
+        self._attempt(
+            request, self.placer.place(request.placement_request, self.world.now), refusal
+        )
 
     def _attempt(self, request, booking, refusal):
         if booking is None:
@@ -159,8 +167,8 @@ class Router(Process):
         self.world.note(f"{request.name} failed: {failure}")
         self._close_attempt(request)
         request.failures.append(failure)
-        if (seat := booking.seat_of(failure.owner)) and seat.worker.state != "dead":
-            self.cluster.registry.suspect(seat.worker.id, failure.error.incident)
+        for worker_id, incident in workers_to_probe(booking, failure, self.placer):
+            self.cluster.registry.suspect(worker_id, incident)
         recovery = request.recovery = request.recovery or Recovery(
             RetryRules(), self._budget, self.placer
         )
@@ -169,14 +177,14 @@ class Router(Process):
         except ApiError as error:
             self.end(request, error)
             return
-        if booking := recovery.place(request.facts, self.world.now):
+        if booking := recovery.place(request.placement_request, self.world.now):
             self._attempt(request, booking, None)
         else:
             self.later(recovery.backoff(self.world.rng.random()), self._try_again, request)
 
     def _try_again(self, request):
         if not request.ends:
-            booking = request.recovery.place(request.facts, self.world.now, again=True)
+            booking = request.recovery.place(request.placement_request, self.world.now, again=True)
             self._attempt(request, booking, request.recovery.cause)
 
     def _close_attempt(self, request):

@@ -9,14 +9,14 @@ import pytest
 
 from bootstrap.records import LinkStatus, Load, Worker
 from pdcore.errors import ApiError, Cause, Incident
-from router.attempt.failures import Kind, failure
 from router.attempt.recovery import Recovery, RetryBudget, RetryRules
+from router.failures import Kind, failure
 from router.placement.breaker import Breaker, BreakerRules
-from router.placement.fleet import MOST_MARKS_EACH, Fleet
+from router.placement.fleet import MOST_HASHES_EACH, Fleet
 from router.placement.placer import Placer
 from router.placement.policies import CacheAware, PolicyName, policy_named
 from router.placement.prefixes import PrefixIndex, Prompt
-from router.placement.targets import PlacementRequest
+from router.placement.requests import PlacementRequest
 
 ROLES = {"p": "prefill", "d": "decode", "b": "both"}
 
@@ -72,10 +72,10 @@ def test_a_restart_or_a_flush_forgets_the_cache(change):
 
 def test_the_index_forgets_as_the_cache_evicts_and_is_bounded():
     index, first = PrefixIndex(capacity=5000), facts("first").prompt
-    index.add(first, MOST_MARKS_EACH)
+    index.add(first, MOST_HASHES_EACH)
     for topic in range(5):
         assert index.uncached(first) == 1
-        index.add(facts(topic).prompt, MOST_MARKS_EACH)
+        index.add(facts(topic).prompt, MOST_HASHES_EACH)
     assert index.uncached(first) == 1000
     index = PrefixIndex(capacity=10**9)
     for topic in range(300):
@@ -155,7 +155,7 @@ def test_every_policy_uses_every_ready_worker_and_no_other(policy):
     assert {name for booking in bookings for name in names(booking)} == {"p1", "p2", "d1", "d2"}
     for booking in bookings * 2:
         placer.release(booking)
-    assert {(s.queued, s.held, s.load) for (s,) in placer.fleet.seats.values()} == {(0, 0, 0)}
+    assert {(s.queued, s.held, s.load) for (s,) in placer.fleet.targets.values()} == {(0, 0, 0)}
 
 
 def test_a_breaker_opens_is_tried_again_and_closes():

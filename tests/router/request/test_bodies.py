@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdcore.errors import ApiError
+from router.dialects.resume import is_plain
 from router.request.bodies import MAX_BRACKETS, MAX_DEPTH, RESERVED, Body, Route
-from router.request.prompts import prompt_of
 from router.server.batches import Batch
-from router.stream.resume import is_plain
+from router.server.prompts import prompt_of
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 texts = st.text('ab"\\[]{}é🙂\n ,:', max_size=6)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.attempt.failures import hidden_failure, read_failure
+from router.dialects.errors import hidden_failure, read_failure
 from router.metrics import GAPS, Histogram
 from router.stream.events import Splitter
 from router.stream.progress import Progress

@@ -4,14 +4,10 @@ import re
 from zlib import crc32
 
 from pdcore.errors import bad_request
+from router.client_apis.relayed import api_of
 from router.placement.prefixes import Prompt
-from router.request.bodies import Body, Route
+from router.request.bodies import Body
 
-_FIELDS = {
-    Route.COMPLETIONS: ("prompt", "prompt_embeds"),
-    Route.CHAT: ("messages",),
-    Route.GENERATE: ("text", "input_ids", "input_embeds"),
-}
 _SALTS = frozenset({"tools", "cache_salt", "extra_key", "lora_path", "chat_template_kwargs"})
 """Equal prompts share no KV unless these are equal too."""
 
@@ -24,7 +20,7 @@ _IDS = re.compile(rb"\[\s*\d")
 
 
 def prompt_field(body: Body) -> str:
-    names = _FIELDS[body.route]
+    names = api_of(body).prompt_fields
     for name in names:
         if name in body.fields:
             return name
@@ -38,13 +34,13 @@ def is_batch(body: Body, name: str) -> bool:
 
 
 def prompt_of(body: Body) -> Prompt:
-    """Made from the prompt's JSON as it is, since decoding it would copy it."""
+    """This hashes the prompt's JSON as it is, since decoding it would make a copy."""
     text = memoryview(body.fields[prompt_field(body)])
     tokens, salt = len(text) // BYTES_PER_TOKEN, 0
     if _IDS.match(text):
         sample = bytes(text[:1024])
         tokens = (sample.count(b",") + 1) * len(text) // len(sample)
-    elif len(text) > _SMALLEST_WITH_MEDIA and body.route is Route.CHAT:
+    elif len(text) > _SMALLEST_WITH_MEDIA and api_of(body).has_messages:
         for media in _MEDIA.finditer(text):
             tokens += _TOKENS_PER_IMAGE - (media.end() - media.start()) // BYTES_PER_TOKEN
     if not _SALTS.isdisjoint(body.fields):

@@ -1,11 +1,15 @@
 """Asking another worker to go on with a stream: from its token ids, or else from its text."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from bootstrap.capabilities import capabilities_of
 from pdcore.errors import ApiError
-from router.request.bodies import Body, Route
+from router.client_apis.relayed import api_of
+from router.dialects.base import Dialect, Legs
+from router.request.bodies import Body
 from router.stream.events import content_of, fields_of, outcomes_of, value_of
 from router.stream.progress import Progress
 
@@ -17,6 +21,37 @@ _NOT_PLAIN = (
 )
 _LIMITS = ("max_completion_tokens", "max_tokens")
 _DEFAULT_COMPLETION_TOKENS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class ResumeRules:
+    """What the operator allows for engines that cannot resume from token ids."""
+
+    from_text: bool = True
+
+
+def can_resume(body: Body, progress: Progress, dialect: Dialect, rules: ResumeRules) -> bool:
+    """Whether a stream that `dialect` began can go on from what the client has been sent."""
+    progress.read()
+    if capabilities_of(progress.dialect).resumes_from_ids:
+        return progress.usable
+    plain = progress.usable and progress.is_plain and is_plain(body)
+    return rules.from_text and plain and dialect.continues_text(body.route)
+
+
+async def prepare(attempt: Legs, progress: Progress, dialect: Dialect, rules: ResumeRules) -> str:
+    """Change the attempt so that it continues the stream, and return the mode for the metrics.
+
+    A `Failure` whose owner is the client refuses the resume. The stream then ends with the error
+    that broke it.
+    """
+    if capabilities_of(progress.dialect).resumes_from_ids:
+        attempt.body = from_ids(attempt.body, progress)
+        return "ids"
+    joint = FromText(progress)
+    attempt.body = joint.body(attempt.body, await dialect.count_tokens(attempt, joint.text))
+    attempt.amends.append(joint.amend)
+    return "text"
 
 
 def from_ids(body: Body, progress: Progress) -> Body:
@@ -33,7 +68,7 @@ def from_ids(body: Body, progress: Progress) -> Body:
 
 def is_plain(body: Body) -> bool:
     """Whether an answer's text alone says where it stands: no grammar or parser holds state."""
-    if body.route is Route.GENERATE or any(map(body.asks_for, _NOT_PLAIN)):
+    if api_of(body).is_cumulative or any(map(body.asks_for, _NOT_PLAIN)):
         return False
     try:
         if body.get("response_format", dict, {"type": "text"}) != {"type": "text"}:
@@ -47,7 +82,7 @@ def is_plain(body: Body) -> bool:
 
 
 def _with_text(body: Body, text: str) -> dict[str, object]:
-    if body.route is Route.COMPLETIONS:
+    if not api_of(body).has_messages:
         return {"prompt": body.get("prompt", str, "") + text}
     messages: list[Any] = body.get("messages", list[msgspec.Raw], [])
     continues = body.get("continue_final_message", bool, False)
@@ -79,7 +114,7 @@ class FromText:
         self._tokens = max(self._tokens, counted or 0)
         put = _with_text(original, self.text) if self.text else {}
         limits = {name: original.get(name, int, 0) for name in _LIMITS if name in original.fields}
-        if not limits and original.route is Route.COMPLETIONS:
+        if not limits and not api_of(original).has_messages:
             limits = {"max_tokens": _DEFAULT_COMPLETION_TOKENS}
         if limits and self._tokens >= (limit := next(iter(limits.values()))):
             self._spent, self._tokens = True, limit

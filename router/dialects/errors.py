@@ -1,89 +1,34 @@
-"""How an attempt can fail, and reading that from what a worker said."""
+"""Reading a failure from what a worker replied, in any engine's shape."""
 
 import contextlib
-from dataclasses import dataclass
-from enum import StrEnum
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from pydantic import ValidationError
 
 from bootstrap.records import Worker
-from pdcore.errors import ApiError, Incident, Owner
+from pdcore.errors import ApiError, Incident
+from router.client_apis.relayed import api_of
+from router.failures import Failure, Kind, LegRole, failure
+from router.request.bodies import Body
 from router.stream.events import MalformedReply, Splitter, data_of, outcomes_of
+from router.upstream import Origin
 
-LegRole = Literal["prefill", "decode"]
 _MOST_CHARACTERS = 4000
 
 
-class Kind(StrEnum):
-    FINAL = "final"
-    """Another attempt would not help: a bad request, a slow reader, the last deadline."""
-    STALE = "stale"
-    """An idle connection was closed just as it was reused."""
-    BUSY = "busy"
-    """The worker is well, but takes no more for now."""
-    UNREACHABLE = "unreachable"
-    """The request never reached the worker."""
-    LOST = "lost"
-    """The connection broke with the request aboard. The worker may or may not have died."""
-    CRASHED = "crashed"
-    """The worker died with the request aboard."""
-    STALLED = "stalled"
-    """No token came in time."""
-    FAILED = "failed"
-
-
-@dataclass(slots=True, eq=False)
-class Failure(Exception):
-    kind: Kind
-    owner: Owner
-    error: ApiError
-    """What the client is told, if it comes to that."""
-
-    def __post_init__(self) -> None:
-        self.error.owner = self.owner
-
-    def __str__(self) -> str:
-        return self.error.message
-
-    @property
-    def blames(self) -> bool:
-        """Whether this counts against its owner's breaker."""
-        return self.kind not in (Kind.FINAL, Kind.STALE, Kind.BUSY)
-
-    @property
-    def secondhand(self) -> bool:
-        """Whether the other leg may be about to give the real cause."""
-        return self.owner == "link" or self.error.code == "peer_left"
-
-
-def failure(kind: Kind, owner: Owner, status: int, code: str, message: str) -> Failure:
-    return Failure(kind, owner, ApiError(status, code, message))
-
-
-_BREAKS = {
-    "unreachable": (Kind.UNREACHABLE, "unreachable"),
-    "stale": (Kind.STALE, "connection_lost"),
-    "lost": (Kind.LOST, "connection_lost"),
-    "garbled": (Kind.FAILED, "bad_reply"),
-}
-
-
-def broken_leg(role: LegRole, url: str, broke: str, why: str) -> Failure:
-    """The failure of a leg that got no whole reply."""
-    if broke not in _BREAKS:
-        return failure(Kind.BUSY, "router", 503, "router_failed", f"calling {role} {url}: {why}")
-    kind, code = _BREAKS[broke]
-    return failure(kind, role, 502, f"{role}_{code}", f"{role} {url}: {why}")
-
-
-def death(role: LegRole, worker: Worker, aboard: bool) -> Failure:
-    """The failure of an attempt whose worker the registry found dead, or started anew."""
-    why = str(worker.incident.cause) if worker.incident else worker.reason
-    news = f"is dead: {why}" if worker.state == "dead" else "was restarted"
-    error = ApiError(503, "worker_crashed", f"{role} {worker.url} {news}", incident=worker.incident)
-    return Failure(Kind.CRASHED if aboard else Kind.UNREACHABLE, role, error)
+def refusal(
+    role: LegRole, worker: Worker, origin: Origin, sent: Body, status: int, reply: bytes
+) -> Failure:
+    """Like `read_failure`, but it also knows what the router sent, and with which key."""
+    key_is_ours = origin.key or worker.capabilities.takes_cluster_token
+    if status in (401, 403) and key_is_ours and b'"cross_site"' not in reply:
+        message = f"{role} {worker.url} refused the router's key or cluster token"
+        return failure(Kind.FAILED, role, 502, "worker_refused_key", message)
+    if status in (404, 405) and not api_of(sent).is_everywhere and b'"error"' not in reply:
+        message = f"{role} {worker.url} has no {sent.route}: use /v1/completions"
+        return failure(Kind.FINAL, "client", 404, "not_found", message)
+    return read_failure(role, worker.url, status, origin.redact(reply))
 
 
 def hidden_failure(body: bytes) -> bytes | None:
