@@ -1,1 +1,1 @@
-"""A worker's OpenAI edge: requests in, text out."""
+"""A worker's generation routes, which turn request bodies into jobs and tokens into replies."""

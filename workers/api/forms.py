@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from workers.api.samples import Ask, Sample
+from workers.api.samples import GenerationRequest, Sample
 from workers.api.schemas import Body
 from workers.api.text import Text
 
@@ -14,11 +14,11 @@ Json = dict[str, Any]
 
 
 class Form(ABC):
-    """One request in its route's own terms. Making one checks the body, and raises ApiError."""
+    """Reads one request and writes its reply. The constructor raises ApiError for a bad body."""
 
     id_prefix: ClassVar[str] = ""
     repeats_logprobs: ClassVar[bool] = False
-    """Every event holds all logprobs so far, so a resume has to find the earlier ones again."""
+    """Whether each event repeats all logprobs so far, which a resume must then recompute."""
 
     def __init__(self, body: Body, text: Text, model_name: str) -> None:
         self.text, self.model_name = text, model_name
@@ -27,16 +27,17 @@ class Form(ABC):
         self.created = (resume and resume.created) or int(time.time())
 
     @abstractmethod
-    def ask(self) -> Ask: ...
+    def ask(self) -> GenerationRequest:
+        """What the body asks the model to generate."""
 
     @abstractmethod
     def events(self, sample: Sample) -> list[Json]:
-        """Stream what is new of a sample."""
+        """The stream events for the part of a sample that has not been sent yet."""
 
     def last_events(self, samples: Sequence[Sample]) -> list[Json]:
-        """What follows the last sample's end in a stream."""
+        """The stream events that follow the end of the last sample."""
         return []
 
     @abstractmethod
     def whole(self, samples: Sequence[Sample]) -> Json | list[Json]:
-        """The reply that is not streamed."""
+        """The reply to a request that is not streamed."""

@@ -8,7 +8,7 @@ from typing import ClassVar
 from pdcore.bodies import validate
 from pdcore.errors import bad_request
 from workers.api.forms import Form, Json
-from workers.api.samples import Ask, News, Sample
+from workers.api.samples import Delta, GenerationRequest, Sample
 from workers.api.schemas import ChatBody, CompletionBody, OpenAIBody
 from workers.api.text import Text
 from workers.api.transcript import Utf8Decoder
@@ -33,7 +33,7 @@ class _OpenAIForm(Form):
     body: OpenAIBody
 
     @abstractmethod
-    def _content(self, sample: Sample, news: News, opening: bool) -> Json:
+    def _content(self, sample: Sample, delta: Delta, first: bool) -> Json:
         """The part of a choice that holds its text and logprobs."""
 
     def _envelope(self, choices: list[Json]) -> Json:
@@ -46,19 +46,19 @@ class _OpenAIForm(Form):
         }
 
     def _choice(self, sample: Sample) -> Json:
-        opening, news = _is_opening(sample), sample.take()
-        choice = {"index": sample.index, **self._content(sample, news, opening)}
+        first, delta = _is_first_chunk(sample), sample.take()
+        choice = {"index": sample.index, **self._content(sample, delta, first)}
         choice["finish_reason"] = sample.transcript.finish
-        choice["token_ids"] = [token.id for token in news.tokens]
+        choice["token_ids"] = [token.id for token in delta.tokens]
         if sample.transcript.matched is not None:
             choice["matched_stop"] = sample.transcript.matched
-        if opening and self.body.return_token_ids:
+        if first and self.body.return_token_ids:
             choice["prompt_token_ids"] = sample.job.prompt
         return choice
 
     def events(self, sample: Sample) -> list[Json]:
-        opening, chunk = _is_opening(sample), self._envelope([self._choice(sample)])
-        if opening and sample.cached_tokens:  # for a router to hand back in a resume
+        first, chunk = _is_first_chunk(sample), self._envelope([self._choice(sample)])
+        if first and sample.cached_tokens:  # A router sends this back in a resume.
             chunk["cached_tokens"] = sample.cached_tokens
         if self.body.stream_options.continuous_usage_stats:
             chunk["usage"] = _usage([sample])
@@ -74,11 +74,13 @@ class _OpenAIForm(Form):
         return self._envelope(choices) | {"usage": _usage(samples, self.body.n)}
 
 
-def _is_opening(sample: Sample) -> bool:
+def _is_first_chunk(sample: Sample) -> bool:
     return not sample.taken and not sample.resumed
 
 
 class CompletionForm(_OpenAIForm):
+    """A request to `/v1/completions`."""
+
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
     body: CompletionBody
@@ -88,9 +90,9 @@ class CompletionForm(_OpenAIForm):
         super().__init__(self.body, text, model_name)
         self._echoes: dict[int, str] = {}
 
-    def ask(self) -> Ask:
+    def ask(self) -> GenerationRequest:
         body = self.body
-        return Ask(
+        return GenerationRequest(
             body,
             body,
             body.prompt,
@@ -102,21 +104,21 @@ class CompletionForm(_OpenAIForm):
         )
 
     def events(self, sample: Sample) -> list[Json]:
-        if not (self.body.echo and _is_opening(sample)):
+        if not (self.body.echo and _is_first_chunk(sample)):
             return super().events(sample)
-        # A chunk of its own, so that a router can tell the echo from what was generated.
-        echo = {"index": sample.index, **self._written(self._prompt_news(sample))}
+        # The echo gets its own chunk, so that a router can tell it from generated text.
+        echo = {"index": sample.index, **self._text_and_logprobs(self._prompt_delta(sample))}
         chunk = self._envelope([echo | {"finish_reason": None, "token_ids": []}])
         return [chunk, *super().events(sample)]
 
-    def _content(self, sample: Sample, news: News, opening: bool) -> Json:
+    def _content(self, sample: Sample, delta: Delta, first: bool) -> Json:
         if self.body.echo:
             start = len(self._echo(sample))
-            news = news._replace(offsets=[start + offset for offset in news.offsets])
-            if opening and not self.body.stream:
-                text, tokens, offsets = self._prompt_news(sample)
-                news = News(text + news.text, tokens + news.tokens, offsets + news.offsets)
-        return self._written(news)
+            delta = delta._replace(offsets=[start + offset for offset in delta.offsets])
+            if first and not self.body.stream:
+                text, tokens, offsets = self._prompt_delta(sample)
+                delta = Delta(text + delta.text, tokens + delta.tokens, offsets + delta.offsets)
+        return self._text_and_logprobs(delta)
 
     def _echo(self, sample: Sample) -> str:
         if isinstance(sample.prompt, str):
@@ -125,25 +127,26 @@ class CompletionForm(_OpenAIForm):
             self._echoes[sample.index] = self.text.vocabulary.decode(sample.prompt)
         return self._echoes[sample.index]
 
-    def _prompt_news(self, sample: Sample) -> News:
+    def _prompt_delta(self, sample: Sample) -> Delta:
         echo, ids = self._echo(sample), sample.job.prompt
         if self.body.logprobs is None or not (scored := sample.scored_prompt()):
-            return News(echo, [], [])
+            return Delta(echo, [], [])
         decode, piece = Utf8Decoder("replace").decode, self.text.vocabulary.piece
         *starts, length = accumulate((len(decode(piece(token))) for token in ids), initial=0)
-        added = max(0, length - len(echo))  # by the tokenizer, in front: BOS, or a space
-        return News(echo, scored, [max(0, at - added) for at in starts])
+        # The tokenizer may have put a start token or a space in front of the text.
+        added = max(0, length - len(echo))
+        return Delta(echo, scored, [max(0, at - added) for at in starts])
 
-    def _written(self, news: News) -> Json:
+    def _text_and_logprobs(self, delta: Delta) -> Json:
         if self.body.logprobs is None:
-            return {"text": news.text, "logprobs": None}
+            return {"text": delta.text, "logprobs": None}
         logprobs = {
-            "tokens": [self.text.vocabulary.name(token.id) for token in news.tokens],
-            "token_logprobs": [token.logprob for token in news.tokens],
-            "top_logprobs": [self._alternatives(token) for token in news.tokens],
-            "text_offset": news.offsets,
+            "tokens": [self.text.vocabulary.name(token.id) for token in delta.tokens],
+            "token_logprobs": [token.logprob for token in delta.tokens],
+            "top_logprobs": [self._alternatives(token) for token in delta.tokens],
+            "text_offset": delta.offsets,
         }
-        return {"text": news.text, "logprobs": logprobs}
+        return {"text": delta.text, "logprobs": logprobs}
 
     def _alternatives(self, token: Token) -> Json | None:
         if token.logprob is None:
@@ -155,6 +158,8 @@ class CompletionForm(_OpenAIForm):
 
 
 class ChatForm(_OpenAIForm):
+    """A request to `/v1/chat/completions`."""
+
     id_prefix = "chatcmpl-"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
     body: ChatBody
@@ -163,9 +168,9 @@ class ChatForm(_OpenAIForm):
         self.body = validate(ChatBody, fields)
         super().__init__(self.body, text, model_name)
 
-    def ask(self) -> Ask:
+    def ask(self) -> GenerationRequest:
         body = self.body
-        return Ask(
+        return GenerationRequest(
             body,
             body,
             [self._prompt()],
@@ -188,9 +193,9 @@ class ChatForm(_OpenAIForm):
             raise bad_request(message, "continue_final_message")
         return template.render_unfinished(messages, body.chat_template_kwargs)
 
-    def _content(self, sample: Sample, news: News, opening: bool) -> Json:
-        message = {"role": "assistant", "content": news.text} if opening else {"content": news.text}
-        logprobs = {"content": [*map(self._scored, news.tokens)]} if self.body.logprobs else None
+    def _content(self, sample: Sample, delta: Delta, first: bool) -> Json:
+        message = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
+        logprobs = {"content": [*map(self._scored, delta.tokens)]} if self.body.logprobs else None
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
     def _scored(self, token: Token) -> Json:

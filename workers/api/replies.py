@@ -1,4 +1,4 @@
-"""Running a request's samples on the engine, and sending what comes of them."""
+"""Runs a request's samples on the engine, and sends the reply."""
 
 import asyncio
 import dataclasses
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 WRITE_TIMEOUT_S = 60.0
 _NEVER_PAUSED_BYTES = 8192
-"""Under a transport's low-water mark, so that writing is not paused and will not be."""
+"""This is below a transport's low-water mark, so a write within it never has to wait."""
 Progress = Callable[[Sample], Awaitable[None]]
 
 
@@ -30,7 +30,7 @@ class Run:
     samples: Sequence[Sample]
 
     async def finish(self, progress: Progress | None = None) -> None:
-        """`progress` is called after each token, and once at least for each sample."""
+        """Run to the end. `progress` is called after each token, and at least once a sample."""
         if len(self.samples) == 1:
             await self._follow(self.samples[0], progress)
             return
@@ -42,12 +42,12 @@ class Run:
             raise failures.exceptions[0] from None
 
     async def _follow(self, sample: Sample, progress: Progress | None) -> None:
-        # First, or it could wait for the very pages that the sample holds.
+        # Scoring comes first, since it could otherwise wait for pages that the sample holds.
         await self._recover_logprobs(sample)
         if sample.needs_engine:
             async with self.backend.generate(sample.job) as steps:
                 async for step in steps:
-                    sample.record(_closing(step) if sample.prefill_leg else step)
+                    sample.record(_final_step(step) if sample.prefill_leg else step)
                     if sample.transcript.finish:
                         break
                     if progress:
@@ -77,8 +77,8 @@ class Run:
         sample.scores, sample.tokens = scores[: len(job.prompt) - 1], scores[len(job.prompt) - 1 :]
 
 
-def _closing(step: Step) -> Step:
-    """A prefill leg's only step. The decode leg reports the scores; a router may join the two."""
+def _final_step(step: Step) -> Step:
+    """End a prefill leg, without scores: a router may join them to those of the decode leg."""
     return Step(step.token, step.finish or "length", step.cached_tokens)
 
 
@@ -91,7 +91,7 @@ class EventStream:
             headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", **headers}
         )
         self._unfinished = len(run.samples)
-        self._turn = asyncio.Lock()
+        self._write_lock = asyncio.Lock()
 
     async def send(self) -> web.StreamResponse:
         try:
@@ -99,14 +99,14 @@ class EventStream:
         except (ConnectionError, TimeoutError):
             if not self._response.prepared:
                 raise
-            if self._request.transport:  # a plain close would wait for the reader
+            if self._request.transport:  # A plain close would wait for the reader.
                 self._request.transport.abort()
         return self._response
 
     async def _send_all(self) -> None:
         try:
             alone = len(self._run.samples) == 1
-            await self._run.finish(self._progress if alone else self._progress_in_turn)
+            await self._run.finish(self._progress if alone else self._progress_locked)
         except Exception as error:
             if not self._response.prepared or isinstance(error, ConnectionError | TimeoutError):
                 raise
@@ -115,9 +115,9 @@ class EventStream:
                 error = ApiError(500, "internal_error", "internal error; see the log")
             await self._write([error.body()], last=True)
 
-    async def _progress_in_turn(self, sample: Sample) -> None:
-        """One sample's events must not overtake another's that wait for the reader."""
-        async with self._turn:
+    async def _progress_locked(self, sample: Sample) -> None:
+        """Keep the samples' events in order while a write waits for a slow reader."""
+        async with self._write_lock:
             await self._progress(sample)
 
     async def _progress(self, sample: Sample) -> None:
@@ -129,7 +129,8 @@ class EventStream:
 
     async def _write(self, events: list[Json], last: bool) -> None:
         data = b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])
-        if not last and self._cannot_wait(data):  # a timer would cost as much as the write
+        # Skip the timeout where possible, since its timer costs as much as the write.
+        if not last and self._fits_write_buffer(data):
             await self._response.write(data)
             return
         async with asyncio.timeout(WRITE_TIMEOUT_S):
@@ -140,7 +141,7 @@ class EventStream:
             else:
                 await self._response.write(data)
 
-    def _cannot_wait(self, data: bytes) -> bool:
+    def _fits_write_buffer(self, data: bytes) -> bool:
         transport = self._request.transport
         if transport is None or not self._response.prepared:
             return False

@@ -1,4 +1,4 @@
-"""The generation routes. All three take one path: read, make samples, run, write."""
+"""The generation routes. Each reads a body, makes samples, runs them and writes the reply."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from pdcore.serving import json_response, request_id, trace_id
 from workers.api.forms import Form, Json
 from workers.api.openai import ChatForm, CompletionForm
 from workers.api.replies import EventStream, Run, send_whole
-from workers.api.samples import Context, make_samples
+from workers.api.samples import RequestContext, make_samples
 from workers.api.sglang import GenerateForm
 from workers.api.text import Text
 from workers.engine.jobs import Backend
@@ -29,13 +29,13 @@ _FORMS: dict[str, FormType] = {
     "/generate": GenerateForm,
 }
 _NO_MODEL = ("", "unknown")
-"""What sglang-router sends for a client that named none."""
+"""sglang-router sends these as the model when the client named none."""
 MAX_UNREAD_BYTES = 2**30
-"""Of bodies that wait to be tokenized, unless one alone has more."""
+"""The most bytes of bodies that may wait to be tokenized. A single larger body is let in."""
 
 
 @dataclass
-class _Edge:
+class _Routes:
     backend: Backend
     text: Callable[[], Text]
     model_name: str
@@ -44,14 +44,14 @@ class _Edge:
     max_body_bytes: int
     started: int = field(default_factory=lambda: int(time.time()))
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(4, "text"))
-    """For work that grows with a request, so that the loop keeps planning and answering health."""
+    """Work that grows with a request runs here, so that the loop stays free for the engine."""
     unread_bytes: int = 0
 
     async def generate(self, form_type: FormType, request: web.Request) -> web.StreamResponse:
         headers = {"x-request-id": request_id(request.headers)}
         try:
             return await self._answer(form_type, request, headers)
-        except ApiError as error:  # a copy, since the engine may fail many jobs with one error
+        except ApiError as error:  # Many jobs may share this error, so it is left unchanged.
             return json_response(error.body(), error.status, error.headers | headers)
 
     async def _answer(
@@ -81,7 +81,9 @@ class _Edge:
         try:
             raw = await read_body(request, self.max_body_bytes, hold)
             names = name, trace_id(request.headers)
-            context = Context(*self.backend.max_context(), self.default_bootstrap_port, *names)
+            context = RequestContext(
+                *self.backend.max_context(), self.default_bootstrap_port, *names
+            )
             return await self._off_loop(
                 partial(self._prepare, form_type, raw, self.text(), context)
             )
@@ -92,7 +94,7 @@ class _Edge:
         return asyncio.get_running_loop().run_in_executor(self.threads, work)
 
     def _prepare(
-        self, form_type: FormType, raw: bytes, text: Text, context: Context
+        self, form_type: FormType, raw: bytes, text: Text, context: RequestContext
     ) -> tuple[Run, bool]:
         fields = parse_object(raw)
         if isinstance(model := fields.get("model"), str) and model not in _NO_MODEL:
@@ -144,7 +146,7 @@ def add_routes(
 
     The port opens before the checkpoint is read: until then `text` raises ApiError (503).
     """
-    edge = _Edge(backend, text, model_name, role, default_bootstrap_port, max_body_bytes)
+    edge = _Routes(backend, text, model_name, role, default_bootstrap_port, max_body_bytes)
     for path, form_type in _FORMS.items():
         app.router.add_post(path, partial(edge.generate, form_type))
     app.router.add_get("/v1/models", edge.models)

@@ -1,4 +1,4 @@
-"""From a request to its samples: one job each for the engine, checked against every limit."""
+"""Turns a request into samples, each with one engine job, and checks them against the limits."""
 
 import random
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from pdcore.errors import ApiError, bad_request
 from workers.api.schemas import MAX_CHOICES, MAX_ROOM, Body, Options, Prompt, Resume
 from workers.api.text import Text
-from workers.api.transcript import Rules, Transcript
+from workers.api.transcript import StopRules, Transcript
 from workers.engine.jobs import Job, RoomAddress, Step
 from workers.messages import Sampling, Token
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class GenerationRequest:
     """What a body asks for, in the same terms for every route."""
 
     body: Body
@@ -24,13 +24,13 @@ class Ask:
     prompts: list[Prompt]
     prompt_field: str
     default_max_tokens: int | None
-    """None for as many as fit."""
+    """None means as many tokens as fit in the context."""
     add_special_tokens: bool = True
     logprobs: int | None = None
     score_prompt: bool = False
 
 
-class Context(NamedTuple):
+class RequestContext(NamedTuple):
     """What a request's samples depend on besides its body."""
 
     context_length: int
@@ -40,8 +40,8 @@ class Context(NamedTuple):
     trace_id: str
 
 
-class News(NamedTuple):
-    """What the client has not had yet of a sample."""
+class Delta(NamedTuple):
+    """The part of a sample that has not been sent to the client yet."""
 
     text: str
     tokens: list[Token]
@@ -58,10 +58,10 @@ class Sample:
     transcript: Transcript
     resumed: bool = False
     prefill_leg: bool = False
-    """It ends with its first token, and leaves the prompt's scores to the decode leg."""
+    """A prefill leg ends after one token, and leaves the prompt's scores to the decode leg."""
     cached_tokens: int = 0
     scores: list[Token] = field(default_factory=list)
-    """Of the prompt, from its second token on."""
+    """The prompt's logprobs, from its second token on."""
     tokens: list[Token] = field(default_factory=list)
     taken: int = 0
     """How many of `tokens` the client has."""
@@ -74,13 +74,14 @@ class Sample:
         return not self.transcript.finish or self.job.prompt_logprobs is not None
 
     def scored_prompt(self) -> list[Token]:
-        """Empty if it has not been scored. Its first token has no score."""
+        """The prompt's tokens with their logprobs, or [] if it has not been scored."""
         prompt = self.job.prompt
         if self.prefill_leg or len(self.scores) != len(prompt) - 1:
             return []
         return [Token(prompt[0]), *self.scores]
 
     def replay(self, resume: Resume) -> None:
+        """Rebuild the state of an answer from the tokens that its client already has."""
         self.resumed, self._surplus = True, resume.sent_chars
         self.cached_tokens = min(resume.cached_tokens, len(self.job.prompt))
         for token in resume.output_ids:
@@ -93,21 +94,23 @@ class Sample:
     def record(self, step: Step) -> None:
         if not self.tokens and not self.resumed:
             self.cached_tokens, self.scores = step.cached_tokens, step.prompt_scores or []
-        if self.transcript.finish:  # `max_tokens` is 0: the job ran only to score the prompt
+        if self.transcript.finish:  # With `max_tokens` 0, the job only scores the prompt.
             return
         self.tokens.append(step.token)
         text = self.transcript.add(step.token.id, step.finish)
         self._unsent.append(text[self._surplus :])
         self._surplus = max(0, self._surplus - len(text))
 
-    def take(self) -> News:
+    def take(self) -> Delta:
         start, self.taken = self.taken, len(self.tokens)
         text, self._unsent = "".join(self._unsent), []
-        return News(text, self.tokens[start:], self.transcript.offsets[start:])
+        return Delta(text, self.tokens[start:], self.transcript.offsets[start:])
 
 
-def make_samples(ask: Ask, text: Text, context: Context, reply_id: str) -> list[Sample]:
-    """Tokenizes, so call it off the loop. Raises ApiError."""
+def make_samples(
+    ask: GenerationRequest, text: Text, context: RequestContext, reply_id: str
+) -> list[Sample]:
+    """Make one sample for each choice. This tokenizes, so call it off the loop."""
     given = ask.options.model_dump(include=set(Options.model_fields), exclude_unset=True)
     options = text.defaults.model_copy(update={"max_tokens": None} | given)
     resume, n = ask.body.resume, options.n
@@ -142,7 +145,7 @@ def make_samples(ask: Ask, text: Text, context: Context, reply_id: str) -> list[
 
 
 def _check_resume_fits(sample: Sample, pool: int) -> None:
-    """No fault of the client's: the answer grew on another worker, and a third may have room."""
+    """Answer 503 and not 400, so that the router tries a worker with a larger pool."""
     job = sample.job
     computes = sample.needs_engine or job.sampling.logprobs is not None
     if computes and (length := len(job.prompt) + len(job.output)) >= pool:
@@ -154,7 +157,7 @@ def _refusal(param: str, problem: str, code: str = "invalid_value") -> ApiError:
     return bad_request(f"{param}: {problem}", param, code)
 
 
-def _check(ask: Ask, text: Text) -> None:
+def _check(ask: GenerationRequest, text: Text) -> None:
     options, choices = ask.options, len(ask.prompts) * ask.options.n
     if choices > MAX_CHOICES:
         problem = f"prompts times n is {choices}, over the limit of {MAX_CHOICES} choices"
@@ -175,7 +178,9 @@ def _check_ids(param: str, ids: Iterable[int], text: Text) -> None:
         raise _refusal(param, f"this model's token ids are from 0 to {size - 1}")
 
 
-def _tokenize(prompt: Prompt, ask: Ask, text: Text, context: Context) -> list[int]:
+def _tokenize(
+    prompt: Prompt, ask: GenerationRequest, text: Text, context: RequestContext
+) -> list[int]:
     param, limit, pool = ask.prompt_field, context.context_length, context.pool_tokens
     encode = text.vocabulary.encode
     ids = encode(prompt, ask.add_special_tokens, limit) if isinstance(prompt, str) else prompt
@@ -195,7 +200,7 @@ def _tokenize(prompt: Prompt, ask: Ask, text: Text, context: Context) -> list[in
     return ids
 
 
-def _max_tokens(ask: Ask, prompt_tokens: int, context_length: int) -> int:
+def _max_tokens(ask: GenerationRequest, prompt_tokens: int, context_length: int) -> int:
     room, asked = context_length - prompt_tokens, ask.options.max_tokens
     param, needed = ("max_tokens", asked) if asked else ("min_tokens", ask.options.min_tokens)
     if needed > room:
@@ -207,9 +212,9 @@ def _max_tokens(ask: Ask, prompt_tokens: int, context_length: int) -> int:
     return min(room, max(ask.default_max_tokens or room, needed)) if asked is None else asked
 
 
-def _rules(options: Options, text: Text, max_tokens: int) -> Rules:
+def _rules(options: Options, text: Text, max_tokens: int) -> StopRules:
     end_ids = frozenset() if options.ignore_eos else text.end_ids
-    return Rules(
+    return StopRules(
         max_tokens=max_tokens,
         min_tokens=options.min_tokens,
         stop_ids=end_ids.union(options.stop_token_ids),
@@ -234,8 +239,8 @@ def _sampling(options: Options, seed: int, logprobs: int | None, vocab_size: int
     )
 
 
-def _spread(ask: Ask, param: str, values: list[T]) -> list[T]:
-    """One value for each choice, from one in all, one for each prompt or one for each choice."""
+def _spread(ask: GenerationRequest, param: str, values: list[T]) -> list[T]:
+    """Expand a single value, or one for each prompt, to one value for each choice."""
     prompts, choices = len(ask.prompts), len(ask.prompts) * ask.options.n
     if len(values) not in (1, prompts, choices):
         problem = f"has {len(values)} entries for {prompts} prompts and {choices} choices"
@@ -243,7 +248,7 @@ def _spread(ask: Ask, param: str, values: list[T]) -> list[T]:
     return [value for value in values for _ in range(choices // len(values))]
 
 
-def _rooms(ask: Ask, default_port: int) -> list[RoomAddress]:
+def _rooms(ask: GenerationRequest, default_port: int) -> list[RoomAddress]:
     """Each choice's room. Choices that were given one room take the numbers that follow it."""
     body = ask.body
     if not (body.bootstrap_host or body.bootstrap_room):

@@ -55,7 +55,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "length_penalty": (1,),
     "typical_p": (1,),
 }
-"""Values that ask for nothing, as do null, false and empty ones."""
+"""These values ask for nothing, so they are accepted, as are null, false and empty values."""
 
 
 def unsupported(param: str, what: str = "") -> ApiError:
@@ -79,7 +79,7 @@ def _as_prompts(value: Any) -> list[Prompt]:
 
 
 def _any_of(*names: str) -> AliasChoices:
-    """OpenAI's, vLLM's and SGLang's names for one thing. The first that is given counts."""
+    """Accept OpenAI's, vLLM's and SGLang's names for a field. The first one present is used."""
     return AliasChoices(*names)
 
 
@@ -94,12 +94,13 @@ Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 
 
 class Schema(BaseModel):
+    """The base of every object in a request body."""
+
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, given: Any) -> Any:
-        """At any depth, refuse what we cannot do, and take null as left out."""
+    def _drop_nulls_and_refuse_unsupported(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         for name, value in given.items():
@@ -110,7 +111,7 @@ class Schema(BaseModel):
 
 
 class Options(Schema):
-    """How to sample and when to stop: the same on every route."""
+    """The sampling and stopping options, which are the same on every route."""
 
     n: int = Field(default=1, ge=1, le=MAX_SAMPLES)
     max_tokens: Count | None = Field(
@@ -156,7 +157,7 @@ class Resume(Schema):
 
 
 class Body(Schema):
-    """What the three routes share."""
+    """The fields that every generation route takes."""
 
     model: str = ""
     stream: bool = False
@@ -174,11 +175,15 @@ class StreamOptions(Schema):
 
 
 class OpenAIBody(Body, Options):
+    """The fields that both of OpenAI's routes take."""
+
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
 
 
 class CompletionBody(OpenAIBody):
+    """The body of `/v1/completions`."""
+
     prompt: Prompts
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -191,6 +196,8 @@ class CompletionBody(OpenAIBody):
 
 
 class Message(Schema):
+    """One message of a chat."""
+
     role: Name
     content: str = ""
     name: Name = ""
@@ -229,6 +236,8 @@ def _text_of(part: object) -> str:
 
 
 class ChatBody(OpenAIBody):
+    """The body of `/v1/chat/completions`."""
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -253,7 +262,7 @@ class ChatBody(OpenAIBody):
 
 
 class GenerateBody(Body):
-    """SGLang's native route."""
+    """The body of `/generate`, SGLang's native route."""
 
     text: Prompts = None
     input_ids: Prompts = None

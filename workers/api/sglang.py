@@ -10,7 +10,7 @@ from msgspec.json import encode
 from pdcore.bodies import validate
 from pdcore.errors import bad_request
 from workers.api.forms import Form, Json
-from workers.api.samples import Ask, Sample
+from workers.api.samples import GenerationRequest, Sample
 from workers.api.schemas import GenerateBody
 from workers.api.text import Text
 from workers.messages import Token
@@ -18,13 +18,15 @@ from workers.messages import Token
 
 @dataclass(frozen=True, slots=True)
 class _Scores:
-    """Kept as JSON: to encode them all again for each event would hold up every other stream."""
+    """Logprobs, already encoded, since encoding them all for each event would stall the loop."""
 
     tokens: list[bytes] = field(default_factory=list)
     tops: list[bytes] = field(default_factory=list)
 
 
 class GenerateForm(Form):
+    """A request to `/generate`."""
+
     repeats_logprobs = True
 
     def __init__(self, fields: Json, text: Text, model_name: str) -> None:
@@ -40,9 +42,9 @@ class GenerateForm(Form):
         self._texts: defaultdict[int, str] = defaultdict(str)
         self._scores: dict[int, tuple[_Scores, _Scores]] = {}
 
-    def ask(self) -> Ask:
+    def ask(self) -> GenerationRequest:
         body = self.body
-        return Ask(
+        return GenerationRequest(
             body,
             body.sampling_params,
             self._prompts,

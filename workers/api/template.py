@@ -35,13 +35,15 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
+    """A model's Jinja template, which turns a conversation into a prompt."""
+
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
-        # In UTC, since both legs must render one prompt.
+        # The time is in UTC, since both legs of a hand-off must render the same prompt.
         environment.globals["strftime_now"] = lambda pattern: datetime.now(UTC).strftime(pattern)
         self._template = environment.from_string(source)
         self._variables = {**special_tokens, "tools": None, "documents": None}

@@ -1,4 +1,4 @@
-"""What a model's folder says about text: tokenizer, chat template, stop tokens and defaults."""
+"""Loads a model's tokenizer, chat template, end tokens and sampling defaults from its folder."""
 
 import json
 from dataclasses import dataclass
@@ -18,12 +18,14 @@ _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "ma
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """Everything about a model that the API needs to turn text into tokens and back."""
+
     vocabulary: Vocabulary
     template: ChatTemplate | None
     end_ids: frozenset[int]
     """The tokens with which the model ends an answer."""
     defaults: Options
-    """For what a request leaves out."""
+    """The values for options that a request leaves out."""
 
 
 def load_text(model_dir: Path, vocab_size: int) -> Text:
@@ -53,7 +55,7 @@ def load_text(model_dir: Path, vocab_size: int) -> Text:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """An optional JSON file."""
+    """Read a JSON file. A missing file counts as empty."""
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""One answer's text as its tokens arrive: whole characters, no part of a stop string, one end."""
+"""Turns an answer's tokens into text, holding back partial characters and partial stop strings."""
 
 import codecs
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class StopRules:
     """When an answer ends, and what of it is shown."""
 
     max_tokens: int
@@ -22,9 +22,9 @@ class Rules:
 
 
 class Transcript:
-    """Its state follows from the tokens alone, so a resume rebuilds it by adding them again."""
+    """One answer's text. It depends only on the tokens, so a resume can rebuild it from them."""
 
-    def __init__(self, vocabulary: Vocabulary, rules: Rules) -> None:
+    def __init__(self, vocabulary: Vocabulary, rules: StopRules) -> None:
         self._vocabulary, self.rules = vocabulary, rules
         self._decoder = Utf8Decoder("replace")
         self._held = ""
@@ -37,7 +37,7 @@ class Transcript:
         """The stop string or stop token that ended it."""
 
     def add(self, token: int, finish: FinishReason | None = None) -> str:
-        """Take a token, with the engine's verdict if any. Returns the text that is now certain."""
+        """Add a token, with the engine's finish reason if any. Returns the text to send."""
         rules = self.rules
         self.ids.append(token)
         self.offsets.append(self._length)
@@ -60,7 +60,7 @@ class Transcript:
             start, stop = found
             self.finish, self.matched = "stop", stop
             return text[: start + len(stop) if self.rules.keep_stop else start]
-        certain = len(text) if self.finish else _start_of_doubt(text, stops)
+        certain = len(text) if self.finish else _partial_stop_start(text, stops)
         self._held = text[certain:]
         return text[:certain]
 
@@ -71,7 +71,7 @@ def _first_stop(text: str, seen: int, stops: tuple[str, ...]) -> tuple[int, str]
     return min((found for found in starts if found[0] >= 0), default=None)
 
 
-def _start_of_doubt(text: str, stops: tuple[str, ...]) -> int:
+def _partial_stop_start(text: str, stops: tuple[str, ...]) -> int:
     """Where the longest tail starts that could still grow into a stop string."""
     earliest = len(text)
     for stop in stops:

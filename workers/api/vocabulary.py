@@ -1,4 +1,4 @@
-"""Text to token ids, and each token id to the bytes that it stands for."""
+"""Converts text to token ids, and each token id to its bytes."""
 
 import json
 import os
@@ -27,13 +27,18 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self.size = size
-        """The model's, which is often padded beyond the tokenizer's."""
+        """The model's vocabulary size, which is often padded beyond the tokenizer's."""
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, spec in added.items() if spec.special)
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         self._steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._pieces: dict[int, bytes] = {}
+
+    def to_json(self) -> str:
+        """The tokenizer, in the format of `tokenizer.json`."""
+        source: str = self._tokenizer.to_str()
+        return source
 
     def id_of(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
@@ -55,7 +60,7 @@ class Vocabulary:
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        """A whole prompt, special tokens included."""
+        """Decode a whole prompt, special tokens included."""
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
 

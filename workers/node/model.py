@@ -1,4 +1,4 @@
-"""The model as a node sees it, and what follows from it: rank set-up and the pool's size."""
+"""Opens the model for a node, and derives the ranks' set-up and the KV pool's size from it."""
 
 import asyncio
 import threading
@@ -34,6 +34,8 @@ def layout_of(checkpoint: Checkpoint, settings: EngineSettings) -> Layout:
 
 @dataclass(frozen=True)
 class Model:
+    """A checkpoint with its tokenizer, and how it is split over this worker's ranks."""
+
     settings: WorkerSettings
     checkpoint: Checkpoint
     text: Text
@@ -42,7 +44,7 @@ class Model:
 
     @classmethod
     async def open(cls, settings: WorkerSettings) -> "Model":
-        """Raises FatalError."""
+        """Download the model if need be, and read all but its weights. Raises FatalError."""
         return await _in_background(lambda: cls._open(settings))
 
     @classmethod
@@ -59,7 +61,7 @@ class Model:
         return cls(settings, checkpoint, text, layout, length)
 
     def terms(self) -> dict[str, str]:
-        """What every node of a worker must agree on. For other flags the leader's count."""
+        """The settings that all nodes must share. For any other flag, the leader's value wins."""
         settings = self.settings
         flags = ("disaggregation_mode", "tp_size", "pp_size", "nnodes", "dtype", "page_size")
         return {
@@ -68,7 +70,7 @@ class Model:
         } | {"--" + name.replace("_", "-"): str(getattr(settings, name)) for name in flags}
 
     def setup(self) -> Setup:
-        """For rank 0. Each node fills in what differs for its own ranks."""
+        """The set-up of rank 0. Each node changes the fields that differ for its own ranks."""
         settings = self.settings
         chunk = self.chunk_tokens("cpu" if settings.device == "cpu" else "cuda")
         return Setup(
@@ -97,7 +99,7 @@ class Model:
         return self.settings.chunked_prefill_size or CHUNK_TOKENS[device]
 
     def kv_format(self, loaded: Sequence[Loaded]) -> str:
-        """Raises FatalError if ranks differ, as `auto` lets them on unlike machines."""
+        """Raises FatalError if ranks differ in backend or dtype, as they can with `auto`."""
         kinds = [f"{rank.backend} {rank.dtype}" for rank in loaded]
         if odd := next((rank for rank, kind in enumerate(kinds) if kind != kinds[0]), 0):
             difference = f"rank 0 runs {kinds[0]} and rank {odd} runs {kinds[odd]}"
@@ -105,7 +107,7 @@ class Model:
         return f"link-{protocol.VERSION} {kinds[0]} model-{self.checkpoint.fingerprint}"
 
     def head_bytes(self, dtype: str) -> int:
-        """The key and the value of one token, in one head of one layer."""
+        """The size of one token's key and value, in one head of one layer."""
         return 2 * self.checkpoint.config.head_dim * _DTYPE_BYTES[dtype]
 
     def pool_pages(self, loaded: Sequence[Loaded]) -> int:
@@ -123,7 +125,7 @@ class Model:
 
 
 async def _in_background(work: Callable[[], T]) -> T:
-    """On a daemon thread, so that a download cannot hold up an exit."""
+    """Run `work` on a daemon thread, so that a download cannot delay the process's exit."""
     result: Future[T] = Future()
 
     def run() -> None:

@@ -12,7 +12,7 @@ from pdcore.errors import ApiError, FatalError
 from testing.models import DEFAULT_MODEL
 from tests.workers.api.folders import STYLES, VOCAB_SIZE, write_folder
 from workers.api.text import load_text
-from workers.api.transcript import Rules, Transcript
+from workers.api.transcript import StopRules, Transcript
 from workers.checkpoint import open_checkpoint
 
 FRAGMENTS = ["the", " is", " ", "  ", "\n", "é", "e\u0301", "日本", "🙂", "12", "<s>", "</s>", "'s"]
@@ -51,7 +51,7 @@ def test_text_is_encoded_as_by_transformers(pair, prompt, special):
 def test_tokens_decoded_one_by_one_continue_the_prompt_as_in_transformers(pair, answer, skip):
     ours, theirs = pair
     prompt, ids = theirs.encode("to"), theirs.encode(answer, add_special_tokens=False)
-    transcript = Transcript(ours.vocabulary, Rules(len(ids), skip_special=skip))
+    transcript = Transcript(ours.vocabulary, StopRules(len(ids), skip_special=skip))
     shown = theirs.decode(prompt, skip_special_tokens=skip) + "".join(map(transcript.add, ids))
     assert shown == theirs.decode(prompt + ids, skip_special_tokens=skip)
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.workers.api.edge import VOCAB_SIZE, ids_of, tiny_text
-from workers.api.transcript import Rules, Transcript
+from workers.api.transcript import StopRules, Transcript
 
 VOCABULARY = tiny_text().vocabulary
 words = st.text("eta 日🙂", min_size=1, max_size=4)
@@ -13,7 +13,7 @@ thorough = settings(max_examples=400, deadline=None, derandomize=True)
 
 
 def release(ids, **rules):
-    transcript, pieces = Transcript(VOCABULARY, Rules(len(ids), **rules)), []
+    transcript, pieces = Transcript(VOCABULARY, StopRules(len(ids), **rules)), []
     while not transcript.finish:
         pieces.append(transcript.add(ids[len(pieces)]))
     return transcript, pieces
