@@ -11,6 +11,7 @@ from collections import deque
 from bootstrap.records import LinkStatus, Load
 from pdcore.errors import ApiError, Incident, Owner, bad_request
 from workers.engine.jobs import Job
+from workers.engine.masks import Masks
 from workers.engine.scheduler import Entry, Scheduler
 from workers.engine.sequence import Sequence, Sink, Stage
 from workers.handoff.decode import DecodeEnd
@@ -48,6 +49,7 @@ class Engine:
             kind = PrefillEnd if settings.role == "prefill" else DecodeEnd
             self.end = kind(me, settings, scheduler, wires)
         self.owner: Owner = "prefill" if settings.role == "prefill" else "decode"
+        self.masks = Masks()
         self.plans_sent = 0
         self.cache_epoch = 0
         self.drain_deadline = math.inf
@@ -96,6 +98,12 @@ class Engine:
             message = f"the {sequence.leg} leg of room {room.id} was cancelled"
             self.end.leave(room, error or ApiError(503, "peer_left", message))
 
+    def masked(self, key: int, result: bytes | ApiError, now: float) -> None:
+        """Take an answer from `masks.source`. An error ends only that sequence."""
+        sequence = self.masks.received(key, result, now)
+        if sequence and isinstance(result, ApiError) and not self.stopped:
+            self.cancel(sequence, result)
+
     def flush_cache(self) -> None:
         self.scheduler.pool.flush()
         self.cache_epoch += 1
@@ -108,6 +116,7 @@ class Engine:
         if isinstance(report, Done) and report.outcomes:
             batch, sent_at = self._in_flight.popleft()
             self._step_s = now - sent_at
+            self.masks.batch_ended()
             self.scheduler.record(batch, report.outcomes, now)
         elif self.end and isinstance(report, LinkReport):
             self.end.reported(rank, report, now)
@@ -118,10 +127,10 @@ class Engine:
             return None
         if self.end:
             self.end.step(now)
-        hold_until = -math.inf
-        if isinstance(self.end, PrefillEnd):
-            hold_until = self.end.hold_until(self._step_s)
         admitted = self._admit(now)
+        hold_until = self.masks.hold_until(self._step_s)
+        if isinstance(self.end, PrefillEnd):
+            hold_until = max(hold_until, self.end.hold_until(self._step_s))
         while now >= hold_until and len(self._in_flight) < self.settings.pp_size:
             batch = self.scheduler.next_batch()
             if batch:
@@ -138,8 +147,10 @@ class Engine:
     def _admit(self, now: float) -> bool:
         admitted = self.scheduler.admit(now)
         for sequence in admitted:
+            self.masks.follow(sequence)
             if sequence.leg and isinstance(self.end, DecodeEnd):
                 self.end.claim(sequence)
+        self.masks.ask(self.scheduler.holding, now)
         return bool(admitted)
 
     def _link_ops(self) -> list[Op]:

@@ -157,15 +157,14 @@ class Scheduler:
         for sequence in running:
             if len(batch) == share:
                 break
-            if sequence.stage is Stage.COMPUTING and sequence.pending:
+            if sequence.stage is Stage.COMPUTING and sequence.plannable:
                 has_room = len(sequence.tokens) <= len(sequence.pages) * self.pool.page_size
                 if has_room or self._grow(sequence):
                     batch.append(self._plan(sequence, 1))
         budget = self.limits.chunk_tokens
         for sequence in list(self._prefilling):
-            if not budget:
-                break
-            length = min(sequence.pending, budget)
+            if not (length := min(sequence.plannable, budget)):
+                continue
             budget -= length
             self.counts["prefill_tokens"] += length
             batch.append(self._plan(sequence, length))
@@ -212,6 +211,7 @@ class Scheduler:
             step.cached_tokens = sequence.cached_tokens
             step.prompt_scores = sequence.scores if sequence.scoring else None
         sequence.tokens.append(token.id)
+        sequence.mask = None
         step.finish = self._finish_reason(sequence)
         if step.finish:
             self.close(sequence)

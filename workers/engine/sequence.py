@@ -54,6 +54,8 @@ class Sequence:
     sampled_at: float | None = None
     """When `first` was sampled."""
     _keys: list[bytes] = field(default_factory=list)
+    mask: bytes | None = None
+    """The tokens that its grammar allows next, once they are known."""
     _plain_draw: Draw = field(init=False)
 
     def __post_init__(self) -> None:
@@ -79,6 +81,12 @@ class Sequence:
         """How many tokens are in no plan yet. It is zero while the next token is being sampled."""
         return len(self.tokens) - self.planned
 
+    @property
+    def plannable(self) -> int:
+        """How many pending tokens can be planned now. The last one needs the next token's mask."""
+        awaits_mask = self.job.grammar is not None and self.mask is None
+        return max(0, self.pending - awaits_mask)
+
     def page_keys(self, pages: int, page_size: int) -> list[bytes]:
         """The prefix cache's keys for at least the first `pages` full pages."""
         for index in range(len(self._keys), pages):
@@ -96,7 +104,8 @@ class Sequence:
         targets = self.job.prompt[start + 1 : end + 1] if self.scoring else []
         draw = self._draw() if end == len(self.tokens) else None
         alternatives = self.job.prompt_logprobs or 0
-        return Chunk(start, self.tokens[start:end], self.pages[:], draw, targets, alternatives)
+        tokens, mask = self.tokens[start:end], self.mask if draw else None
+        return Chunk(start, tokens, self.pages[:], draw, targets, alternatives, mask)
 
     def _draw(self) -> Draw:
         job = self.job

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from workers.grammar.limits import MAX_CHOICES
 from workers.grammar.spec import (
     Ebnf,
     Exact,
@@ -14,7 +15,6 @@ from workers.grammar.spec import (
     refusal,
 )
 
-MAX_CHOICES = 10_000
 ANY_OBJECT = Json('{"type": "object"}')
 
 Reader = Callable[[object, str], Pattern | None]

@@ -13,8 +13,7 @@ from typing import Self, Union
 import msgspec
 
 from pdcore.errors import ApiError, bad_request
-
-MAX_GRAMMAR_BYTES = 2**20
+from workers.grammar.limits import MAX_GRAMMAR_BYTES
 
 
 def refusal(param: str, problem: str) -> ApiError:

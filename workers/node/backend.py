@@ -9,6 +9,8 @@ from pdcore.errors import ApiError
 from workers.api.text import Text
 from workers.engine.jobs import Job, Step
 from workers.engine.sequence import Sequence
+from workers.grammar.messages import Tokens
+from workers.grammar.pool import GrammarPool
 from workers.node.leader import Leader
 from workers.node.metrics import Metrics
 
@@ -46,6 +48,7 @@ class EngineBackend:
 
     def __init__(self, leader: Leader, metrics: Metrics) -> None:
         self._leader, self._metrics = leader, metrics
+        self._grammars = GrammarPool(self._tokens, self._masked, leader.tasks)
 
     def text(self) -> Text:
         self._leader.running()
@@ -59,6 +62,7 @@ class EngineBackend:
     @contextlib.asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
         decider, steps, sequence = self._leader.running(), _Steps(), None
+        decider.engine.masks.source = self._grammars
         try:
             with decider.turn() as now:
                 sequence = decider.engine.submit(job, steps.put, now)
@@ -69,10 +73,20 @@ class EngineBackend:
             raise
         try:
             yield steps
+            steps.outcome = steps.outcome or "finished"  # The API ended it, as on a stop string.
         finally:
             with decider.turn():
                 decider.engine.cancel(sequence)
             self._record_end(sequence, steps)
+
+    def _tokens(self) -> Tokens:
+        text = self.text()
+        return Tokens(text.vocabulary.to_json(), text.vocabulary.size, sorted(text.end_ids))
+
+    def _masked(self, key: int, result: bytes | ApiError) -> None:
+        decider = self._leader.running()
+        with decider.turn() as now:
+            decider.engine.masked(key, result, now)
 
     def _record_end(self, sequence: Sequence, steps: _Steps) -> None:
         job, outcome = sequence.job, steps.outcome or "cancelled"
