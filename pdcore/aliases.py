@@ -66,11 +66,13 @@ class _WithOldNames(Loader):
                 attributes[path] = new
             else:
                 moved[path] = new if ":" in new else f"{module.__name__}:{new}"
-        for path, renamed in arguments.items():
-            _alias_arguments(module, path, renamed)
+        for path in arguments.keys() - attributes.keys():
+            _alias_arguments(module, path, arguments[path])
         for path, new in attributes.items():  # After that, so that old methods take old arguments.
             owner, _, attribute = path.partition(".")
             _alias_attribute(getattr(module, owner), attribute, new)
+            if path in arguments:  # Only the old name then pays for a wrapper.
+                _alias_arguments(module, path, arguments[path])
         vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__, moved)
 
 
@@ -86,8 +88,25 @@ def _look_up(module: str, moved: dict[str, str], name: str) -> Any:
 def _alias_attribute(cls: type, old: str, new: str) -> None:
     if inspect.isroutine(getattr(cls, new, None)):
         setattr(cls, old, inspect.getattr_static(cls, new))
+        _share_overrides(cls, old, new)
     else:
         setattr(cls, old, property(lambda s: getattr(s, new), lambda s, v: setattr(s, new, v)))
+
+
+def _share_overrides(cls: type, old: str, new: str) -> None:
+    """A subclass that overrides a method under either name then overrides it under both."""
+    earlier = vars(cls).get("__init_subclass__")
+
+    def on_subclass(subclass: Any, **keywords: Any) -> None:
+        if earlier:
+            earlier.__func__(subclass, **keywords)
+        else:
+            super(cls, subclass).__init_subclass__(**keywords)  # type: ignore[arg-type]
+        for given, other in ((old, new), (new, old)):
+            if given in vars(subclass) and other not in vars(subclass):
+                setattr(subclass, other, vars(subclass)[given])
+
+    cls.__init_subclass__ = classmethod(on_subclass)  # type: ignore[assignment]
 
 
 def _alias_arguments(module: ModuleType, path: str, renamed: dict[str, str]) -> None:

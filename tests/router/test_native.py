@@ -146,16 +146,16 @@ async def test_with_every_prefill_killed_a_decode_prefills_for_itself(cluster):
 
 
 def crash_on_poison():
-    from workers.rank.models.model import Model
+    from workers.rank.models.model import ModelShard
 
-    forward = Model.forward
+    forward = ModelShard.forward
 
     def poisoned(model, step, *rest):
         if ", ".join(map(str, POISON)) in str(step.batch.tokens.tolist()):
             os.kill(os.getpid(), signal.SIGKILL)
         return forward(model, step, *rest)
 
-    Model.forward = poisoned
+    ModelShard.forward = poisoned
 
 
 async def test_a_request_that_crashes_its_rank_is_ended_before_it_takes_every_spare(cluster):
