@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, translated to chat and back with no stored state."""

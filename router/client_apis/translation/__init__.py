@@ -1,0 +1,1 @@
+"""What Responses and Messages share: building a chat request, and reading a chat answer."""
