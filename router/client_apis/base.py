@@ -36,6 +36,10 @@ class ReplyTranslator(ABC):
     def keep_alive(self) -> bytes:
         """Something harmless to send while the stream is idle, even before its first event."""
 
+    def streams_error(self, error: ApiError) -> bool:
+        """Whether to send this failure as a stream's events even if no status has been sent."""
+        return False
+
 
 @dataclass(slots=True)
 class ClientRequest:

@@ -55,7 +55,7 @@ class Translated:
 def translate(given: Body) -> Translated:
     """Raises ApiError."""
     reader = Reader(given)
-    limit = required(reader.field("max_tokens", TokenLimit, None), "max_tokens")
+    limit: int = required(reader.field("max_tokens", TokenLimit, None), "max_tokens")
     chat = _read_prompt(reader)
     chat.options["max_tokens"] = limit
     stops: list[str] = reader.option("stop_sequences", list[str], [])

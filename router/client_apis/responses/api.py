@@ -4,9 +4,9 @@ import uuid
 from collections.abc import Mapping
 
 import msgspec
-from router.client_apis.base import ClientApi, ClientRequest
 
 from pdcore.errors import ApiError
+from router.client_apis.base import ClientApi, ClientRequest
 from router.client_apis.responses.errors import error_object
 from router.client_apis.responses.reply import ResponsesTranslator
 from router.client_apis.responses.request import translate

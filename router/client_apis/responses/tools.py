@@ -10,6 +10,7 @@ from router.client_apis.translation.reading import (
     NULL,
     Name,
     Reader,
+    Text,
     as_string,
     decode,
     invalid,
@@ -58,9 +59,9 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def custom_arguments(text: memoryview | bytes) -> str:
+def custom_arguments(text: Text) -> str:
     """A custom tool's input, as the arguments of the function that stands for the tool."""
-    return (b'{"input": "%b"}' % text).decode()
+    return b"".join([b'{"input": "', text, b'"}']).decode()
 
 
 def custom_input(arguments: str) -> str:
@@ -148,4 +149,4 @@ def _grammar_note(raw: Raw, where: str) -> bytes:
     definition = optional_text(given.definition, f"{where}.definition")
     if not definition:
         return b""
-    return b"The input must match this %b grammar:\\n%b" % (syntax, definition)
+    return b"".join([b"The input must match this ", syntax, b" grammar:\\n", definition])

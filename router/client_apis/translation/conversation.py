@@ -99,7 +99,7 @@ class Conversation:
             self._system += texts
         elif texts:
             turn, inside = self._user(), memoryview(paragraphs(texts))[1:-1]
-            note = b"<system>\\n%b\\n</system>" % inside
+            note = b"".join([b"<system>\\n", inside, b"\\n</system>"])
             if turn.results and not turn.parts:
                 turn.results[-1][1].append(note)
             else:

@@ -27,7 +27,7 @@ Text = bytes | memoryview
 Name = Annotated[str, Meta(max_length=512)]
 NULL = Raw(b"null")
 
-_QUOTE, _BRACKET = b'"['
+_QUOTE, _BRACKET, _BRACE = b'"[{'
 
 
 def invalid(where: str, problem: str) -> ApiError:
@@ -74,7 +74,7 @@ def paragraphs(texts: Iterable[Text]) -> Raw:
 
 
 def json_object(raw: Raw, where: str) -> Raw:
-    if memoryview(raw)[:1] != b"{":
+    if memoryview(raw)[0] != _BRACE:
         raise invalid(where, "this field is required" if raw == NULL else "must be an object")
     return raw
 

@@ -3,9 +3,9 @@
 from abc import abstractmethod
 
 import msgspec
-from router.client_apis.base import ReplyTranslator
 
 from pdcore.errors import ApiError
+from router.client_apis.base import ReplyTranslator
 from router.client_apis.translation.answer import Answer, Block, BlockWriter
 from router.client_apis.translation.chunks import read_chunk, read_chunks
 from router.stream.events import MalformedReply

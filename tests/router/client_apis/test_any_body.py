@@ -3,12 +3,11 @@
 import copy
 import json
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdcore.errors import ApiError
-from router.client_apis.messages.api import COUNT_TOKENS, MESSAGES
+from router.client_apis.messages.api import MESSAGES
 from router.client_apis.responses.api import RESPONSES
 from router.client_apis.translation.reading import MAX_ENTRIES
 from tests.router.client_apis import test_messages_request as messages
@@ -42,8 +41,6 @@ RICH = {
         "stream": True,
     },
 }
-RICH[COUNT_TOKENS] = RICH[MESSAGES]
-each_route = pytest.mark.parametrize("api", RICH, ids=lambda api: api.path)
 
 
 def places(holder):
@@ -69,16 +66,15 @@ def check(api, raw):
         assert isinstance(message["content"], str | list)
         for call in message.get("tool_calls", ()):
             assert isinstance(json.loads(call["function"]["arguments"]), dict)
-    if request.translator:
-        for event in request.translator.end().split(b"\n\n")[:-1]:
-            json.loads(event.partition(b"\ndata: ")[2].decode(errors="replace"))
+    for event in request.translator.end().split(b"\n\n")[:-1]:
+        json.loads(event.partition(b"\ndata: ")[2].decode(errors="replace"))
 
 
-@each_route
+@each_api
 def test_the_bodies_that_are_changed_below_are_valid(api):
     request = api.read(json.dumps(RICH[api]).encode(), {})
     assert "tools" in request.body.fields
-    assert api is COUNT_TOKENS or checked_events(api, request.translator.end())
+    assert checked_events(api, request.translator.end())
 
 
 odd_values = st.recursive(
@@ -88,7 +84,7 @@ odd_values = st.recursive(
 )
 
 
-@each_route
+@each_api
 @settings(max_examples=200)
 @given(st.data())
 def test_a_body_with_values_changed_moved_or_removed(api, data):
@@ -119,7 +115,7 @@ def test_a_body_with_any_one_value_of_another_type_or_with_bad_bytes(api):
         holder[key] = kept
 
 
-@each_route
+@each_api
 @given(st.data())
 def test_a_body_with_bytes_overwritten(api, data):
     raw = json.dumps(RICH[api]).encode()

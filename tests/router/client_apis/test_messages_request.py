@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from router.client_apis.messages.api import COUNT_TOKENS, MESSAGES
-from router.stream.events import MalformedReply
-from tests.router.client_apis.translating import chat_of, read, refusal
+from router.client_apis.messages.api import MESSAGES
+from tests.router.client_apis.translating import HELLO, chat_of, read, refusal
 
 LOOK = {"name": "look", "description": "Looks.", "input_schema": {"type": "object"}}
 CACHED = {"cache_control": {"type": "ephemeral"}}
@@ -143,10 +142,8 @@ def test_tokens_are_counted_on_the_prompt_that_would_be_sent():
     fields = {"system": "You help.", "tools": [LOOK], "thinking": {"type": "disabled"}}
     sent = chat_of(MESSAGES, **fields)
     del sent["max_tokens"]
-    assert chat_of(COUNT_TOKENS, max_tokens=None, temperature=0, **fields) == sent
-    assert COUNT_TOKENS.count_reply(b'{"tokens": [4, 5], "count": 2}') == b'{"input_tokens":2}'
-    with pytest.raises(MalformedReply):
-        COUNT_TOKENS.count_reply(b'{"count": [2]}')
+    raw = json.dumps(HELLO[MESSAGES] | fields | {"max_tokens": None, "temperature": 0}).encode()
+    assert json.loads(b"".join(MESSAGES.counting_body(raw, {}).parts())) == sent
 
 
 PDF = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}

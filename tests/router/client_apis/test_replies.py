@@ -89,7 +89,7 @@ def answers(draw, arguments, late_text):
     """A whole chat message, and its deltas: those before any call, and the rest."""
     reasoning, text = draw(texts), draw(texts)
     made = draw(st.lists(st.tuples(names, arguments), max_size=3))
-    calls = [call(name, given, f"c{index}") for index, (name, given) in enumerate(made)]
+    calls = [call(name, written, f"c{index}") for index, (name, written) in enumerate(made)]
     field = draw(st.sampled_from(["reasoning", "reasoning_content"]))
     message = {"role": "assistant", field: reasoning, "content": text, "tool_calls": calls}
     said = [{"content": piece} for piece in cut(draw, text)]
@@ -99,8 +99,8 @@ def answers(draw, arguments, late_text):
         head[-1] |= said[0]
         said[0] = {}
     running, unstarted, rest = [said[early:]], [], []
-    for index, (name, given) in enumerate(made):
-        first, *others = cut(draw, given)
+    for index, (name, written) in enumerate(made):
+        first, *others = cut(draw, written)
         parts = [call(name, first, f"c{index}", index=index)]
         parts += [{"index": index, "function": {"arguments": piece}} for piece in others]
         unstarted.append([{"tool_calls": [part]} for part in parts])
@@ -262,7 +262,8 @@ def test_calls_are_told_apart_without_indexes_and_get_ids_if_they_have_none(api)
 def test_keep_alives_are_valid_anywhere_in_a_stream(api):
     translator = read(api, stream=True).translator
     stream = translator.keep_alive() + translator.events(event({"content": "a"}))
-    assert (relayed := translator.events(b": an engine's comment\n\n")).startswith(b"event: ")
+    relayed = translator.events(b": an engine's comment\n\n")
+    assert relayed.startswith(b"event: ")
     stream += relayed + translator.events(event({"content": "b"}) + ending("stop"))
     [block] = blocks(rebuilt(api, checked_events(api, stream + translator.end())))
     assert block.get("content", [block])[0]["text"] == "ab"

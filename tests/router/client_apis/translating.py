@@ -25,7 +25,7 @@ _WHOLE = {RESPONSES: openai.types.responses.Response, MESSAGES: anthropic.types.
 
 
 def read(api, headers=None, **fields):
-    body = HELLO.get(api, HELLO[MESSAGES]) | fields
+    body = HELLO[api] | fields
     return api.read(json.dumps(body).encode(), headers or {})
 
 
