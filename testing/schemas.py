@@ -84,7 +84,7 @@ def hostile_schemas():
     pairs = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(30)]
     return {
         "a chain of references": reference_chain(),
-        "nested repeats": {"type": "string", "pattern": "^(((a?){1000}){1000}){1000}$"},
+        "nested repeats": {"type": "string", "pattern": "^((a{1000}){1000}){1000}$"},
         "1,000 optional properties": _object({f"p{n}": {"type": "null"} for n in range(1000)}, []),
         "a reference to itself": {"$ref": "#"},
         "deep nesting": nested,

@@ -39,7 +39,7 @@ class Job:
     room: RoomAddress | None = None
     """None for a job that this worker does alone."""
     request_id: str = ""
-    """The `x-request-id` of the request that this sample belongs to."""
+    """The request's `x-request-id`. Jobs that share one also share a turn at the worker."""
     trace_id: str = ""
     rid: str = ""
     """The id that `/abort_request` takes."""

@@ -1,18 +1,18 @@
 """Continuous batching: who gets pages, who is in the next step, and who has finished."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Collection, Reversible
 from dataclasses import dataclass
 
 from pdcore.errors import ApiError
 from workers.engine.jobs import FinishReason, Step
 from workers.engine.pages import PagePool
 from workers.engine.sequence import Sequence, Stage
+from workers.engine.shares import Shares, least_served, pages_soon
 from workers.messages import Chunk, Outcome, Token
 
 ADMIT_TOKENS = 131072
 """The most tokens admitted in one call. Hashing prompts takes time on the loop that heartbeats."""
-GROWTH_TOKENS = 256
-"""A claim cannot be preempted, so it leaves running sequences room for this many more tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,10 @@ class Entry:
 
 
 class Scheduler:
-    """First come, first served. A sequence reserves its whole prompt at once, or waits."""
+    """Admits sequences in the order that `Shares` gives, and makes batches of them.
+
+    A sequence reserves its whole prompt at once, or waits.
+    """
 
     def __init__(self, pool: PagePool, limits: Limits) -> None:
         self.pool, self.limits = pool, limits
@@ -49,8 +52,12 @@ class Scheduler:
         self.batches_made = self.batches_recorded = 0
         self._prefilling: dict[Sequence, None] = {}
         self._starved = False
+        self._shares = Shares(pool, limits.max_running, self.holding)
+        self._short_tokens = limits.chunk_tokens // 2
+        """Prompts up to this long share this much of each step, and so wait for no long one."""
 
     def add(self, sequence: Sequence) -> None:
+        self._shares.add(sequence)
         self.live[sequence] = None
 
     def enqueue(self, sequence: Sequence) -> None:
@@ -59,51 +66,62 @@ class Scheduler:
     # Pages
 
     def admit(self, now: float) -> list[Sequence]:
-        """Give pages to the head of the queue, and return the sequences that got them."""
+        """Give pages to waiting sequences, and return those that got them."""
         admitted: list[Sequence] = []
-        if not self.queue or self._starved:
-            return admitted
-        # Admitting no more than a step can take lets a later prompt reuse an earlier one's pages.
-        backlog = sum(sequence.pending for sequence in self._prefilling)
-        allowance, growth = ADMIT_TOKENS, None
-        while self.queue and len(self.holding) < self.limits.max_running and allowance > 0:
-            sequence = next(iter(self.queue))
-            receives = sequence.leg == "decode"
-            if receives and growth is None:
-                growth = self._growth()
-            step_is_full = backlog >= self.limits.chunk_tokens and not receives
-            if step_is_full or not self._reserve(sequence, (growth or 0) if receives else 0):
+        allowance = ADMIT_TOKENS
+        while self.queue and not self._starved and allowance > 0:
+            sequence = self._next_to_admit()
+            if sequence is None or not self._make_room(sequence):
                 break
             allowance -= len(sequence.tokens)
             if sequence.admitted_at is None:
                 sequence.admitted_at = now
+            self._shares.admitted(in_order=sequence is next(iter(self.queue)))
             del self.queue[sequence]
             self.holding[sequence] = None
             admitted.append(sequence)
-            if receives:
+            if sequence.leg == "decode":
                 sequence.stage = Stage.RECEIVING
             else:
                 sequence.stage = Stage.COMPUTING
                 self._prefilling[sequence] = None
-                backlog += sequence.pending
         return admitted
 
-    def _growth(self) -> int:
+    def _next_to_admit(self) -> Sequence | None:
+        sequence = self._shares.choose(self.queue)
+        # Admitting no more than a step can take lets a later prompt reuse an earlier one's pages.
+        backlog = sum(s.pending for s in self._prefilling)
+        if sequence.leg == "decode" or backlog < self.limits.chunk_tokens:
+            return sequence
+        if sum(s.pending for s in self._prefilling if self._is_short(s)) < self._short_tokens:
+            return least_served(s for s in self.queue if self._is_short(s))
+        return None
+
+    def _is_short(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) <= self._short_tokens and sequence.leg != "decode"
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Reserve a waiting sequence's pages, preempting other requests' surplus if need be."""
+        while True:
+            surplus = self._shares.surplus(sequence)
+            if len(self.holding) < self.limits.max_running:
+                spare = self._growth(set(surplus)) if sequence.leg == "decode" else 0
+                if self._reserve(sequence, spare):
+                    return True
+            if (victim := _last_running(surplus)) is None:
+                return False
+            self._preempt(victim)
+
+    def _growth(self, left_out: Collection[Sequence]) -> int:
         """The pages that running sequences will soon ask for."""
-        pages = 0
-        for sequence in self.holding:
-            if sequence.leg is None:
-                ahead = min(sequence.job.max_tokens - sequence.generated, GROWTH_TOKENS)
-                pages += max(
-                    0, self.pool.pages_for(len(sequence.tokens) + ahead) - len(sequence.pages)
-                )
-        return pages
+        running = (s for s in self.holding if s.leg is None and s not in left_out)
+        return sum(max(0, pages_soon(s, self.pool) - len(s.pages)) for s in running)
 
     def _reserve(self, sequence: Sequence, spare: int) -> bool:
         pool, length = self.pool, len(sequence.tokens)
         if sequence.leg == "decode":
             reusable, wanted = length, min(pool.pages_for(length) + 1, pool.size)
-        else:  # its last token must be run, and all of them if they are to be scored
+        else:  # Its last token must be run, and all of them if they are to be scored.
             reusable, wanted = 0 if sequence.scoring else length - 1, pool.pages_for(length)
         count = reusable // pool.page_size
         reserved = pool.reserve(wanted, sequence.page_keys(count, pool.page_size)[:count], spare)
@@ -118,19 +136,22 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Find a page for its next token, from younger sequences if need be."""
+        """Find a page for its next token, from a surplus or a younger sequence if need be."""
         while (reserved := self.pool.reserve(1)) is None:
-            running = (s for s in reversed(self.holding) if s.leg is None)
-            if (youngest := next(running)) is sequence:
-                self._starved = True  # it keeps its pages, and gets the next that comes free
+            victim = _last_running(self._shares.surplus()) or _last_running(self.holding)
+            if victim is None or victim is sequence:
+                self._starved = True  # It keeps its pages, and gets the next that comes free.
                 return False
-            self.release(youngest)
-            youngest.stage = Stage.WAITING
-            self.enqueue(youngest)
-            self.queue.move_to_end(youngest, last=False)
-            self.counts["preemptions"] += 1
+            self._preempt(victim)
         sequence.pages += reserved[0]
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        sequence.stage = Stage.WAITING
+        self.enqueue(sequence)
+        self.queue.move_to_end(sequence, last=False)
+        self.counts["preemptions"] += 1
 
     def _publish(self, sequence: Sequence, start: int) -> None:
         """Cache the pages that positions from `start` on have filled."""
@@ -151,27 +172,37 @@ class Scheduler:
     def next_batch(self) -> list[Entry]:
         """Plan one token for each running sequence, and then prompts up to the chunk size."""
         self._starved = False
-        batch: list[Entry] = []
-        running = [s for s in self.holding if s.leg is None and s not in self._prefilling]
-        share = -(-len(running) // self.limits.pp_size)  # so that every stage has a batch
-        for sequence in running:
-            if len(batch) == share:
-                break
-            if sequence.stage is Stage.COMPUTING and sequence.plannable:
-                has_room = len(sequence.tokens) <= len(sequence.pages) * self.pool.page_size
-                if has_room or self._grow(sequence):
-                    batch.append(self._plan(sequence, 1))
+        batch = [self._plan(sequence, 1) for sequence in self._decoding()]
         budget = self.limits.chunk_tokens
+        set_aside = sum(s.plannable for s in self._prefilling if self._is_short(s))
+        set_aside = min(set_aside, self._short_tokens)
         for sequence in list(self._prefilling):
-            if not (length := min(sequence.plannable, budget)):
+            short = self._is_short(sequence)
+            if (length := min(sequence.plannable, budget if short else budget - set_aside)) <= 0:
                 continue
             budget -= length
+            set_aside = max(0, set_aside - length) if short else set_aside
             self.counts["prefill_tokens"] += length
             batch.append(self._plan(sequence, length))
             if not sequence.pending:
                 del self._prefilling[sequence]
         self.batches_made += bool(batch)
         return batch
+
+    def _decoding(self) -> list[Sequence]:
+        """The running sequences for the next batch, each with a page for its token."""
+        running = [s for s in self.holding if s.leg is None and s not in self._prefilling]
+        share = -(-len(running) // self.limits.pp_size)  # Every pipeline stage gets a batch.
+        chosen: list[Sequence] = []
+        for sequence in running:
+            if len(chosen) == share:
+                break
+            if sequence.stage is Stage.COMPUTING and sequence.plannable:
+                has_room = len(sequence.tokens) <= len(sequence.pages) * self.pool.page_size
+                if has_room or self._grow(sequence):
+                    chosen.append(sequence)
+        # Finding a page for one sequence may have preempted another that was already chosen.
+        return [sequence for sequence in chosen if sequence.stage is Stage.COMPUTING]
 
     def _plan(self, sequence: Sequence, length: int) -> Entry:
         chunk = sequence.next_chunk(length)
@@ -231,5 +262,11 @@ class Scheduler:
         self.release(sequence)
         self.queue.pop(sequence, None)
         del self.live[sequence]
+        self._shares.remove(sequence)
         if error:
             sequence.sink(error)
+
+
+def _last_running(sequences: Reversible[Sequence]) -> Sequence | None:
+    """The last one that can be preempted. A leg of a hand-off cannot be."""
+    return next((sequence for sequence in reversed(sequences) if sequence.leg is None), None)

@@ -56,6 +56,8 @@ class Sequence:
     _keys: list[bytes] = field(default_factory=list)
     mask: bytes | None = None
     """The tokens that its grammar allows next, once they are known."""
+    ordinal: int = 0
+    """How many samples of its request came to this worker before it."""
     _plain_draw: Draw = field(init=False)
 
     def __post_init__(self) -> None:

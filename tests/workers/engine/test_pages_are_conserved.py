@@ -27,8 +27,8 @@ class Walk:
     def submit(self):
         rng = self.rng
         prompt = [rng.randrange(2)] * rng.randint(1, 12) + rng.choices(range(3), k=rng.randrange(6))
-        answer = []
-        job = Job(prompt, rng.randint(1, 16), cache_salt=rng.choice("aab"))
+        answer, request = [], rng.choice(["", "many", "many", "few"])
+        job = Job(prompt, rng.randint(1, 16), cache_salt=rng.choice("aab"), request_id=request)
         sequence = Sequence(job, answer.append, 0, rng.choice([None, "prefill", "decode"]))
         self.answers[sequence] = answer
         self.scheduler.add(sequence)

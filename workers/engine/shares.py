@@ -1,0 +1,102 @@
+"""Shares a worker among requests, so that one with many samples cannot keep the others waiting.
+
+A request may fill an idle worker with its samples. When another request arrives, the samples
+beyond that one's number are a *surplus*. While the surplus takes half of the worker or more, it is
+overtaken in the queue and preempted. Below half it keeps what it has and gets every second
+admission, so it cannot starve either. Requests with one sample each are served in arrival order.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from workers.engine.pages import PagePool
+from workers.engine.sequence import Sequence
+
+GROWTH_TOKENS = 256
+"""A claim cannot be preempted, so it leaves running sequences room for this many more tokens."""
+
+
+def pages_soon(sequence: Sequence, pool: PagePool) -> int:
+    """How many pages a sequence will hold within its next `GROWTH_TOKENS` tokens."""
+    ahead = min(sequence.job.max_tokens - sequence.generated, GROWTH_TOKENS)
+    return pool.pages_for(len(sequence.tokens) + ahead)
+
+
+def least_served(sequences: Iterable[Sequence]) -> Sequence | None:
+    """The earliest of the sequences that have the fewest samples of their request before them."""
+    return min(sequences, key=lambda sequence: sequence.ordinal, default=None)
+
+
+@dataclass(slots=True)
+class _Request:
+    live: int = 0
+    arrived: int = 0
+
+
+class Shares:
+    """Knows samples of one request by their `request_id`, since a router sends each by itself."""
+
+    def __init__(self, pool: PagePool, max_running: int, holding: Collection[Sequence]) -> None:
+        self._pool, self._max_running, self._holding = pool, max_running, holding
+        self._requests: dict[str, _Request] = {}
+        self._siblings = 0
+        """How many live sequences there are beyond one for each request."""
+        self._may_overtake = False
+
+    def add(self, sequence: Sequence) -> None:
+        if name := sequence.job.request_id:
+            request = self._requests.setdefault(name, _Request())
+            self._siblings += request.live > 0
+            sequence.ordinal = request.arrived
+            request.live += 1
+            request.arrived += 1
+
+    def remove(self, sequence: Sequence) -> None:
+        if name := sequence.job.request_id:
+            self._requests[name].live -= 1
+            if self._requests[name].live:
+                self._siblings -= 1
+            else:
+                del self._requests[name]
+
+    def choose(self, queue: Collection[Sequence]) -> Sequence:
+        """The sequence to admit next. No other may take the pages that it waits for."""
+        head = next(iter(queue))
+        if head.ordinal == 0 or (fairest := least_served(queue) or head) is head:
+            return head
+        # The head is counted too, or it would be admitted only to be preempted again.
+        self._may_overtake |= bool(self._surplus([*self._holding, head], self._due(fairest)))
+        return fairest if self._may_overtake else head
+
+    def admitted(self, in_order: bool) -> None:
+        """After an admission from the head of the queue, the next one may overtake."""
+        self._may_overtake = in_order
+
+    def surplus(self, waiting: Sequence | None = None) -> list[Sequence]:
+        """The sequences that must give way to one that is waiting, or else to any running one.
+
+        The last of them is the first to be preempted.
+        """
+        if not self._siblings:
+            return []
+        return self._surplus(self._holding, self._due(waiting) if waiting else 1)
+
+    def _due(self, waiting: Sequence) -> int:
+        """How many samples a request would have running with this one."""
+        name = waiting.job.request_id
+        return 1 + sum(s.job.request_id == name for s in self._holding) if name else 1
+
+    def _surplus(self, sequences: Iterable[Sequence], kept: int) -> list[Sequence]:
+        """Each request's samples after its first `kept`, if they take at least half the worker."""
+        seen: Counter[str] = Counter()
+        places: dict[Sequence, int] = {}
+        for sequence in sequences:
+            if name := sequence.job.request_id:
+                seen[name] += 1
+                if seen[name] > kept:
+                    places[sequence] = seen[name]
+        pages = sum(pages_soon(sequence, self._pool) for sequence in places)
+        if 2 * len(places) < self._max_running and 2 * pages < self._pool.size:
+            return []
+        return sorted(places, key=places.__getitem__)
