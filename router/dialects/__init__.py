@@ -1,4 +1,4 @@
-"""How each kind of engine is asked to hand off KV. One small module for each."""
+"""How each kind of engine is asked to hand off KV, and to resume a broken stream."""
 
 from bootstrap import records
 from router.dialects.base import Dialect
@@ -14,4 +14,4 @@ DIALECTS: dict[records.Dialect | None, Dialect] = {
     "trtllm": TensorRtLlm(),
 }
 PLAIN = Dialect()
-"""For a worker of any other dialect."""
+"""The dialect of a worker whose engine is not known."""

@@ -1,4 +1,4 @@
-"""What a dialect may change. Left as it is, this is a plain OpenAI-compatible server."""
+"""The base class of dialects, whose defaults suit a plain OpenAI-compatible server."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -46,7 +46,7 @@ class Legs(Protocol):
         """The client gets this leg's reply, but not before the dialect's method has returned."""
 
     async def prefill_reply(self) -> bytes:
-        """The body of the prefill leg, which is a 200 with no failure hidden in it."""
+        """Wait for the prefill leg to succeed, and return the body of its reply."""
 
     def answer_with(self, *documents: bytes) -> None:
         """End without a decode leg: with one JSON reply, or with the JSON of each event."""
@@ -55,7 +55,7 @@ class Legs(Protocol):
         """Run `action` if the attempt does not succeed, just before its legs are closed."""
 
     def leg(self, role: LegRole) -> Leg | None:
-        """None if that leg was not sent."""
+        """The leg of this role, or None if it was not sent."""
 
     def notify(self, role: LegRole, path: str, body: object) -> None:
         """POST this as JSON to one of the two workers, without waiting."""
@@ -88,11 +88,11 @@ class Dialect:
         return failed
 
     def continues_text(self, route: Route) -> bool:
-        """Whether it can resume from text: on chat, by `continue_final_message`."""
+        """Whether the engine can go on from text. On chat, that takes `continue_final_message`."""
         return True
 
     async def count_tokens(self, attempt: Legs, text: str) -> int | None:
-        """For a resume from text, whose limit and usage must allow for what was sent."""
+        """The number of tokens in `text`, or None if the engine cannot count them."""
         ask = {"model": attempt.decode.model, "prompt": text, "add_special_tokens": False}
         leg = await attempt.fetch("decode", "/tokenize", ask)
         with contextlib.suppress(MalformedReply):
@@ -103,12 +103,12 @@ class Dialect:
 
 
 def message_of(attempt: Legs, role: LegRole, failed: Failure) -> str:
-    """The engine's own words. Match only their start: the rest may quote the client."""
+    """The engine's own message. Match only its start, since the rest may quote the client."""
     worker = attempt.prefill if role == "prefill" else attempt.decode
     return str(failed).removeprefix(f"{role} {worker.url}: ")
 
 
 def link_failure(attempt: Legs, why: str) -> Failure:
-    """A failed transfer, which either worker may have caused, whichever reports it."""
+    """A failed transfer. It is the link's fault, since either worker may have caused it."""
     message = f"prefill {attempt.prefill.url} and decode {attempt.decode.url}: {why}"
     return failure(Kind.FAILED, "link", 502, "link_broken", message)

@@ -35,17 +35,19 @@ def _send_both(attempt: Legs, fields: dict[str, object]) -> None:
 
 
 class Native(Dialect):
-    """Closing a leg cancels it at once, and the decode reports the prompt's logprobs itself."""
+    """pdgate's own workers. They need no abort, since closing a leg cancels it at once."""
 
     async def hand_off(self, attempt: Legs) -> None:
         _send_both(attempt, _room_fields(attempt))
 
 
 class SGLang(Dialect):
+    """SGLang, whose legs must be aborted by name."""
+
     async def alone(self, attempt: Legs) -> None:
         if attempt.call.unsplit == 1:
             attempt.send_decode(attempt.body.parts(_name(attempt)))
-        else:  # the parts of a batch get names of their own, which no one abort reaches
+        else:  # the engine names each part of a batch itself, so one abort cannot end them all
             attempt.send_decode(attempt.body.parts(drop=["rid"]))
 
     async def hand_off(self, attempt: Legs) -> None:
@@ -53,7 +55,7 @@ class SGLang(Dialect):
         _send_both(attempt, _room_fields(attempt) | _name(attempt))
         # A decode never has the prompt's logprobs: they are in the prefill's reply.
         if (api := api_of(body)).scores_prompt(body):
-            first = await _first_of_prefill(attempt)
+            first = await _first_prefill_document(attempt)
             if api.has_choices:
                 attempt.amends.append(partial(_with_echo_scores, _echo_scores(first)))
             else:
@@ -94,7 +96,7 @@ def _with_id(rid: msgspec.Raw, data: bytes) -> bytes:
     return msgspec.json.encode(fields | {"id": rid})
 
 
-async def _first_of_prefill(attempt: Legs) -> dict[str, Any]:
+async def _first_prefill_document(attempt: Legs) -> dict[str, Any]:
     reply = await attempt.prefill_reply()
     return fields_of(data_of(Splitter().feed(reply + b"\n\n")[0]) if attempt.body.stream else reply)
 
@@ -115,7 +117,7 @@ def _with_input_scores(scores: Scores, data: bytes) -> bytes:
 
 
 def _echo_scores(reply: dict[str, Any]) -> Scores:
-    """The last entry is the first new token's, which the decode reports too."""
+    """The prompt's logprobs, without those of the first new token, which the decode reports."""
     match value_of(reply.get("choices", b"null")):
         case [{"logprobs": dict(columns)}]:
             return {
@@ -125,7 +127,7 @@ def _echo_scores(reply: dict[str, Any]) -> Scores:
 
 
 def _with_echo_scores(scores: Scores, data: bytes) -> bytes:
-    """Uses `scores` up, since only a stream's first event holds the echo."""
+    """This empties `scores`, since only a stream's first event holds the echo."""
     fields = fields_of(data)
     match value_of(fields.get("choices", b"null")):
         case [{"logprobs": dict(columns)} as choice] if scores:

@@ -20,16 +20,16 @@ _PROMPT_IDS = ("prompt_token_ids_b64", "prompt_token_ids")
 
 
 class TensorRtLlm(Dialect):
-    """Its schema refuses any key that it does not know, so nothing is added on a guess."""
+    """The engine refuses any key that it does not know, so the router adds as few as it can."""
 
     def continues_text(self, route: Route) -> bool:
         return not RELAYED[route].has_messages
 
     async def alone(self, attempt: Legs) -> None:
-        attempt.send_decode(_named(attempt).parts())
+        attempt.send_decode(_with_model(attempt).parts())
 
     async def hand_off(self, attempt: Legs) -> None:
-        body = _named(attempt)
+        body = _with_model(attempt)
         context = {"request_type": "context_only", "disagg_request_id": attempt.room}
         put = {"stream": False, "disaggregated_params": context}
         attempt.send_prefill(body.parts(put, ["stream_options"]))
@@ -57,7 +57,7 @@ class TensorRtLlm(Dialect):
         return failed
 
 
-def _named(attempt: Legs) -> Body:
+def _with_model(attempt: Legs) -> Body:
     body = attempt.body
     return body if "model" in body.fields else body.edited({"model": attempt.decode.model})
 
@@ -70,7 +70,7 @@ def _send_generation(attempt: Legs, body: Body, reply: Json, params: Json) -> No
     if "ctx_usage" in params:
         params["ctx_usage"] = reply.get("usage")
     put: Json = {"disaggregated_params": params}
-    # The decode must go on from the very tokens that the KV is of.
+    # The decode must use the token ids from which the prefill computed the KV.
     given = [name for name in _PROMPT_IDS if bytes(reply.get(name, b"null")) != b"null"]
     if api_of(body).has_messages:
         put |= {name: reply[name] for name in given[:1]}

@@ -27,7 +27,7 @@ class _Vllm(Dialect, ABC):
         await (self.alone if _decode_recomputes(attempt.body) else self._transfer)(attempt)
 
     def blame(self, attempt: Legs, role: LegRole, failed: Failure) -> Failure:
-        """A decode says no more than this of a failed pull, and is itself well."""
+        """A healthy decode reports a failed pull only as "Internal server error"."""
         pulling = role == "decode" and attempt.leg("prefill") and not attempt.has_token
         if pulling and message_of(attempt, role, failed) == "Internal server error":
             return link_failure(attempt, "the decode could not pull the KV")
@@ -35,11 +35,11 @@ class _Vllm(Dialect, ABC):
 
     @abstractmethod
     async def _transfer(self, attempt: Legs) -> None:
-        """Call `_in_turn` with the first leg's params, and those known of the second's."""
+        """Call `_in_turn` with the prefill's params, and those of the decode that are known."""
 
     @abstractmethod
     def _second_params(self, reply: bytes, known: Params) -> Params | None:
-        """What tells a decode where the KV is. None if the prefill holds no blocks."""
+        """The params that tell a decode where the KV is. None if the prefill holds no blocks."""
 
     async def _in_turn(
         self, attempt: Legs, first: Params, known: Params, headers: dict[str, str]
@@ -58,7 +58,9 @@ class _Vllm(Dialect, ABC):
         There is no route for this, but a decode that refuses a request tells its prefill.
         """
         prefill, decode = attempt.leg("prefill"), attempt.leg("decode")
-        if not prefill or prefill.is_open or prefill.status != 200 or _took_over(decode):
+        if not prefill or prefill.is_open or prefill.status != 200:
+            return
+        if _decode_frees_blocks(decode):
             return
         with contextlib.suppress(MalformedReply):
             if params := self._second_params(prefill.body, known):
@@ -70,6 +72,8 @@ class _Vllm(Dialect, ABC):
 
 
 class Nixl(_Vllm):
+    """`NixlConnector`. The prefill's reply holds the decode's params."""
+
     async def _transfer(self, attempt: Legs) -> None:
         await self._in_turn(attempt, {"do_remote_decode": True, "do_remote_prefill": False}, {}, {})
 
@@ -83,7 +87,7 @@ class Nixl(_Vllm):
 
 
 class Mooncake(_Vllm):
-    """The prefill's reply has no params: the router names the transfer and the engine."""
+    """`MooncakeConnector`. The prefill returns no params, so the router makes the decode's."""
 
     def __init__(self) -> None:
         self._engines: dict[tuple[str, str], list[tuple[int, str]]] = {}
@@ -91,7 +95,7 @@ class Mooncake(_Vllm):
 
     async def _transfer(self, attempt: Legs) -> None:
         bootstrap = Endpoint(attempt.prefill_host, attempt.prefill.bootstrap_port or BOOTSTRAP_PORT)
-        engines = self._engines.get(_start_of(attempt)) or await self._query(attempt, bootstrap)
+        engines = self._engines.get(_boot_of(attempt)) or await self._query(attempt, bootstrap)
         rank, engine_id = engines[attempt.room % len(engines)]
         transfer = {"transfer_id": f"xfer-{attempt.room:x}"}
         first = {"do_remote_decode": True, "do_remote_prefill": False, **transfer}
@@ -102,18 +106,18 @@ class Mooncake(_Vllm):
 
     def blame(self, attempt: Legs, role: LegRole, failed: Failure) -> Failure:
         if failed.kind != Kind.FINAL:  # it may have restarted under new ids
-            self._engines.pop(_start_of(attempt), None)
+            self._engines.pop(_boot_of(attempt), None)
         return super().blame(attempt, role, failed)
 
     def _second_params(self, reply: bytes, known: Params) -> Params | None:
-        """Blocks are kept unless the token itself ended the answer; a decode would wait in vain."""
+        """The prefill keeps no blocks if its one token ended the answer."""
         match value_of(reply):
             case {"choices": [{"finish_reason": "length"} | {"stop_reason": str()}]}:
                 return known
         return None
 
     async def _query(self, attempt: Legs, bootstrap: Endpoint) -> list[tuple[int, str]]:
-        """This also proves it a producer: a consumer would crash on a prefill's leg."""
+        """Fetch the engine ids. Only a producer answers, which spares a consumer a fatal leg."""
         leg = await attempt.fetch(bootstrap, "/query")
         engines = []
         with contextlib.suppress(ValueError, KeyError):
@@ -128,11 +132,11 @@ class Mooncake(_Vllm):
             raise failure(Kind.FAILED, "prefill", 502, "prefill_failed", message)
         if len(self._engines) >= _MOST_PREFILLS:
             self._engines.clear()
-        self._engines[_start_of(attempt)] = engines
+        self._engines[_boot_of(attempt)] = engines
         return engines
 
 
-def _start_of(attempt: Legs) -> tuple[str, str]:
+def _boot_of(attempt: Legs) -> tuple[str, str]:
     return attempt.prefill.id, attempt.prefill.boot_id
 
 
@@ -142,8 +146,8 @@ def _decode_recomputes(body: Body) -> bool:
     return scores_echo or body.asks_for("prompt_logprobs") or body.asks_for("use_beam_search")
 
 
-def _took_over(decode: Leg | None) -> bool:
-    """Whether the request may have reached the decode's handler, which then sees to the blocks.
+def _decode_frees_blocks(decode: Leg | None) -> bool:
+    """Whether the request may have reached the decode's handler, which frees the blocks.
 
     They must not be freed twice, or under a decode that may yet read them: it would cache
     whatever had taken their place.
