@@ -87,6 +87,13 @@ class Dialect:
         """Correct the owner of a failure that this leg reported, such as a failed transfer."""
         return failed
 
+    def is_deliberate_abort(self, attempt: Legs, data: bytes) -> bool:
+        """Whether this failed reply or event only says that someone aborted it at the engine.
+
+        The client then gets it as the end of its answer, and the request is not run again.
+        """
+        return False
+
     def continues_text(self, route: Route) -> bool:
         """Whether the engine can go on from text. On chat, that takes `continue_final_message`."""
         return True
