@@ -27,13 +27,9 @@ REFUSALS = [
     (GREEDY | {"n": 10**6}, 400, "n", ""),
     (CHATTY | {"messages": []}, 400, "messages", "at least 1"),
     (CHATTY | {"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "messages", "image_url"),
-    (CHATTY | {"tools": [TOOL]}, 400, "tools", "not supported"),
-    (
-        CHATTY | {"response_format": {"type": "json_object"}},
-        400,
-        "response_format",
-        "not supported",
-    ),
+    (CHATTY | {"functions": [TOOL["function"]]}, 400, "functions", "not supported"),
+    (CHATTY | {"tool_choice": TOOL}, 400, "tool_choice", "tools has no 'f'"),
+    (CHATTY | {"response_format": {"type": "yaml"}}, 400, "response_format", "json_object"),
 ]
 
 

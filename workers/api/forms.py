@@ -11,6 +11,7 @@ from workers.api.schemas import Body
 from workers.api.text import Text
 
 Json = dict[str, Any]
+ANY_LENGTH = 2**31
 
 
 class Form(ABC):
@@ -26,9 +27,14 @@ class Form(ABC):
         self.id = (resume and resume.id) or self.id_prefix + os.urandom(16).hex()
         self.created = (resume and resume.created) or int(time.time())
 
+    @property
+    def repeats_prompt(self) -> bool:
+        """Whether the reply holds the prompt's text or logprobs, which take long to write."""
+        return False
+
     @abstractmethod
-    def ask(self) -> GenerationRequest:
-        """What the body asks the model to generate."""
+    def ask(self, context_length: int = ANY_LENGTH) -> GenerationRequest:
+        """What the body asks the model to generate. `context_length` bounds the work."""
 
     @abstractmethod
     def events(self, sample: Sample) -> list[Json]:

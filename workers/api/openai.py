@@ -6,13 +6,15 @@ from itertools import accumulate
 from typing import ClassVar
 
 from pdcore.bodies import validate
-from pdcore.errors import bad_request
-from workers.api.forms import Form, Json
+from workers.api.chat import plan_chat
+from workers.api.forms import ANY_LENGTH, Form, Json
 from workers.api.samples import Delta, GenerationRequest, Sample
 from workers.api.schemas import ChatBody, CompletionBody, OpenAIBody
 from workers.api.text import Text
 from workers.api.transcript import Utf8Decoder
+from workers.grammar.fields import read_grammar
 from workers.messages import Token
+from workers.output.calls import Call, CallDelta
 
 
 def _usage(samples: Sequence[Sample], n: int = 1) -> Json:
@@ -48,7 +50,7 @@ class _OpenAIForm(Form):
     def _choice(self, sample: Sample) -> Json:
         first, delta = _is_first_chunk(sample), sample.take()
         choice = {"index": sample.index, **self._content(sample, delta, first)}
-        choice["finish_reason"] = sample.transcript.finish
+        choice["finish_reason"] = _finish_reason(sample)
         choice["token_ids"] = [token.id for token in delta.tokens]
         if sample.transcript.matched is not None:
             choice["matched_stop"] = sample.transcript.matched
@@ -74,6 +76,11 @@ class _OpenAIForm(Form):
         return self._envelope(choices) | {"usage": _usage(samples, self.body.n)}
 
 
+def _finish_reason(sample: Sample) -> str | None:
+    finish = sample.transcript.finish
+    return "tool_calls" if finish == "stop" and sample.parser and sample.parser.calls else finish
+
+
 def _is_first_chunk(sample: Sample) -> bool:
     return not sample.taken and not sample.resumed
 
@@ -88,9 +95,14 @@ class CompletionForm(_OpenAIForm):
     def __init__(self, fields: Json, text: Text, model_name: str) -> None:
         self.body = validate(CompletionBody, fields)
         super().__init__(self.body, text, model_name)
+        self._grammar = read_grammar(fields)
         self._echoes: dict[int, str] = {}
 
-    def ask(self) -> GenerationRequest:
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.body.echo
+
+    def ask(self, context_length: int = ANY_LENGTH) -> GenerationRequest:
         body = self.body
         return GenerationRequest(
             body,
@@ -101,6 +113,7 @@ class CompletionForm(_OpenAIForm):
             add_special_tokens=body.add_special_tokens,
             logprobs=body.logprobs,
             score_prompt=body.echo,
+            grammar=self._grammar,
         )
 
     def events(self, sample: Sample) -> list[Json]:
@@ -123,9 +136,9 @@ class CompletionForm(_OpenAIForm):
     def _echo(self, sample: Sample) -> str:
         if isinstance(sample.prompt, str):
             return sample.prompt
-        if sample.index not in self._echoes:
-            self._echoes[sample.index] = self.text.vocabulary.decode(sample.prompt)
-        return self._echoes[sample.index]
+        if (number := sample.index // self.body.n) not in self._echoes:
+            self._echoes[number] = self.text.vocabulary.decode(sample.prompt)
+        return self._echoes[number]
 
     def _prompt_delta(self, sample: Sample) -> Delta:
         echo, ids = self._echo(sample), sample.job.prompt
@@ -167,34 +180,44 @@ class ChatForm(_OpenAIForm):
     def __init__(self, fields: Json, text: Text, model_name: str) -> None:
         self.body = validate(ChatBody, fields)
         super().__init__(self.body, text, model_name)
+        self._grammar = read_grammar(fields)
 
-    def ask(self) -> GenerationRequest:
+    def ask(self, context_length: int = ANY_LENGTH) -> GenerationRequest:
         body = self.body
+        plan = plan_chat(body, self._grammar, self.text, context_length)
         return GenerationRequest(
             body,
             body,
-            [self._prompt()],
+            [plan.prompt],
             "messages",
             default_max_tokens=self.text.defaults.max_tokens,
             add_special_tokens=body.add_special_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
+            grammar=plan.grammar,
+            parsing=plan.parsing,
         )
 
-    def _prompt(self) -> str:
-        body, template = self.body, self.text.template
-        if template is None:
-            message = "messages: this model has no chat template; use /v1/completions"
-            raise bad_request(message, "messages")
-        messages = [message.for_template() for message in body.messages]
-        if not body.continue_final_message:
-            return template.render(messages, body.chat_template_kwargs, body.add_generation_prompt)
-        if body.add_generation_prompt and "add_generation_prompt" in body.model_fields_set:
-            message = "continue_final_message: cannot be used with add_generation_prompt"
-            raise bad_request(message, "continue_final_message")
-        return template.render_unfinished(messages, body.chat_template_kwargs)
+    def _message(self, sample: Sample, text: str) -> Json:
+        message: Json = {"content": text}
+        if sample.parser is None:
+            return message
+        reasoning, pieces = sample.parser.take()
+        if reasoning and self.body.include_reasoning:
+            # SGLang's and DeepSeek's clients read the first name, and vLLM's the second.
+            message["reasoning_content"] = message["reasoning"] = reasoning
+        if self.body.stream:
+            if pieces:
+                message["tool_calls"] = [*map(_call_piece, pieces)]
+            if len(message) > 1 and not text:
+                del message["content"]
+        elif calls := sample.parser.calls:
+            message |= {"content": text or None, "tool_calls": [*map(_whole_call, calls)]}
+        return message
 
     def _content(self, sample: Sample, delta: Delta, first: bool) -> Json:
-        message = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
+        message = self._message(sample, delta.text)
+        if first:
+            message = {"role": "assistant"} | message
         logprobs = {"content": [*map(self._scored, delta.tokens)]} if self.body.logprobs else None
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
@@ -205,3 +228,13 @@ class ChatForm(_OpenAIForm):
     def _entry(self, token: int, logprob: float | None) -> Json:
         name, piece = self.text.vocabulary.name(token), self.text.vocabulary.piece(token)
         return {"token": name, "logprob": logprob, "bytes": list(piece)}
+
+
+def _whole_call(call: Call | CallDelta) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _call_piece(piece: CallDelta) -> Json:
+    fields = _whole_call(piece) if piece.id else {"function": {"arguments": piece.arguments}}
+    return {"index": piece.position} | fields

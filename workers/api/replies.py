@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 WRITE_TIMEOUT_S = 60.0
 _NEVER_PAUSED_BYTES = 8192
 """This is below a transport's low-water mark, so a write within it never has to wait."""
+_SLICE_ITEMS = 1024
 Progress = Callable[[Sample], Awaitable[None]]
 
 
@@ -91,6 +92,7 @@ class EventStream:
             headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", **headers}
         )
         self._unfinished = len(run.samples)
+        self._started: set[int] = set()
         self._write_lock = asyncio.Lock()
 
     async def send(self) -> web.StreamResponse:
@@ -113,7 +115,7 @@ class EventStream:
             if not isinstance(error, ApiError):
                 log.exception("a stream failed")
                 error = ApiError(500, "internal_error", "internal error; see the log")
-            await self._write([error.body()], last=True)
+            await self._write(_as_events([error.body()]), last=True)
 
     async def _progress_locked(self, sample: Sample) -> None:
         """Keep the samples' events in order while a write waits for a slow reader."""
@@ -121,14 +123,18 @@ class EventStream:
             await self._progress(sample)
 
     async def _progress(self, sample: Sample) -> None:
-        events = self._run.form.events(sample)
+        form = self._run.form
+        if form.repeats_prompt and sample.index not in self._started:
+            self._started.add(sample.index)
+            data = await asyncio.to_thread(lambda: _as_events(form.events(sample), encode_in_parts))
+        else:
+            data = _as_events(form.events(sample))
         self._unfinished -= sample.transcript.finish is not None
         if not self._unfinished:
-            events += self._run.form.last_events(self._run.samples)
-        await self._write(events, last=not self._unfinished)
+            data += _as_events(form.last_events(self._run.samples))
+        await self._write(data, last=not self._unfinished)
 
-    async def _write(self, events: list[Json], last: bool) -> None:
-        data = b"".join([b"data: %b\n\n" % msgspec.json.encode(event) for event in events])
+    async def _write(self, data: bytes, last: bool) -> None:
         # Skip the timeout where possible, since its timer costs as much as the write.
         if not last and self._fits_write_buffer(data):
             await self._response.write(data)
@@ -146,6 +152,26 @@ class EventStream:
         if transport is None or not self._response.prepared:
             return False
         return transport.get_write_buffer_size() + len(data) < _NEVER_PAUSED_BYTES
+
+
+def _as_events(events: list[Json], encode: Callable[[Json], bytes] = msgspec.json.encode) -> bytes:
+    return b"".join([b"data: %b\n\n" % encode(event) for event in events])
+
+
+def encode_in_parts(reply: object) -> bytes:
+    """Encode a large reply as JSON in many short calls, so that other threads can run between."""
+    return msgspec.json.encode(_with_lists_encoded(reply, is_choices=True))
+
+
+def _with_lists_encoded(value: object, is_choices: bool = False) -> object:
+    if isinstance(value, dict):
+        return {key: _with_lists_encoded(item, key == "choices") for key, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    if is_choices:
+        return [_with_lists_encoded(item) for item in value]
+    slices = (value[start : start + _SLICE_ITEMS] for start in range(0, len(value), _SLICE_ITEMS))
+    return msgspec.Raw(b"[%b]" % b",".join([msgspec.json.encode(part)[1:-1] for part in slices]))
 
 
 async def send_whole(request: web.Request, response: web.Response) -> web.StreamResponse:

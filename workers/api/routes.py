@@ -2,27 +2,31 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+import msgspec
 from aiohttp import web
 
-from pdcore.bodies import parse_object, read_body
+from pdcore.bodies import read_body
 from pdcore.errors import ApiError
 from pdcore.serving import json_response, request_id, trace_id
 from workers.api.forms import Form, Json
+from workers.api.limits import parse_json_object
 from workers.api.openai import ChatForm, CompletionForm
-from workers.api.replies import EventStream, Run, send_whole
+from workers.api.replies import EventStream, Run, encode_in_parts, send_whole
 from workers.api.samples import RequestContext, make_samples
 from workers.api.sglang import GenerateForm
 from workers.api.text import Text
+from workers.api.tokenize import tokenize
 from workers.engine.jobs import Backend
 
 T = TypeVar("T")
 FormType = Callable[[Json, Text, str], Form]
+_Handler = Callable[[web.Request, dict[str, str]], Awaitable[web.StreamResponse]]
 _FORMS: dict[str, FormType] = {
     "/v1/completions": CompletionForm,
     "/v1/chat/completions": ChatForm,
@@ -30,6 +34,7 @@ _FORMS: dict[str, FormType] = {
 }
 _NO_MODEL = ("", "unknown")
 """sglang-router sends these as the model when the client named none."""
+LARGE_BODY_BYTES = 2**20
 MAX_UNREAD_BYTES = 2**30
 """The most bytes of bodies that may wait to be tokenized. A single larger body is let in."""
 
@@ -45,29 +50,53 @@ class _Routes:
     started: int = field(default_factory=lambda: int(time.time()))
     threads: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(4, "text"))
     """Work that grows with a request runs here, so that the loop stays free for the engine."""
+    large_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "large"))
+    """Large bodies take turns here, so that they neither add up in memory nor delay small ones."""
     unread_bytes: int = 0
 
-    async def generate(self, form_type: FormType, request: web.Request) -> web.StreamResponse:
+    async def handle(self, handler: _Handler, request: web.Request) -> web.StreamResponse:
         headers = {"x-request-id": request_id(request.headers)}
         try:
-            return await self._answer(form_type, request, headers)
+            return await handler(request, headers)
         except ApiError as error:  # Many jobs may share this error, so it is left unchanged.
             return json_response(error.body(), error.status, error.headers | headers)
 
-    async def _answer(
+    async def generate(
         self, form_type: FormType, request: web.Request, headers: dict[str, str]
     ) -> web.StreamResponse:
-        run, stream = await self._read(form_type, request, headers["x-request-id"])
+        names = headers["x-request-id"], trace_id(request.headers)
+
+        def prepare(fields: Json, text: Text, limits: tuple[int, int]) -> tuple[Run, bool]:
+            context = RequestContext(*limits, self.default_bootstrap_port, *names)
+            return self._prepare(form_type(fields, text, self.model_name), context)
+
+        run, stream = await self._read(request, prepare)
         if stream:
             return await EventStream(request, run, headers).send()
         await run.finish()
-        if run.samples[0].job.sampling.logprobs is None:
-            whole = run.form.whole(run.samples)
+        form, samples = run.form, run.samples
+        if (
+            len(samples) == 1
+            and samples[0].job.sampling.logprobs is None
+            and not form.repeats_prompt
+        ):
+            body = msgspec.json.encode(form.whole(samples))
         else:
-            whole = await self._off_loop(partial(run.form.whole, run.samples))
-        return await send_whole(request, json_response(whole, headers=headers))
+            body = await asyncio.get_running_loop().run_in_executor(
+                self.threads, lambda: encode_in_parts(form.whole(samples))
+            )
+        return await send_whole(request, _json_reply(body, headers))
 
-    async def _read(self, form_type: FormType, request: web.Request, name: str) -> tuple[Run, bool]:
+    async def tokenize(self, request: web.Request, headers: dict[str, str]) -> web.StreamResponse:
+        body = await self._read(
+            request, lambda fields, text, limits: encode_in_parts(tokenize(fields, text, limits[0]))
+        )
+        return await send_whole(request, _json_reply(body, headers))
+
+    async def _read(
+        self, request: web.Request, use: Callable[[Json, Text, tuple[int, int]], T]
+    ) -> T:
+        """Read a body. On a thread, parse it and pass it to `use` with the context's limits."""
         held = 0
 
         def hold(size: int) -> None:
@@ -80,28 +109,26 @@ class _Routes:
 
         try:
             raw = await read_body(request, self.max_body_bytes, hold)
-            names = name, trace_id(request.headers)
-            context = RequestContext(
-                *self.backend.max_context(), self.default_bootstrap_port, *names
-            )
-            return await self._off_loop(
-                partial(self._prepare, form_type, raw, self.text(), context)
-            )
+            limits, text = self.backend.max_context(), self.text()
+            threads = self.large_thread if len(raw) > LARGE_BODY_BYTES else self.threads
+            work = partial(_result_or_refusal, lambda: use(self._parse(raw), text, limits))
+            result = await asyncio.get_running_loop().run_in_executor(threads, work)
         finally:
             self.unread_bytes -= held
+        if isinstance(result, ApiError):
+            raw = b""  # The error's traceback refers to this frame, which refers to the error.
+            raise result
+        return result
 
-    def _off_loop(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self.threads, work)
-
-    def _prepare(
-        self, form_type: FormType, raw: bytes, text: Text, context: RequestContext
-    ) -> tuple[Run, bool]:
-        fields = parse_object(raw)
+    def _parse(self, raw: bytes) -> Json:
+        fields = parse_json_object(raw)
         if isinstance(model := fields.get("model"), str) and model not in _NO_MODEL:
             self._check_model(model)
-        form = form_type(fields, text, self.model_name)
-        ask = form.ask()
-        samples = make_samples(ask, text, context, form.id)
+        return fields
+
+    def _prepare(self, form: Form, context: RequestContext) -> tuple[Run, bool]:
+        ask = form.ask(context.context_length)
+        samples = make_samples(ask, form.text, context, form.id)
         for sample in samples:
             sample.prefill_leg = self.role == "prefill" and sample.job.room is not None
         return Run(self.backend, form, samples), ask.body.stream
@@ -129,7 +156,21 @@ class _Routes:
         return json_response(self._card())
 
     async def close(self, app: web.Application) -> None:
-        self.threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self.threads, self.large_thread):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _result_or_refusal(work: Callable[[], T]) -> T | ApiError:
+    """Return a refusal without its traceback, which would keep the parsed body in memory."""
+    try:
+        return work()
+    except ApiError as error:
+        error.__context__ = None
+        return error.with_traceback(None)
+
+
+def _json_reply(body: bytes, headers: dict[str, str]) -> web.Response:
+    return web.Response(body=body, headers=headers, content_type="application/json")
 
 
 def add_routes(
@@ -142,13 +183,15 @@ def add_routes(
     default_bootstrap_port: int,
     max_body_bytes: int,
 ) -> None:
-    """Mount the generation routes and `/v1/models` on an app that has `json_errors`.
+    """Mount the generation routes, `/tokenize` and `/v1/models` on an app that has `json_errors`.
 
     The port opens before the checkpoint is read: until then `text` raises ApiError (503).
     """
-    edge = _Routes(backend, text, model_name, role, default_bootstrap_port, max_body_bytes)
+    routes = _Routes(backend, text, model_name, role, default_bootstrap_port, max_body_bytes)
     for path, form_type in _FORMS.items():
-        app.router.add_post(path, partial(edge.generate, form_type))
-    app.router.add_get("/v1/models", edge.models)
-    app.router.add_get("/v1/models/{name:.+}", edge.model)
-    app.on_cleanup.append(edge.close)
+        app.router.add_post(path, partial(routes.handle, partial(routes.generate, form_type)))
+    for path in ("/tokenize", "/v1/tokenize"):
+        app.router.add_post(path, partial(routes.handle, routes.tokenize))
+    app.router.add_get("/v1/models", routes.models)
+    app.router.add_get("/v1/models/{name:.+}", routes.model)
+    app.on_cleanup.append(routes.close)

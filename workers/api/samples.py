@@ -2,15 +2,24 @@
 
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from pdcore.errors import ApiError, bad_request
+from workers.api.limits import (
+    MAX_PROMPT_SCORES,
+    MAX_PROMPT_TOKENS,
+    overflow,
+    prompt_overflow,
+    text_limit,
+)
 from workers.api.schemas import MAX_CHOICES, MAX_ROOM, Body, Options, Prompt, Resume
 from workers.api.text import Text
 from workers.api.transcript import StopRules, Transcript
 from workers.engine.jobs import Job, RoomAddress, Step
+from workers.grammar.spec import Grammar
 from workers.messages import Sampling, Token
+from workers.output.parser import Parser, ParserOptions
 
 T = TypeVar("T")
 
@@ -28,6 +37,9 @@ class GenerationRequest:
     add_special_tokens: bool = True
     logprobs: int | None = None
     score_prompt: bool = False
+    grammar: Grammar | None = None
+    parsing: ParserOptions | None = None
+    """None if the whole answer is plain text."""
 
 
 class RequestContext(NamedTuple):
@@ -68,6 +80,8 @@ class Sample:
     _unsent: list[str] = field(default_factory=list)
     _surplus: int = 0
     """Characters that the client has and the transcript has not yet released."""
+    parser: Parser | None = None
+    """It keeps the reasoning and the calls, and only the rest of the answer counts as text."""
 
     @property
     def needs_engine(self) -> bool:
@@ -90,6 +104,13 @@ class Sample:
                 raise bad_request(message, "resume.output_ids")
             self.record(Step(Token(token)))
         self.taken = len(self.tokens)
+        if self.parser:
+            self.parser.take()  # Each token's reasoning and calls were in that token's event.
+
+    @property
+    def client_is_ahead(self) -> bool:
+        """After a replay, whether the client has more text than its tokens have given here."""
+        return self._surplus > 0
 
     def record(self, step: Step) -> None:
         if not self.tokens and not self.resumed:
@@ -98,6 +119,10 @@ class Sample:
             return
         self.tokens.append(step.token)
         text = self.transcript.add(step.token.id, step.finish)
+        if self.parser:
+            text = self.parser.feed(text, final=self.transcript.finish is not None)
+            if self.parser.done and not self.transcript.finish:
+                self.transcript.finish = "stop"
         self._unsent.append(text[self._surplus :])
         self._surplus = max(0, self._surplus - len(text))
 
@@ -117,11 +142,12 @@ def make_samples(
     _check(ask, text)
     rooms = _rooms(ask, context.default_bootstrap_port)
     rids = _spread(ask, "rid", ask.body.rid or [reply_id])
-    seed = random.getrandbits(64) if options.seed is None else options.seed
-    samples = []
+    seed = random.getrandbits(64) if options.seed in (None, -1) else options.seed or 0
+    rules, samples, total = _rules(ask, options, text), [], 0
     for number, prompt in enumerate(ask.prompts):
         ids = _tokenize(prompt, ask, text, context)
-        rules = _rules(options, text, _max_tokens(ask, len(ids), context.context_length))
+        _check_total(ask, total := total + len(ids) * n, context)
+        rules = replace(rules, max_tokens=_max_tokens(ask, len(ids), context.context_length))
         for index in range(number * n, (number + 1) * n):
             job = Job(
                 prompt=ids,
@@ -136,10 +162,16 @@ def make_samples(
                 request_id=context.request_id,
                 trace_id=context.trace_id,
                 rid=rids[index],
+                grammar=ask.grammar,
             )
-            samples.append(Sample(index, prompt, job, Transcript(text.vocabulary, rules)))
+            parser = Parser(ask.parsing, f"{reply_id} {index}") if ask.parsing else None
+            transcript = Transcript(text.vocabulary, rules)
+            samples.append(Sample(index, prompt, job, transcript, parser=parser))
     if resume:
         samples[0].replay(resume)
+        if ask.parsing and not ask.parsing.tools and samples[0].client_is_ahead:
+            # An older worker began this answer, and sent its reasoning as text. Go on that way.
+            return make_samples(replace(ask, parsing=None), text, context, reply_id)
         _check_resume_fits(samples[0], context.pool_tokens)
     return samples
 
@@ -153,8 +185,8 @@ def _check_resume_fits(sample: Sample, pool: int) -> None:
         raise ApiError(503, "resume_too_long", message)
 
 
-def _refusal(param: str, problem: str, code: str = "invalid_value") -> ApiError:
-    return bad_request(f"{param}: {problem}", param, code)
+def _refusal(param: str, problem: str) -> ApiError:
+    return bad_request(f"{param}: {problem}", param)
 
 
 def _check(ask: GenerationRequest, text: Text) -> None:
@@ -172,6 +204,16 @@ def _check(ask: GenerationRequest, text: Text) -> None:
         _check_ids("resume.output_ids", ask.body.resume.output_ids, text)
 
 
+def _check_total(ask: GenerationRequest, tokens: int, context: RequestContext) -> None:
+    """`tokens` is the sum of the prompts of the choices so far."""
+    if tokens > (limit := max(MAX_PROMPT_TOKENS, context.context_length)):
+        raise _refusal(ask.prompt_field, f"the choices' prompts are over {limit} tokens in all")
+    scored = ask.score_prompt and ask.logprobs is not None
+    if scored and tokens * (1 + (ask.logprobs or 0)) > MAX_PROMPT_SCORES:
+        problem = f"scoring it would give over {MAX_PROMPT_SCORES} logprobs, alternatives included"
+        raise _refusal(ask.prompt_field, problem)
+
+
 def _check_ids(param: str, ids: Iterable[int], text: Text) -> None:
     size = text.vocabulary.size
     if min(ids, default=0) < 0 or max(ids, default=0) >= size:
@@ -182,12 +224,12 @@ def _tokenize(
     prompt: Prompt, ask: GenerationRequest, text: Text, context: RequestContext
 ) -> list[int]:
     param, limit, pool = ask.prompt_field, context.context_length, context.pool_tokens
+    if len(prompt) > text_limit(limit):
+        raise prompt_overflow(param, None, limit)
     encode = text.vocabulary.encode
     ids = encode(prompt, ask.add_special_tokens, limit) if isinstance(prompt, str) else prompt
     if ids is None or len(ids) >= limit:
-        count = f"more than {limit}" if ids is None else len(ids)
-        problem = f"{count} tokens leave no room in the maximum context length of {limit} tokens"
-        raise _refusal(param, problem, "context_length_exceeded")
+        raise prompt_overflow(param, len(ids) if ids else None, limit)
     if not (prompt and ids):
         raise _refusal(param, "must not be empty")
     if len(ids) >= pool and not ask.body.resume:
@@ -195,7 +237,7 @@ def _tokenize(
             f"{len(ids)} tokens and an answer can never fit this worker's KV pool "
             f"of {pool} tokens (--max-total-tokens)"
         )
-        raise _refusal(param, problem, "context_length_exceeded")
+        raise overflow(param, problem, pool)
     _check_ids(param, ids, text)
     return ids
 
@@ -208,19 +250,24 @@ def _max_tokens(ask: GenerationRequest, prompt_tokens: int, context_length: int)
             f"{needed} tokens after a prompt of {prompt_tokens} are over the maximum context "
             f"length of {context_length} tokens; ask for at most {room}"
         )
-        raise _refusal(param, problem, "context_length_exceeded")
+        raise overflow(param, problem, context_length)
     return min(room, max(ask.default_max_tokens or room, needed)) if asked is None else asked
 
 
-def _rules(options: Options, text: Text, max_tokens: int) -> StopRules:
-    end_ids = frozenset() if options.ignore_eos else text.end_ids
+def _rules(ask: GenerationRequest, options: Options, text: Text) -> StopRules:
+    """The rules that all prompts share. `max_tokens` is set for each."""
+    # A grammar that is complete allows nothing but an end token.
+    end_ids = frozenset() if options.ignore_eos and not ask.grammar else text.end_ids
+    stops = tuple(stop for stop in options.stop if stop)
     return StopRules(
-        max_tokens=max_tokens,
+        max_tokens=0,
         min_tokens=options.min_tokens,
         stop_ids=end_ids.union(options.stop_token_ids),
-        stops=tuple(stop for stop in options.stop if stop),
+        stops=stops,
         keep_stop=options.keep_stop,
         skip_special=options.skip_special_tokens,
+        shown_special=text.vocabulary.special_tokens_in(ask.parsing.markers if ask.parsing else ()),
+        stop_special=text.vocabulary.special_tokens_in(stops),
     )
 
 

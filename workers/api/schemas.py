@@ -4,7 +4,7 @@ Unknown keys are ignored, since routers add their own. A key that asks for somet
 is refused by name.
 """
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -19,6 +19,8 @@ from pydantic import (
 
 from pdcore.errors import ApiError, bad_request
 from pdcore.settings import Host, Port
+from workers.grammar.fields import FIELDS as GRAMMAR_FIELDS
+from workers.output.tool_fields import check_tool, read_tool_choice
 
 MAX_SAMPLES = 128
 MAX_CHOICES = 256
@@ -27,28 +29,28 @@ MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_LISTED_TOKENS = 1024
 MAX_MESSAGES = 16384
+MAX_TOOLS = 1024
 MAX_ROOM = 2**63 - 1
 
 Prompt = str | list[int]
 
 UNSUPPORTED = frozenset(
     {
-        *("tools", "tool_choice", "tool_calls", "functions", "function_call", "web_search_options"),
-        *("response_format", "json_schema", "regex", "ebnf", "structural_tag", "stop_regex"),
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+        *("functions", "function_call", "web_search_options", "structural_tag", "stop_regex"),
         *("audio", "modalities", "image_data", "audio_data", "video_data", "documents"),
         *("input_embeds", "prompt_embeds", "return_hidden_states", "token_ids_logprob"),
         *("best_of", "use_beam_search", "length_penalty", "typical_p", "suffix", "prediction"),
         *("bad_words", "allowed_token_ids", "custom_logit_processor", "logits_processors"),
         *("lora_path", "session_params", "kv_transfer_params", "truncate_prompt_tokens"),
-        *("chat_template", "reasoning_effort", "prompt_logprobs", "thinking_token_budget"),
+        *("chat_template", "prompt_logprobs", "thinking_token_budget"),
         *("return_tokens_as_token_ids", "logprob_token_ids", "return_routed_experts"),
     }
 )
+_CHAT_ONLY = frozenset({"tools", "tool_choice", "tool_calls", "reasoning_effort"})
+"""These are refused wherever they are not a field."""
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "best_of": (1,),
@@ -83,11 +85,26 @@ def _any_of(*names: str) -> AliasChoices:
     return AliasChoices(*names)
 
 
+def _few_tokens(value: object) -> object:
+    """pydantic checks a dict's length only after it has made an error for each bad entry."""
+    if isinstance(value, dict) and len(value) > MAX_LISTED_TOKENS:
+        raise ValueError(f"must have at most {MAX_LISTED_TOKENS} entries")
+    return value
+
+
+def _short_host(value: object) -> object:
+    if isinstance(value, str) and len(value) > 255:
+        raise ValueError("a host has at most 255 characters")
+    return value
+
+
 _OneOrMore = BeforeValidator(_listed)
+_PerChoice = Field(max_length=MAX_CHOICES, fail_fast=True)
 Prompts = Annotated[Any, AfterValidator(_as_prompts)]
 Count = Annotated[int, Field(ge=0, le=2**31)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Name = Annotated[str, Field(max_length=256)]
 Room = Annotated[int, Field(ge=1, le=MAX_ROOM)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
@@ -104,9 +121,10 @@ class Schema(BaseModel):
         if not isinstance(given, dict):
             return given
         for name, value in given.items():
-            asks = value or type(value) in (int, float)
-            if name in UNSUPPORTED and asks and value not in _NEUTRAL.get(name, ()):
-                raise unsupported(name)
+            if name in UNSUPPORTED or (name in _CHAT_ONLY and name not in cls.model_fields):
+                asks = value or type(value) in (int, float)
+                if asks and value not in _NEUTRAL.get(name, ()):
+                    raise unsupported(name)
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -127,11 +145,9 @@ class Options(Schema):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default={}, max_length=MAX_LISTED_TOKENS
-    )
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS), _OneOrMore] = []
-    stop_token_ids: list[int] = Field(default=[], max_length=MAX_LISTED_TOKENS)
+    logit_bias: Annotated[dict[int, Bias], BeforeValidator(_few_tokens)] = {}
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True), _OneOrMore] = []
+    stop_token_ids: list[int] = Field(default=[], max_length=MAX_LISTED_TOKENS, fail_fast=True)
     ignore_eos: bool = False
     keep_stop: bool = Field(
         default=False, validation_alias=_any_of("include_stop_str_in_output", "no_stop_trim")
@@ -146,10 +162,13 @@ _OPTION_NAMES = [
 ]
 
 
+_NO_GRAMMAR: tuple[object, ...] = (None, False, "", [], {}, {"type": "text"})
+
+
 class Resume(Schema):
     """What a client already has of an answer whose worker was lost. Only a router sends it."""
 
-    output_ids: list[int]
+    output_ids: list[int] = Field(fail_fast=True)
     sent_chars: Count = 0
     cached_tokens: Count = 0
     id: Name = ""
@@ -161,11 +180,13 @@ class Body(Schema):
 
     model: str = ""
     stream: bool = False
-    rid: Annotated[list[Name], _OneOrMore] = []
+    rid: Annotated[list[Name], _PerChoice, _OneOrMore] = []
     cache_salt: Name = Field(default="", validation_alias=_any_of("cache_salt", "extra_key"))
-    bootstrap_host: Annotated[list[Host], _OneOrMore] = []
-    bootstrap_port: Annotated[list[Port | None], _OneOrMore] = []
-    bootstrap_room: Annotated[list[Room], _OneOrMore] = []
+    bootstrap_host: Annotated[
+        list[Annotated[Host, BeforeValidator(_short_host)]], _PerChoice, _OneOrMore
+    ] = []
+    bootstrap_port: Annotated[list[Port | None], _PerChoice, _OneOrMore] = []
+    bootstrap_room: Annotated[list[Room], _PerChoice, _OneOrMore] = []
     resume: Resume | None = None
 
 
@@ -195,6 +216,19 @@ class CompletionBody(OpenAIBody):
         return None if value is False else value
 
 
+class CalledFunction(Schema):
+    name: Name
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Schema):
+    """A call in an earlier message of the assistant's."""
+
+    id: Name = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(Schema):
     """One message of a chat."""
 
@@ -204,17 +238,19 @@ class Message(Schema):
     reasoning_content: str = Field(
         default="", validation_alias=_any_of("reasoning_content", "reasoning")
     )
+    tool_calls: list[ToolCall] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_call_id: Name = ""
 
-    _ROLES: ClassVar[tuple[str, ...]] = ("system", "user", "assistant")
+    _ROLES: ClassVar[tuple[str, ...]] = ("system", "user", "assistant", "tool")
 
     @field_validator("role")
     @classmethod
     def _known_role(cls, given: str) -> str:
         role = given.strip().lower().replace("developer", "system")
-        if role in ("tool", "function"):
-            raise unsupported("messages", f"the role {role!r} of tool calls")
+        if role == "function":
+            raise unsupported("messages", "the role 'function', which 'tool' has replaced,")
         if role not in cls._ROLES:
-            raise ValueError("must be system, developer, user or assistant")
+            raise ValueError("must be system, developer, user, assistant or tool")
         return role
 
     @field_validator("content", mode="before")
@@ -222,8 +258,11 @@ class Message(Schema):
     def _join_parts(cls, content: object) -> object:
         return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
 
-    def for_template(self) -> dict[str, str]:
-        return self.model_dump(exclude_defaults=True) | {"content": self.content}
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude_defaults=True) | {"content": self.content}
+        if self.tool_calls:
+            message["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        return message
 
 
 def _text_of(part: object) -> str:
@@ -238,7 +277,7 @@ def _text_of(part: object) -> str:
 class ChatBody(OpenAIBody):
     """The body of `/v1/chat/completions`."""
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     chat_template_kwargs: dict[str, Any] = {}
@@ -247,6 +286,36 @@ class ChatBody(OpenAIBody):
     add_special_tokens: bool = False
     echo: bool = False
     input_ids: Any = None
+    tools: list[Annotated[dict[str, Any], AfterValidator(check_tool)]] = Field(
+        default=[], max_length=MAX_TOOLS, fail_fast=True
+    )
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Name = ""
+    enable_thinking: bool | None = None
+    separate_reasoning: bool = True
+    include_reasoning: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_other_switches(cls, given: Any) -> Any:
+        """Anthropic's `thinking` and OpenRouter's `reasoning` objects set the same two fields."""
+        implied: dict[str, object] = {}
+        match given:
+            case {"thinking": {"type": str(kind)}}:
+                implied["enable_thinking"] = kind != "disabled"
+            case {"reasoning": {"enabled": bool(enabled)}}:
+                implied["enable_thinking"] = enabled
+        match given:
+            case {"reasoning": {"effort": str(effort)}}:
+                implied["reasoning_effort"] = effort
+        return implied | given if implied else given
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _known_choice(cls, choice: object) -> object:
+        read_tool_choice(choice or "auto")
+        return choice or "auto"
 
     @model_validator(mode="after")
     def _consistent(self) -> "ChatBody":
@@ -259,6 +328,14 @@ class ChatBody(OpenAIBody):
         if self.top_logprobs and not self.logprobs:
             raise bad_request("top_logprobs: needs logprobs to be true", "top_logprobs")
         return self
+
+
+class TokenizeBody(BaseModel):
+    """The body of `/tokenize`. With `messages` in place of `prompt`, it is also a chat body."""
+
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
 
 
 class GenerateBody(Body):
@@ -276,7 +353,8 @@ class GenerateBody(Body):
     @model_validator(mode="before")
     @classmethod
     def _refuse_misplaced(cls, given: dict[str, Any]) -> dict[str, Any]:
-        for name in _OPTION_NAMES:
-            if given.get(name) is not None:
+        for name in (*_OPTION_NAMES, *sorted(GRAMMAR_FIELDS)):
+            value = given.get(name)
+            if value is not None if name in _OPTION_NAMES else value not in _NO_GRAMMAR:
                 raise bad_request(f"{name}: on /generate it goes inside sampling_params", name)
         return given

@@ -9,10 +9,11 @@ from msgspec.json import encode
 
 from pdcore.bodies import validate
 from pdcore.errors import bad_request
-from workers.api.forms import Form, Json
+from workers.api.forms import ANY_LENGTH, Form, Json
 from workers.api.samples import GenerationRequest, Sample
 from workers.api.schemas import GenerateBody
 from workers.api.text import Text
+from workers.grammar.fields import read_grammar
 from workers.messages import Token
 
 
@@ -36,13 +37,18 @@ class GenerateForm(Form):
         if body.resume:
             body.resume.sent_chars = 0
         super().__init__(body, text, model_name)
+        self._grammar = read_grammar(fields.get("sampling_params") or {})
         self._field = "input_ids" if body.text is None else "text"
         self._prompts = getattr(body, self._field)
         self._is_batch = self._prompts == fields[self._field] or body.sampling_params.n > 1
         self._texts: defaultdict[int, str] = defaultdict(str)
         self._scores: dict[int, tuple[_Scores, _Scores]] = {}
 
-    def ask(self) -> GenerationRequest:
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.body.return_logprob or self.body.return_prompt_token_ids
+
+    def ask(self, context_length: int = ANY_LENGTH) -> GenerationRequest:
         body = self.body
         return GenerationRequest(
             body,
@@ -52,6 +58,7 @@ class GenerateForm(Form):
             default_max_tokens=128,
             logprobs=body.top_logprobs_num if body.return_logprob else None,
             score_prompt=body.logprob_start_len >= 0,
+            grammar=self._grammar,
         )
 
     def events(self, sample: Sample) -> list[Json]:

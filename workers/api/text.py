@@ -1,16 +1,22 @@
 """Loads a model's tokenizer, chat template, end tokens and sampling defaults from its folder."""
 
+import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
 from pydantic import ValidationError
 
 from pdcore.errors import FatalError, describe, first_problem
 from workers.api.schemas import Options
 from workers.api.template import ChatTemplate
 from workers.api.vocabulary import Vocabulary, load_tokenizer
+from workers.grammar.spec import Reasoning
+from workers.output.detection import call_format_of, reasoning_of
+from workers.output.history import ToolSupport
 
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
@@ -26,10 +32,27 @@ class Text:
     """The tokens with which the model ends an answer."""
     defaults: Options
     """The values for options that a request leaves out."""
+    tools: ToolSupport = field(default_factory=ToolSupport)
+    reasoning: Reasoning | None = None
+    """The markers around the model's reasoning, if it has any."""
+    tool_template: ChatTemplate | None = None
+    """Some models have a second template, for conversations with tools."""
+
+    @property
+    def template_fingerprint(self) -> str:
+        """A short digest of the templates in use."""
+        sources = [template.source for template in (self.template, self.tool_template) if template]
+        return hashlib.sha256("\0".join(sources).encode()).hexdigest()[:12]
 
 
-def load_text(model_dir: Path, vocab_size: int) -> Text:
-    """Raises FatalError if the folder's files cannot be used."""
+def load_text(
+    model_dir: Path,
+    vocab_size: int,
+    chat_template: str | None = None,
+    tool_call_parser: str | None = None,
+    reasoning_parser: str | None = None,
+) -> Text:
+    """The last three arguments are the flags. Raises FatalError if they or a file are unusable."""
     model = _read(model_dir / "config.json")
     config = _read(model_dir / "tokenizer_config.json")
     generation = _read(model_dir / "generation_config.json") or model
@@ -40,12 +63,23 @@ def load_text(model_dir: Path, vocab_size: int) -> Text:
             model_dir / "tokenizer.json", config, family, [*special.values()]
         )
         vocabulary = Vocabulary(tokenizer, vocab_size)
-        source = _template_source(model_dir, config)
+        template: ChatTemplate | None
+        if chat_template:
+            template, tool_template = _template_from_flag(chat_template, special), None
+        else:
+            sources = (
+                _template_source(model_dir, config, name) for name in ("default", "tool_use")
+            )
+            template, tool_template = (ChatTemplate(s, special) if s else None for s in sources)
+        listed = generation.get("eos_token_id"), model.get("eos_token_id")
         return Text(
             vocabulary,
-            ChatTemplate(source, special) if source else None,
-            _end_ids(generation.get("eos_token_id"), special.get("eos_token"), vocabulary),
+            template,
+            _end_ids(listed, special.get("eos_token"), vocabulary),
             _defaults(generation),
+            _tool_support(tool_template or template, tool_call_parser),
+            reasoning_of(template.source if template else "", reasoning_parser),
+            tool_template,
         )
     except FatalError:
         raise
@@ -73,21 +107,45 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _template_source(model_dir: Path, config: dict[str, Any]) -> str | None:
-    if (file := model_dir / "chat_template.jinja").is_file():
-        return file.read_text(encoding="utf-8")
+def _template_source(model_dir: Path, config: dict[str, Any], name: str) -> str | None:
+    is_default = name == "default"
+    file = "chat_template.jinja" if is_default else f"additional_chat_templates/{name}.jinja"
+    if (model_dir / file).is_file():
+        return (model_dir / file).read_text(encoding="utf-8-sig")
     source = config.get("chat_template")
     if isinstance(source, list):
-        return next((item["template"] for item in source if item["name"] == "default"), None)
-    return source
+        return next((item["template"] for item in source if item["name"] == name), None)
+    return source if is_default else None
+
+
+def _template_from_flag(path: str, special: dict[str, str]) -> ChatTemplate:
+    try:
+        source = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        template = ChatTemplate(source, special)
+    except (OSError, UnicodeError, TemplateError) as error:
+        problem = f"is not a readable Jinja file in UTF-8: {describe(error)}"
+        raise FatalError(f"--chat-template {path} {problem}") from None
+    if "messages" not in source or "{{" not in source:
+        raise FatalError(f"--chat-template {path} is not a Jinja template that uses `messages`")
+    return template
+
+
+def _tool_support(template: ChatTemplate | None, flag: str | None) -> ToolSupport:
+    call_format = call_format_of(template.source if template else "", flag)
+    if template is None:
+        return ToolSupport()
+    return ToolSupport.probe(
+        lambda messages, tools: template.render(messages, {"tools": tools}, True), call_format
+    )
 
 
 def _end_ids(
-    listed: int | list[int] | None, eos_token: str | None, vocabulary: Vocabulary
+    listed: Iterable[int | list[int] | None], eos_token: str | None, vocabulary: Vocabulary
 ) -> frozenset[int]:
-    """Fine-tunes often name their end-of-turn token in only one of the two places."""
-    named = vocabulary.id_of(eos_token) if eos_token else None
-    ids = [*listed, named] if isinstance(listed, list) else [listed, named]
+    """Fine-tunes often name their end-of-turn token in only one of the three files."""
+    ids = [vocabulary.id_of(eos_token) if eos_token else None]
+    for entry in listed:
+        ids += entry if isinstance(entry, list) else [entry]
     return frozenset(i for i in ids if i is not None and 0 <= i < vocabulary.size)
 
 
@@ -98,5 +156,5 @@ def _defaults(generation: dict[str, Any]) -> Options:
     try:
         return Options.model_validate(given)
     except ValidationError as error:
-        field, problem = first_problem(error)
-        raise FatalError(f"generation_config.json: {field}: {problem}") from None
+        name, problem = first_problem(error)
+        raise FatalError(f"generation_config.json: {name}: {problem}") from None

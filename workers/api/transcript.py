@@ -1,12 +1,15 @@
 """Turns an answer's tokens into text, holding back partial characters and partial stop strings."""
 
 import codecs
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from workers.api.vocabulary import Vocabulary
 from workers.engine.jobs import FinishReason
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_HIDDEN = "\ud800"
+"""Stands for a character that is matched but not shown. Decoding UTF-8 never produces it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,10 @@ class StopRules:
     stops: tuple[str, ...] = ()
     keep_stop: bool = False
     skip_special: bool = True
+    shown_special: frozenset[int] = frozenset()
+    """Special tokens that are never skipped, since a parser needs them."""
+    stop_special: frozenset[int] = frozenset()
+    """Special tokens that occur in a stop string. They are matched even if they are skipped."""
 
 
 class Transcript:
@@ -27,7 +34,8 @@ class Transcript:
     def __init__(self, vocabulary: Vocabulary, rules: StopRules) -> None:
         self._vocabulary, self.rules = vocabulary, rules
         self._decoder = Utf8Decoder("replace")
-        self._held = ""
+        self._stops = sorted(rules.stops)
+        self._held = self._held_shown = ""
         self._length = 0
         self.ids: list[int] = []
         self.offsets: list[int] = []
@@ -43,7 +51,9 @@ class Transcript:
         self.offsets.append(self._length)
         may_stop = len(self.ids) > rules.min_tokens
         hidden = rules.skip_special and token in self._vocabulary.special
-        if may_stop and token in rules.stop_ids:
+        hidden = hidden and token not in rules.shown_special
+        # A finished grammar makes the engine stop before `min_tokens`.
+        if (may_stop or finish == "stop") and token in rules.stop_ids:
             finish, self.matched = "stop", token
             hidden = hidden or not rules.keep_stop
         elif len(self.ids) >= rules.max_tokens:
@@ -52,17 +62,22 @@ class Transcript:
         piece = b"" if hidden else self._vocabulary.piece(token)
         fresh = self._decoder.decode(piece, final=finish is not None)
         self._length += len(fresh)
-        return self._release(fresh, may_stop) if rules.stops else fresh
+        if not rules.stops:
+            return fresh
+        unseen = ""
+        if hidden and token in rules.stop_special:
+            unseen = self._vocabulary.piece(token).decode(errors="replace")
+        return self._release(fresh + unseen, fresh + _HIDDEN * len(unseen), may_stop)
 
-    def _release(self, fresh: str, may_stop: bool) -> str:
-        text, stops = self._held + fresh, self.rules.stops
-        if may_stop and (found := _first_stop(text, len(self._held), stops)):
+    def _release(self, fresh: str, fresh_shown: str, may_stop: bool) -> str:
+        text, shown = self._held + fresh, self._held_shown + fresh_shown
+        if may_stop and (found := _first_stop(text, len(self._held), self.rules.stops)):
             start, stop = found
             self.finish, self.matched = "stop", stop
-            return text[: start + len(stop) if self.rules.keep_stop else start]
-        certain = len(text) if self.finish else _partial_stop_start(text, stops)
-        self._held = text[certain:]
-        return text[:certain]
+            return shown[:start].replace(_HIDDEN, "") + (stop if self.rules.keep_stop else "")
+        certain = len(text) if self.finish else _partial_stop_start(text, self._stops)
+        self._held, self._held_shown = text[certain:], shown[certain:]
+        return shown[:certain].replace(_HIDDEN, "")
 
 
 def _first_stop(text: str, seen: int, stops: tuple[str, ...]) -> tuple[int, str] | None:
@@ -71,12 +86,14 @@ def _first_stop(text: str, seen: int, stops: tuple[str, ...]) -> tuple[int, str]
     return min((found for found in starts if found[0] >= 0), default=None)
 
 
-def _partial_stop_start(text: str, stops: tuple[str, ...]) -> int:
-    """Where the longest tail starts that could still grow into a stop string."""
-    earliest = len(text)
-    for stop in stops:
-        start = text.find(stop[0], max(0, len(text) - len(stop) + 1), earliest)
-        while start >= 0 and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1, earliest)
-        earliest = earliest if start < 0 else start
-    return earliest
+def _partial_stop_start(text: str, sorted_stops: list[str]) -> int:
+    """Where the longest tail starts that could still grow into a stop string.
+
+    The text before it is released, so each character is passed over only once in an answer.
+    """
+    for start in range(len(text)):
+        tail = text[start:]
+        at = bisect_right(sorted_stops, tail)
+        if at < len(sorted_stops) and sorted_stops[at].startswith(tail):
+            return start
+    return len(text)

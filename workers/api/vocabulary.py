@@ -3,11 +3,13 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Encoding, Tokenizer, pre_tokenizers
 
+_SLICE_CHARS = 2**16
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -31,6 +33,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, spec in added.items() if spec.special)
+        self._special_names = [(added[token].content, token) for token in self.special]
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         self._steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
         self._pieces: dict[int, bytes] = {}
@@ -44,20 +47,29 @@ class Vocabulary:
         found: int | None = self._tokenizer.token_to_id(token)
         return found
 
-    def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
-        """The text's ids; None if its start alone has far more than `limit`, to spare the work."""
-        size = 16 * limit
-        while size < len(text):
-            if len(self._encode(text[:size], False)) > 2 * limit:
-                return None
-            size *= 4
-        return self._encode(text, add_special_tokens)
+    def special_tokens_in(self, texts: Iterable[str]) -> frozenset[int]:
+        """The special tokens that are spelled somewhere in these texts."""
+        joined = "\0".join(texts)
+        return frozenset(token for name, token in self._special_names if joined and name in joined)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch form lets go of the interpreter's lock.
-        batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = batch[0].ids
-        return ids
+    def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
+        """The text's ids, or None if there are more than twice `limit`.
+
+        Tokenizing takes hundreds of bytes for each token, so a text that may be far too long is
+        first counted in slices.
+        """
+        if len(text) > 6 * limit or len(text.encode()) > 6 * limit:
+            count, size = 0, min(16 * limit, _SLICE_CHARS)
+            for start in range(0, len(text), size):
+                count += len(self._encode(text[start : start + size], False))
+                if count > 2 * limit:
+                    return None
+        encoding = self._encode(text, add_special_tokens)
+        return encoding.ids if len(encoding) <= 2 * limit else None
+
+    def _encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        # Unlike `encode`, the batch form releases the interpreter's lock.
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
     def decode(self, ids: list[int]) -> str:
         """Decode a whole prompt, special tokens included."""

@@ -57,8 +57,19 @@ class Model:
             raise FatalError(
                 f"--context-length {length} is over the model's {config.max_positions}"
             )
-        text = load_text(checkpoint.folder, config.vocab_size)
+        text = load_text(
+            checkpoint.folder,
+            config.vocab_size,
+            settings.chat_template,
+            settings.tool_call_parser,
+            settings.reasoning_parser,
+        )
         return cls(settings, checkpoint, text, layout, length)
+
+    @property
+    def template_fingerprint(self) -> str:
+        """A short digest of the chat template in use, which `--chat-template` may have replaced."""
+        return self.text.template_fingerprint
 
     def terms(self) -> dict[str, str]:
         """The settings that all nodes must share. For any other flag, the leader's value wins."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pydantic import AliasChoices
 
-from workers.api import schemas
+from workers.api import limits, schemas, template
 from workers.node.app import leader_apps
 from workers.node.leader import Leader
 from workers.settings import WorkerSettings
@@ -58,6 +58,14 @@ def test_every_field_is_listed_with_its_names_default_and_limits(schema, heading
             if limit and limit < 2**31:
                 assert re.search(rf"\b{limit}\b", meaning), name
     assert not listed
+
+
+def test_the_limits_are_listed():
+    table = " ".join(limit for _, limit in rows("Limits"))
+    bounds = {n: v for n, v in vars(limits).items() if n.isupper() and not n.startswith("_")}
+    assert len(bounds) > 5
+    for name, value in (bounds | {"MAX_LOOKUPS": template.MAX_LOOKUPS}).items():
+        assert re.search(rf"\b{value:,}\b", table), name
 
 
 def test_what_is_refused_is_listed():

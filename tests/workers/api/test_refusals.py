@@ -15,6 +15,7 @@ GOOD = {
 }
 HOST = {"bootstrap_host": "127.0.0.1"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 def saying(content, role="user", **rest):
@@ -67,11 +68,19 @@ REFUSED = [
     (CHAT, saying([{"type": "text"}]), "messages.0.content", "each part"),
     (CHAT, saying([IMAGE]), "messages", "'image_url' is not supported"),
     (CHAT, saying("a", "robot"), "messages.0.role", "assistant"),
-    (CHAT, saying("a", "tool"), "messages", "tool calls"),
-    (CHAT, saying(None, "assistant", tool_calls=[{}]), "tool_calls", "not supported"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools", "not supported"),
-    (CHAT, {"tool_choice": "required"}, "tool_choice", "not supported"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+    (CHAT, saying("a", "function"), "messages", "not supported"),
+    (CHAT, saying(None, "assistant", tool_calls=[{}]), "messages.0.tool_calls.0.function", "req"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools.0", "must be like"),
+    (CHAT, {"tools": [{"type": "custom"}]}, "tools", "'custom' is not supported"),
+    (CHAT, {"tools": [{"function": {"name": "a b"}}]}, "tools.0", "no spaces"),
+    (CHAT, {"tools": [{"function": {"name": "f", "parameters": 1}}]}, "tools.0", "JSON schema"),
+    (CHAT, {"tools": [TOOL] * 1025}, "tools", "1024"),
+    (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
+    (CHAT, {"tool_choice": "any", "tools": [TOOL]}, "tool_choice", "none, auto, required"),
+    (CHAT, {"tool_choice": TOOL}, "tool_choice", "tools has no 'f'"),
+    (CHAT, {"functions": [TOOL["function"]]}, "functions", "not supported"),
+    (COMPLETIONS, {"tools": [TOOL]}, "tools", "not supported"),
+    (CHAT, {"response_format": {"type": "yaml"}}, "response_format", "json_object"),
     (COMPLETIONS, {"prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
     (CHAT, {"echo": True}, "echo", "not supported"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs"),
@@ -87,7 +96,8 @@ REFUSED = [
     (GENERATE, {"max_new_tokens": 5}, "max_new_tokens", "inside sampling_params"),
     (GENERATE, {"temperature": 0}, "temperature", "inside sampling_params"),
     (GENERATE, {"image_data": "a.png"}, "image_data", "not supported"),
-    (GENERATE, {"sampling_params": {"regex": "a+"}}, "regex", "not supported"),
+    (GENERATE, {"sampling_params": {"stop_regex": "a+"}}, "stop_regex", "not supported"),
+    (GENERATE, {"regex": "a+"}, "regex", "inside sampling_params"),
     (GENERATE, {"sampling_params": {"top_k": -2}}, "sampling_params.top_k", "-1"),
 ]
 

@@ -124,7 +124,8 @@ async def test_limit_fields_alone_together_and_absent(http, backend, path, body,
 )
 async def test_each_sample_has_its_own_room_and_seed(http, backend, given, rooms):
     backend.cached_tokens = 1
-    body = {"prompt": ["ab", "cdf"], "n": 2, "seed": -1, "max_tokens": 2, "bootstrap_room": given}
+    body = {"prompt": ["ab", "cdf"], "n": 2, "max_tokens": 2, "bootstrap_room": given}
+    body |= {"seed": 2**64 - 1}
     body |= {"bootstrap_host": "[::1]", "bootstrap_port": [None, "9000"]}
     choices, usage = answer_of(await http.post(COMPLETIONS, json=body)).values()
     places = zip([8998, 8998, 9000, 9000], rooms, strict=True)
