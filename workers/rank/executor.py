@@ -30,7 +30,7 @@ from workers.rank.distributed.store import Relay
 from workers.rank.groups import Collectives
 from workers.rank.node import RankProgress, Reporter
 from workers.rank.runner import Runner
-from workers.rank.transfer.link import Link
+from workers.rank.transfer.link import RankLink
 
 
 class Executor:
@@ -42,7 +42,7 @@ class Executor:
     ) -> None:
         self._setup, self._report = setup, report
         self._mailboxes, self._progress = mailboxes, progress
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, RankLink] = {}
         torch.set_num_threads(setup.threads)
         keep_freed_memory()
         on_gpu = setup.device == "cuda" or (setup.device == "auto" and torch.cuda.is_available())
@@ -94,7 +94,7 @@ class Executor:
                 return self.runner.forward(chunks)
             case Connect(link):
                 relay = self._relay(link, op.timeout)
-                self._links[link] = Link(op, relay, self._device, self.runner.pool)
+                self._links[link] = RankLink(op, relay, self._device, self.runner.pool)
             case Gather(link) | Scatter(link) if link in self._links:
                 self._links[link].copy(op)
             case Transfer(link) if link in self._links:

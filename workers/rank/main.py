@@ -1,6 +1,7 @@
 """The rank process. One thread sends heartbeats, one reads orders, and the main one runs them."""
 
 import faulthandler
+import os
 import signal
 import threading
 import traceback
@@ -48,14 +49,26 @@ def _read(node: NodeConnection, orders: SimpleQueue[Order], mailboxes: Mailboxes
         orders.put(order)
 
 
+def _load_kernels_eagerly() -> None:
+    """Make CUDA load every kernel at start-up. It reads this once, so call it before torch.
+
+    By default a kernel's first launch waits for the GPU to be idle, and so for any transfer that
+    waits for its peer. A poll of that transfer then blocks while holding the GIL, which stops
+    heartbeats and aborts alike. Container images often ask for that default, so it is overridden.
+    """
+    os.environ["CUDA_MODULE_LOADING"] = "EAGER"
+
+
 def _serve(
     node: NodeConnection, orders: SimpleQueue[Order], mailboxes: Mailboxes, progress: RankProgress
 ) -> None:
+    setup = orders.get()
+    assert isinstance(setup, Setup), setup
+    if setup.max_links:
+        _load_kernels_eagerly()
     # Importing torch takes seconds, so heartbeats start first.
     from workers.rank.executor import Executor
 
-    setup = orders.get()
-    assert isinstance(setup, Setup), setup
     executor = Executor(setup, node.report, mailboxes, progress)
     node.report(executor.measure())
     while True:

@@ -22,7 +22,7 @@ class KvPool:
     """The KV cache. Unwritten slots hold garbage, so attention must never read one."""
 
     def __init__(self, device: Device, pages: int) -> None:
-        setup, self._device = device.setup, device
+        setup, self.device = device.setup, device
         self.spare_page = pages
         """No sequence is given this page, so padding rows and warm-ups may write there."""
         layers, kv_heads = len(range(*setup.shard.layers)), len(range(*setup.shard.kv_heads))
@@ -53,7 +53,7 @@ class KvPool:
 
     def _rows(self, route: Route, slots: Tensor) -> Tensor:
         """Indices into `_vectors`, in wire order: (layer, token, key or value, KV head)."""
-        shard, (_, slot_count, _, head_count, _) = self._device.setup.shard, self.kv.shape
+        shard, (_, slot_count, _, head_count, _) = self.device.setup.shard, self.kv.shape
         layers = torch.arange(*route.layers, device=slots.device) - shard.layers[0]
         heads = torch.arange(*route.kv_heads, device=slots.device) - shard.kv_heads[0]
         keys = (layers[:, None] * slot_count + slots) * 2

@@ -2,12 +2,19 @@
 
 It ignores tags. All of a process's operations are kernels that run one at a time, in the order of
 their launch. A kernel whose peer has gone spins until it is aborted, and an aborted receive
-completes, with garbage. A broken rule of NCCL's or torch's ends the process.
+completes, with garbage. An abort frees memory, so it waits for every other kernel to end. A
+broken rule of NCCL's or torch's ends the process.
+
+A test can plant these faults:
+
+- `sockets`: a peer's end is an error, as it is over TCP. The kernel still spins.
+- `garble`: a send arrives with one word changed.
+- `stuck-poll`: `is_completed()` blocks until its group is aborted.
+- `stuck-abort`: `abort()` never returns.
 """
 
 import contextlib
 import os
-import queue
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -20,7 +27,7 @@ import torch.distributed as dist
 from tests.workers.rank import fake_cuda
 from workers.rank.distributed.gloo import gloo_group
 
-_kernels = queue.SimpleQueue()
+_COMM_ERROR = 2
 _FOR_EVER = timedelta(hours=1)
 
 
@@ -38,7 +45,8 @@ def _fault(name):
 def _run_kernels():
     with torch.inference_mode():
         while True:
-            _kernels.get().run()
+            fake_cuda.kernels.get().run()
+            fake_cuda.kernels.task_done()
 
 
 class Work:
@@ -46,8 +54,9 @@ class Work:
         _rule(threading.current_thread() is threading.main_thread(), "launched from a side thread")
         _rule(not group.aborted.is_set(), "launched on an aborted group")
         self._group, self._action, self._received = group, action, received
-        self._done = threading.Event()
-        _kernels.put(self)
+        self._done, self._result = threading.Event(), torch.futures.Future()
+        self._peer_gone = False
+        fake_cuda.kernels.put(self)
 
     def run(self):
         with contextlib.suppress(RuntimeError):
@@ -55,16 +64,29 @@ class Work:
                 self._action().wait(_FOR_EVER)
                 self._done.set()
                 return
+        self._peer_gone = not self._group.aborted.is_set()
         self._group.aborted.wait()
         if self._received is not None:
             self._received.random_()
         self._done.set()
 
     def is_completed(self):
-        return self._done.is_set()
+        _rule(not fake_cuda.context_lock.locked(), "a poll held the GIL and waited for a launch")
+        if _fault("stuck-poll"):
+            self._group.aborted.wait()
+        if self._peer_gone and _fault("sockets") and not self._result.done():
+            self._result.set_result(_COMM_ERROR)
+        return self._done.is_set() or self._result.done()
+
+    def get_future_result(self):
+        """With no watchdog, only a poll completes it, and only with an error."""
+        return self._result
 
     def wait(self):
         _rule(self._group.watched or self.is_completed(), "a wait on a pair that nothing can end")
+        if self._result.done():
+            self._group.abort()
+            raise dist.DistBackendError("NCCL error: remote process exited")
         return self._done.wait()
 
 
@@ -125,6 +147,7 @@ class Group:
         with contextlib.suppress(RuntimeError):  # a wait that times out closes Gloo's sockets
             if self._wires:
                 self._wires.recv([torch.empty(1)], 1 - self._rank, 1).wait(timedelta(seconds=0.001))
+        fake_cuda.kernels.join()
 
 
 def install(patch, triton=False):

@@ -1,8 +1,12 @@
 """The GPU's runner on a fake GPU: graphs, static buffers, uploads, memory and fall-backs."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pdcore.errors import FatalError
 from testing.models import reference, tiny_model
@@ -18,6 +22,7 @@ from tests.workers.rank.ranks import (
     random_prompts,
 )
 from workers.messages import Chunk, Draw, Forward, Sampling
+from workers.rank.attention.backend import AttentionBackend
 from workers.rank.cuda.graphs import Graphs, bucket_sizes
 from workers.rank.cuda.runner import CudaRunner
 from workers.rank.cuda.uploads import Uploads
@@ -161,7 +166,72 @@ def test_a_broken_fast_path_falls_back_and_says_so(
     worker = Local(MODEL, **SMALL)
     [notice] = worker.reports
     assert words in notice.text
+    assert not fake_cuda.state.allocator_capturing
     assert generate(worker, PROMPTS, deal_pages(7), 8) == expected()
+
+
+def test_a_failed_capture_that_breaks_the_device_fails_the_start(fake_gpu, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    def capture(self, size):
+        monkeypatch.setattr(F, "linear", broken)
+        broken()
+
+    monkeypatch.setattr(Graphs, "capture", capture)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        Local(MODEL, **SMALL)
+
+
+def test_the_collector_destroys_no_graph_during_a_capture(fake_gpu, monkeypatch):
+    earlier, run = [Local(MODEL, **SMALL, max_batch_size=1)], Graphs._run
+
+    def run_as_the_collector_wakes(self, size):
+        if fake_cuda.state.allocator_capturing:
+            earlier.clear()
+            if gc.isenabled():
+                gc.collect()
+        run(self, size)
+
+    monkeypatch.setattr(Graphs, "_run", run_as_the_collector_wakes)
+    worker = Local(MODEL, **SMALL, max_batch_size=1)
+    assert not earlier and not worker.reports
+    assert worker.runner.graphs and gc.isenabled()
+
+
+@pytest.mark.parametrize("length", [64, 65, 129])
+def test_a_masked_chunk_whose_last_block_has_one_query_gets_the_right_logits(fake_gpu, length):
+    worker, [pages] = Local(MODEL, device="cuda", max_batch_size=1), deal_pages(1)
+    [prompt] = random_prompts(20 + length)
+    worker.forward([Chunk(0, prompt[:20], pages)])
+    [outcome] = worker.forward([Chunk(20, prompt[20:], pages, Draw(Sampling(logprobs=0)))])
+    logprob, token = reference(MODEL).logits(prompt)[-1].log_softmax(0).max(0)
+    assert outcome.token.id == token
+    assert outcome.token.logprob == pytest.approx(logprob.item(), abs=1e-3)
+
+
+def test_a_fault_in_torchs_fused_attention_is_not_blamed_on_the_fast_path(fake_gpu, monkeypatch):
+    sdpa = F.scaled_dot_product_attention
+
+    def wrong_unless_math(*arguments, **options):
+        fused = torch.backends.cuda.mem_efficient_sdp_enabled()
+        return sdpa(*arguments, **options) * (2 if fused else 1)
+
+    class RightBackend(AttentionBackend):
+        def attend(self, layer, qkv):
+            with sdpa_kernel(SDPBackend.MATH):
+                return super().attend(layer, qkv)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", wrong_unless_math)
+    monkeypatch.setattr(CudaRunner, "fast_backend", lambda self: RightBackend)
+    worker = Local(MODEL, **SMALL)
+    assert worker.runner.backend_type is RightBackend, worker.reports
+
+
+def test_sdpa_never_goes_to_cudnn_which_loads_a_kernel_for_each_shape(fake_gpu):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    Local(MODEL, **SMALL, max_batch_size=1)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def _one_rank_cannot_capture(rank):

@@ -31,8 +31,28 @@ def fake_ranks(tp=1, **environment):
 
 
 @pytest.fixture(scope="module")
-def pair():
-    with fake_ranks() as prefill, fake_ranks(tp=2) as decode:
+def faults(tmp_path_factory):
+    return tmp_path_factory.mktemp("faults")
+
+
+@pytest.fixture
+def plant(faults):
+    """Plants one of the fake's faults in `pair`, and gives the file whose removal ends it."""
+
+    def plant(name):
+        (faults / name).touch()
+        return faults / name
+
+    yield plant
+    for fault in faults.iterdir():
+        fault.unlink()
+
+
+@pytest.fixture(scope="module")
+def pair(faults):
+    # NVIDIA's container images ask for lazy loading.
+    environment = {"FAKE_NCCL_FAULTS": str(faults), "CUDA_MODULE_LOADING": "LAZY"}
+    with fake_ranks(**environment) as prefill, fake_ranks(tp=2, **environment) as decode:
         yield prefill.ready(), decode.ready()
 
 
@@ -86,6 +106,46 @@ def test_a_disconnect_ends_a_build_that_blocks_the_compute_thread(pair):
     link.decode.plan(link.connect_op("decode", timeout=10 * PATIENCE))
     link.decode.plan(m.Disconnect(link.number))
     assert link.decode.outcomes() == link.decode.outcomes() == []
+    assert hands_over(*pair)
+
+
+def test_a_rank_with_two_pairs_outlives_a_peer_whose_sockets_close(pair, plant):
+    plant("sockets")
+    survivor = pair[0]
+    with fake_ranks(tp=2) as doomed:
+        link = Link(doomed.ready(), survivor).connect()
+        survivor.run(link.transfer_op(9))
+    [failed] = survivor.expect(m.LinkFailed, link.number)
+    assert "NCCL reported an error" in failed.error
+    survivor.run(m.Disconnect(link.number))
+    assert hands_over(pair[1], survivor)
+
+
+def test_a_step_of_a_new_shape_runs_while_a_receive_waits(pair):
+    link = Link(pair[1], pair[0]).connect()
+    link.decode.run(link.transfer_op(9, timeout=10 * PATIENCE))
+    [prompt] = random_prompts(37)
+    answers = generate(link.decode, [prompt], [PART.pages], 2)
+    assert answers == [reference(MODEL).greedy(prompt, 2, ignore_eos=True)]
+    assert link.decode.is_silent(0, link.number)
+    link.disconnect()
+
+
+@pytest.mark.parametrize("ending", ["deadline", "disconnect"])
+def test_an_abort_does_not_need_the_thread_that_polls(pair, plant, ending):
+    link = Link(*pair).connect()
+    stuck = plant("stuck-poll")
+    link.decode.run(link.transfer_op(9, timeout=0.05 if ending == "deadline" else 10 * PATIENCE))
+    # The collectives of this step queue behind the receive, so it ends only after the abort.
+    link.decode.plan(m.Forward([m.Chunk(0, [1], [0])]))
+    if ending == "deadline":
+        for failed in link.decode.expect(m.LinkFailed, link.number):
+            assert "did not finish the transfer in time" in failed.error
+    link.decode.plan(m.Disconnect(link.number))
+    assert link.decode.outcomes() and not link.decode.outcomes()
+    assert all(link.decode.is_silent(rank, link.number) for rank in range(2))
+    stuck.unlink()
+    link.disconnect()
     assert hands_over(*pair)
 
 

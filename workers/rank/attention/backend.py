@@ -93,6 +93,10 @@ class AttentionBackend:
         queries = self._queries(qkv[chunk.rows]).permute(1, 2, 0, 3)
         shared = context.permute(1, 2, 0, 3)[:, :, None]
         keys, values = shared.expand(-1, -1, queries.shape[1], -1, -1)
+        if self.pool.device.kind == "cuda":
+            # With K and V broadcast over heads, torch's memory-efficient kernel reads the wrong
+            # row of the mask when its last block has one query (pytorch issue 191937).
+            keys, values = keys.contiguous(), values.contiguous()
         out = F.scaled_dot_product_attention(
             queries, keys, values, mask, is_causal=mask is None, scale=self.scale
         )

@@ -5,6 +5,7 @@ from itertools import islice
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from workers.messages import Chunk
 from workers.rank.attention.backend import AttentionBackend
@@ -12,7 +13,7 @@ from workers.rank.batch import ForwardBatch, batch_order, make_batch
 from workers.rank.device import Device
 from workers.rank.pool import KvPool
 
-SPANS = ((0, 1), (36, 1), (599, 1), (0, 5), (150, 140))
+SPANS = ((0, 1), (36, 1), (599, 1), (0, 5), (150, 129))
 """Each chunk's start and length: short and long decode rows, a first chunk and a later chunk."""
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
@@ -36,7 +37,9 @@ def check_backend(
     batch = make_batch([chunks[i] for i in batch_order(chunks)], device)
     device.flush()
     for layer in {setup.config.windows[layer]: layer for layer in pool.layers}.values():
-        expected = dict(_results(AttentionBackend(setup, pool, rotations, batch), layer, batch))
+        # The reference uses no fused kernel, whose faults would be blamed on the fast backend.
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = dict(_results(AttentionBackend(setup, pool, rotations, batch), layer, batch))
         for name, found in _results(fast(setup, pool, rotations, batch), layer, batch):
             if not (error := relative_error(found, expected[name])) <= _TOLERANCES[device.dtype]:
                 raise ValueError(f"{name} is off by {error:.2%}")

@@ -28,6 +28,8 @@ class CudaDevice(Device):
         self.where = claim_gpu(setup.device_index)
         super().__init__(setup)
         nccl.configure(setup)
+        # cuDNN builds and loads a kernel for each new shape, which would wait behind a transfer.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.backend = f"nccl-{nccl.version()}"
         self._uploads = Uploads(self.where, _UPLOAD_BYTES)
         # All links share this stream. torch reuses 32 in turn, so more would collide with NCCL's.

@@ -1,6 +1,9 @@
 """CUDA graphs of a stage's layers, for batches in which every chunk is one token."""
 
 import bisect
+import contextlib
+import gc
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -51,11 +54,21 @@ class Graphs:
         # The outer block restores our stream, which a failed capture would not. The mode lets
         # NCCL's watchdog go on polling from its own thread.
         with (
+            _collector_paused(),
             torch.cuda.stream(torch.cuda.current_stream()),
             torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"),
         ):
             self._run(size)
         self._graphs[size] = graph
+
+    def discard(self) -> None:
+        """Free the graphs and their memory, whether or not a capture has failed."""
+        # After a failed capture, torch 2.11 leaves its allocator capturing, and so it never frees
+        # a tensor that a send has used. If the allocator is not capturing, this call raises.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(self._runner.device.where.index, self._memory)
+        self._graphs.clear()
+        torch.cuda.empty_cache()
 
     def fit(self, chunks: list[Chunk]) -> bool:
         return len(chunks) <= self.sizes[-1] and all(len(chunk.tokens) == 1 for chunk in chunks)
@@ -84,3 +97,15 @@ class Graphs:
         batch = ForwardBatch(self._packed, size, [runner.setup.max_model_len] * size)
         received = None if runner.model.first else self._received[:size]
         self._hidden[:size] = runner.model.forward(runner.backend_for(batch), received)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The garbage collector could destroy an unused graph, and that spoils a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

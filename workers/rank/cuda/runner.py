@@ -42,9 +42,15 @@ class CudaRunner(Runner):
 
     def allocate(self, pages: int) -> None:
         super().allocate(pages)
-        if self._uncaptured and self._capture(self._uncaptured):
-            self.graphs = self._uncaptured
-        self._uncaptured = None
+        graphs, self._uncaptured = self._uncaptured, None
+        if graphs is None:
+            return
+        if self._capture(graphs):
+            self.graphs = graphs
+        else:
+            graphs.discard()
+            # If the failure has broken the device, the start must fail, and not the first request.
+            self.rehearse([self.dummy(0, 1)])
 
     def run_layers(
         self, chunks: list[Chunk], received: Tensor | None, rows: Tensor | None

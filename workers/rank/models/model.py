@@ -141,6 +141,3 @@ def _inner_share(setup: Setup) -> Span:
     size = setup.config.intermediate_size
     block = math.gcd(size, 16) if size >= 16 * setup.tp_size else 1
     return _times(split(size // block, setup.tp_size, setup.shard.tp_rank), block)
-
-
-Model = ModelShard
