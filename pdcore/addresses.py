@@ -1,4 +1,4 @@
-"""Addresses, parsed once into a canonical form from which every call is built."""
+"""Host names and URLs, parsed into one canonical form."""
 
 import functools
 import hashlib
@@ -33,7 +33,7 @@ def join_host_port(host: str, port: int) -> str:
 
 
 def is_address(host: str) -> bool:
-    """Whether what `parse_host` gave is an IP address rather than a name."""
+    """Whether a result of `parse_host` is an IP address rather than a name."""
     return ":" in host or host.rpartition(".")[2].isdecimal()
 
 
@@ -50,6 +50,11 @@ def is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::")
 
 
+def _check_length(url: str) -> None:
+    if len(url) > _MAX_URL_CHARS:
+        raise ValueError(f"it may have at most {_MAX_URL_CHARS} characters")
+
+
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     """Where a service listens. Two spellings of one URL give equal endpoints."""
@@ -60,25 +65,25 @@ class Endpoint:
     prefix: str = ""
 
     @classmethod
-    @functools.lru_cache(maxsize=2**15)  # every heartbeat repeats the same addresses
+    @functools.lru_cache(maxsize=2**15)  # Every heartbeat repeats the same addresses.
     def parse(cls, text: str) -> "Endpoint":
         """Read a URL as people type it. Raises ValueError, which never repeats a password."""
         given, text = text, text.strip()
         if "@" in text:
             raise ValueError("a URL must not hold '@' or credentials; give the key separately")
         try:
+            _check_length(given)  # This comes first, since `urlsplit` caches what it is given.
             parts = urlsplit(text if "://" in text else f"http://{text}")
             if parts.scheme not in _DEFAULT_PORTS:
                 raise ValueError("the scheme must be http or https")
             port = _DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port
             if port == 0:
                 raise ValueError("the port must be from 1 to 65535")
-            prefix = parts.path.rstrip("/").removesuffix("/v1")  # as in a client's base URL
+            prefix = parts.path.rstrip("/").removesuffix("/v1")  # Clients' base URLs end in /v1.
             if parts.query or parts.fragment or not _PREFIX.fullmatch(prefix):
                 raise ValueError("only a plain path may follow the port")
             endpoint = cls(parse_host(parts.hostname or ""), port, parts.scheme, prefix)
-            if max(len(given), len(endpoint.url)) > _MAX_URL_CHARS:  # our form is parsed again
-                raise ValueError(f"it may have at most {_MAX_URL_CHARS} characters")
+            _check_length(endpoint.url)  # Other services parse the canonical form again.
             return endpoint
         except ValueError as problem:
             raise ValueError(f"{text[:80]!r} is not a usable URL: {problem}") from None
@@ -93,7 +98,7 @@ class Endpoint:
 
     @property
     def worker_id(self) -> str:
-        """The id of the worker led from here; every registry derives the same one."""
+        """The id of the worker whose leader listens here. Every registry derives the same one."""
         return hashlib.sha256(self.url.encode()).hexdigest()[:12]
 
     def __str__(self) -> str:

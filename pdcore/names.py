@@ -1,4 +1,4 @@
-"""Looking up host names, in a way that outlasts DNS."""
+"""Host name lookups that keep working while DNS is down."""
 
 import asyncio
 import socket
@@ -12,7 +12,7 @@ MAX_NAMES = 20_000
 
 
 class Resolver(aiohttp.ThreadedResolver):
-    """While DNS is down or slow a name keeps its addresses, lest every worker seem to die."""
+    """Reuses a name's last addresses while DNS is down or slow, so that workers stay reachable."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""This process and its children, which cannot outlive it."""
+"""Starting child processes that end with their parent, and tuning this process."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """Run one of our modules. `-P` keeps a folder of the user's from shadowing our packages."""
+    """The command that runs one of our modules. `-P` keeps the current folder off the path."""
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
@@ -29,7 +29,7 @@ def die_with_parent() -> None:
     """If one of our processes started this one, end when it does, even by `kill -9`."""
     if not (parent := int(os.environ.pop(_PARENT, 0))):
         return
-    if sys.platform == "linux":  # the kernel's way works on a frozen child too
+    if sys.platform == "linux":  # The kernel ends even a child that is frozen.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     else:
         threading.Thread(target=_watch, args=(parent,), daemon=True).start()
@@ -55,16 +55,16 @@ def describe_exit(status: int) -> str:
 def usable_cores() -> int:
     """The cores that this process may run on, or a container's quota if that is less."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no such cgroup, or no limit
+    with contextlib.suppress(OSError, ValueError):  # There is no such cgroup, or no limit.
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return max(1, min(cores, quota // period))
     return cores
 
 
 def settle_heap(threshold: int = 10_000) -> None:
-    """Call when start-up is over. What it made lives for ever, and need not be scanned again.
+    """Exempt start-up's objects from garbage collection, and collect less often from now on.
 
-    The default is above the objects that a few hundred open requests hold.
+    The default threshold exceeds the number of objects that a few hundred open requests hold.
     """
     gc.freeze()
     gc.set_threshold(threshold)

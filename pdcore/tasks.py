@@ -1,4 +1,4 @@
-"""Background tasks with an owner, and a clock that stands still while the process does."""
+"""Background tasks with an owner, and a clock that stops while the process is frozen."""
 
 import asyncio
 import logging
@@ -10,10 +10,10 @@ log = logging.getLogger(__name__)
 
 
 class Tasks:
-    """Owns tasks: sees each one's exception, and cancels what is left on leaving.
+    """Owns background tasks. It logs their exceptions, and cancels them when its block ends.
 
-    Unlike in a `TaskGroup`, one task's failure does not cancel the others: it is logged, and
-    `on_error` decides what else follows.
+    Unlike in a `TaskGroup`, one task's failure does not cancel the others. `on_error` is called
+    with the exception.
     """
 
     def __init__(self, on_error: Callable[[BaseException], object] | None = None) -> None:
@@ -52,7 +52,7 @@ class Tasks:
 class AwakeClock:
     """Monotonic seconds, less the time for which this process was frozen or its loop blocked.
 
-    A peer cannot be blamed for a silence that we were not there to hear. A gap between two
+    Timeouts use it, so that a process that wakes does not blame its peers. A gap between two
     readings counts for at most `longest_gap`, so read it more often than that.
     """
 

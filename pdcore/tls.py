@@ -20,7 +20,7 @@ def server_tls(certificate: Path | None, key: Path | None) -> ssl.SSLContext | N
 
 @functools.cache
 def client_tls(ca_file: Path | None, flag: str) -> ssl.SSLContext:
-    """Trusts `ca_file`, or else the system's certificates."""
+    """A context that trusts `ca_file`, or else the system's certificates. Errors name `flag`."""
     try:
         return ssl.create_default_context(cafile=ca_file)
     except OSError as error:
