@@ -29,12 +29,14 @@ def _wait_for_each_log_line():
     output.QueuedStream.write = write
 
 
-def _main(arguments, environment, log_path, prepare):
+def _main(arguments, environment, log_path, prepare, program):
     os.setsid()
     log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update(environment)
+    if program:
+        os.execv(program[0], [*program, *arguments])
     if prepare:
         prepare()
     if os.path.samestat(os.fstat(2), os.fstat(log)):  # `prepare` may have sent stderr elsewhere.
@@ -47,21 +49,27 @@ def _main(arguments, environment, log_path, prepare):
 class Service:
     """One `pdgate COMMAND`, which can be stopped and started again on the same port.
 
-    `prepare` is a picklable function that runs in the new process first.
+    `prepare` is a picklable function that runs in the new process first. `program` is a command to
+    run in place of this checkout's `pdgate`, such as another release's; `prepare` is then unused.
     """
 
-    def __init__(self, folder, command, *flags, host="127.0.0.1", env=None, prepare=None):
+    def __init__(
+        self, folder, command, *flags, host="127.0.0.1", env=None, prepare=None, program=None
+    ):
         self.host, self.port = host, free_port("::1" if ":" in host else "127.0.0.1")
         self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
         self.arguments = [command, "--host", host, "--port", str(self.port), *map(str, flags)]
         self.log_path = folder / f"{command}-{self.port}.log"
-        self._environment, self._prepare, self._process = env or {}, prepare, None
+        self._environment, self._prepare, self._program = env or {}, prepare, program
+        self._process = None
 
     def start(self):
         self.log_path.touch()
         arguments = (self.arguments, self._environment, str(self.log_path), self._prepare)
-        self._process = _context.Process(target=_main, args=arguments)
-        self._process.start()
+        process = _context.Process(target=_main, args=(*arguments, self._program))
+        process.start()
+        # One that failed to start has no pid, and psutil takes no pid for this process's own.
+        self._process = process
         return self
 
     @property
@@ -70,8 +78,8 @@ class Service:
 
     @property
     def status(self):
-        """The exit status, or None while it runs."""
-        return self._process.exitcode
+        """The exit status, or None if it has not exited."""
+        return self._process and self._process.exitcode
 
     @property
     def log(self):

@@ -1,9 +1,6 @@
 """Describes the public Python names of a source tree, and compares them with a release's.
 
-To record a release, run this file with the release's source first on the path, Triton included:
-
-    PYTHONPATH=RELEASE:.venv/triton python tests/compat/python_api.py > released/python_api.txt
-
+Run as a script, it prints the names of the source on the path, which is how `record.py` uses it.
 A line holds one name, as `module:name`, and then its arguments if it can be called.
 """
 

@@ -1,14 +1,17 @@
 """Programs written against the release find every name that it had, with the same arguments."""
 
 import itertools
+import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from tests.compat.python_api import problem_with, why_incompatible
+from tests.compat.release import ROOT, recorded
 
-RELEASED = (Path(__file__).parent / "released" / "python_api.txt").read_text().splitlines()
+RELEASED = recorded("python_api.txt")
 BY_MODULE = {
     module: list(lines)
     for module, lines in itertools.groupby(RELEASED, key=lambda line: line.partition(":")[0])
@@ -33,12 +36,18 @@ def test_the_modules_of_a_rank_keep_their_names():
 
 
 @pytest.mark.programs
-@pytest.mark.parametrize("module", NEED_TRITON)
-def test_the_modules_that_need_triton_keep_their_names(module, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.syspath_prepend(Path(sys.prefix) / "triton")
+def test_the_modules_that_need_triton_keep_their_names():
+    """This runs in a process of its own, since torch changes its ways once it finds Triton."""
+    path = os.pathsep.join(map(str, (ROOT, Path(sys.prefix) / "triton")))
+    environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "1"}
+    program = (
+        "from tests.compat.test_python_api import NEED_TRITON, problems_in\n"
+        "print([problems for module in NEED_TRITON if (problems := problems_in(module))])"
+    )
 
-    assert problems_in(module) == {}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+
+    assert printed == "[]\n"
 
 
 @pytest.mark.parametrize(
