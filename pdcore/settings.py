@@ -1,4 +1,4 @@
-"""One pydantic model per service is the source of its flags, variables, checks and reference."""
+"""A command's pydantic model defines its flags, its variables and their reference page."""
 
 import argparse
 import difflib
@@ -28,7 +28,7 @@ def _fold(value: object) -> object:
 
 
 def _check_secret(secret: SecretStr) -> SecretStr:
-    text = secret.get_secret_value().strip()  # a secret read from a file ends in a newline
+    text = secret.get_secret_value().strip()  # A secret from a file ends in a newline.
     if not (text and text.isascii() and text.isprintable()):
         raise ValueError("must be printable ASCII, and not empty")
     return SecretStr(text)
@@ -44,10 +44,10 @@ Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
 
 @dataclass(frozen=True)
 class Flag:
-    """Put in a field's `Annotated` when its flag needs more than its name and type say.
+    """Options for a field's flag, which go in the field's `Annotated`.
 
-    A list is a repeatable flag. `words` lets each use take several words: they extend a flat
-    list, or form one item of a `grouped` one. In a variable, commas part the uses.
+    A list field is a flag that can be repeated. With `words`, each use takes several words, which
+    extend the list, or form one item of it if it is `grouped`. In a variable, commas separate uses.
     """
 
     aliases: tuple[str, ...] = ()
@@ -59,11 +59,13 @@ class Flag:
 
 
 class Settings(BaseModel):
+    """The base of every command's settings. A subclass's docstring is shown by `--help`."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
 
 
 class ServiceSettings(Settings):
-    """What every service takes."""
+    """The flags that every service takes."""
 
     host: Host = Field(default="127.0.0.1", description="Address to listen on.")
     cluster_token: Secret | None = Field(
@@ -119,7 +121,7 @@ def _is_list(field: FieldInfo) -> bool:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments"):  # their values may be secrets
+        if message.startswith("unrecognized arguments"):  # Their values may be secrets.
             flags = [word.partition("=")[0] for word in message.split() if word.startswith("--")]
             message = f"unrecognized arguments: {' '.join(flags)}" if flags else message
         raise FatalError(f"{message} (see {self.prog} --help)")
@@ -154,13 +156,27 @@ def _from_variable(field: FieldInfo, text: str) -> object:
     return text.replace(",", " ").split()
 
 
+def _secret_fields(model: type[Settings]) -> dict[str, FieldInfo]:
+    return {
+        n: field for n, field in model.model_fields.items() if field.annotation == Secret | None
+    }
+
+
+def repeated_secrets(model: type[Settings], argv: Sequence[str]) -> list[str]:
+    """The secret flags that `argv` gives different values, of which only the last one counts."""
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name, field in _secret_fields(model).items():
+        parser.add_argument(flag_name(name), *flag_of(field).aliases, dest=name, action="append")
+    given = vars(parser.parse_known_args(argv)[0])
+    return [flag_name(name) for name, values in given.items() if len(set(values)) > 1]
+
+
 def mistyped_secrets(model: type[Settings], environ: Mapping[str, str]) -> dict[str, str]:
-    """Variables that look like an unset secret's, each with the name that was probably meant."""
+    """Maps each variable that looks like a misspelling of an unset secret to the right name."""
     unknown = environ.keys() - map(variable_name, model.model_fields)
-    secrets = [n for n, field in model.model_fields.items() if field.annotation == Secret | None]
     return {
         typed: meant
-        for meant in map(variable_name, secrets)
+        for meant in map(variable_name, _secret_fields(model))
         for typed in difflib.get_close_matches(meant, unknown, cutoff=0.9)
         if meant not in environ
     }
@@ -169,7 +185,7 @@ def mistyped_secrets(model: type[Settings], environ: Mapping[str, str]) -> dict[
 def load(
     model: type[S], prog: str, argv: Sequence[str], environ: Mapping[str, str] = os.environ
 ) -> S:
-    """Settings from flags, else from `PDGATE_*` variables, else the defaults."""
+    """Read settings. A flag wins over its `PDGATE_*` variable, which wins over the default."""
     parser = _Parser(
         prog=prog,
         description=model.__doc__,

@@ -14,7 +14,7 @@ from pdcore import VERSION, logs, output
 from pdcore.errors import FatalError
 from pdcore.processes import die_with_parent
 from pdcore.serving import raise_file_limit
-from pdcore.settings import ServiceSettings, Settings, load, mistyped_secrets
+from pdcore.settings import ServiceSettings, Settings, load, mistyped_secrets, repeated_secrets
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,8 @@ def _run(name: str, argv: Sequence[str]) -> int:
         logs.configure(name, logging.getLevelName(logging.WARNING))
     for typed, meant in mistyped_secrets(type(settings), os.environ).items():
         log.warning("%s is not a setting, so it protects nothing: did you mean %s?", typed, meant)
+    for flag in repeated_secrets(type(settings), argv):
+        log.warning("%s was given more than once, and only its last value is used", flag)
     raise_file_limit()
     # A command that prints a report must wait for its reader, and a service must not.
     with output.never_blocking() if is_service else contextlib.nullcontext():

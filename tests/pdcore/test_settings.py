@@ -1,7 +1,7 @@
 import pytest
 
 from pdcore.errors import FatalError
-from pdcore.settings import load, mistyped_secrets
+from pdcore.settings import load, mistyped_secrets, repeated_secrets
 from pdgate.cli import COMMANDS, main
 from workers.settings import WorkerSettings
 
@@ -60,6 +60,18 @@ def test_a_mistyped_secret_is_noticed():
         "PDGATE_APIKEY": "PDGATE_API_KEY",
         "PDGATE_CLUSTER_TOKN": "PDGATE_CLUSTER_TOKEN",
     }
+
+
+@pytest.mark.parametrize(
+    ("words", "repeated"),
+    [
+        ("--api-key a --port 1 --api-key=b --cluster-token c", ["--api-key"]),
+        ("--worker-api-key a --prefill p:1 2 --worker-api-key b", ["--worker-api-key"]),
+        ("--api-key a --api-key a --port 1 --port 2", []),
+    ],
+)
+def test_a_secret_with_two_values_is_noticed(words, repeated):
+    assert repeated_secrets(COMMANDS["router"].settings_model(), words.split()) == repeated
 
 
 def test_a_secret_is_never_shown():
