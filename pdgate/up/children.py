@@ -1,4 +1,4 @@
-"""One service as a child process: started, heard, started again when it dies, and stopped."""
+"""Runs a service as a child process: relays its output, restarts it and stops it."""
 
 import asyncio
 import contextlib
@@ -12,20 +12,22 @@ from pdcore.processes import child_environment, describe_exit, python_command
 from pdgate.up.plan import Service
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
-_STEADY_S = 60.0
-"""A service that has run this long is not in a loop of crashes."""
+_STABLE_S = 60.0
+"""After a service has run this long, the pause before a restart is short again."""
 _LONGEST_LINE = 2**16
 
 
 class Child:
+    """The supervisor of one service's process."""
+
     def __init__(self, service: Service, secrets: Mapping[str, str], label_lines: bool) -> None:
         self.service, self._secrets = service, secrets
         self._label = f"{service.name} | " if label_lines else ""
         self._process: asyncio.subprocess.Process | None = None
-        self._last_words = ""
+        self._fatal_error = ""
         self._stopping = self.muted = False
         self.restartable = False
-        """Off until the cluster has come up: a service that cannot start will not do so later."""
+        """False until the cluster is up, since a failure at start-up would only repeat."""
 
     async def supervise(
         self, say: Callable[[str], None], after: asyncio.Event | None = None
@@ -41,23 +43,24 @@ class Child:
                 return
             if not self.restartable:
                 raise FatalError(ending)
-            pause = _FIRST_PAUSE_S if time.monotonic() - started > _STEADY_S else pause
+            pause = _FIRST_PAUSE_S if time.monotonic() - started > _STABLE_S else pause
             say(f"{ending}; starting it again in {pause:g} s")
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_S)
 
     async def _run_once(self) -> str:
-        """Returns how it ended, in words."""
-        self._last_words = ""
+        """Run the process to its end, and return a sentence on how it ended."""
+        self._fatal_error = ""
+        environment = child_environment(self._secrets)
         self._process = process = await asyncio.create_subprocess_exec(
             *python_command("pdgate", *self.service.arguments()),
-            env=child_environment(self._secrets),
+            env={k: v for k, v in environment.items() if k not in self.service.hidden_variables},
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C reaches us alone, and we stop the services in order
+            start_new_session=True,  # Only we get Ctrl-C, so that services stop in order.
         )
-        if self._stopping:  # `stop` came while there was no process to signal
+        if self._stopping:  # `stop` was called before there was a process to signal.
             self._signal(signal.SIGKILL)
         assert process.stdout
         rest = b""
@@ -66,18 +69,18 @@ class Child:
             if len(rest) > _LONGEST_LINE:
                 lines, rest = [*lines, rest], b""
             for line in lines:
-                self._hear(line)
+                self._relay(line)
         if rest:
-            self._hear(rest)
+            self._relay(rest)
         ending = f"{self.service.name} {describe_exit(await process.wait())}"
-        return f"{ending}: {self._last_words}" if self._last_words else ending
+        return f"{ending}: {self._fatal_error}" if self._fatal_error else ending
 
-    def _hear(self, raw: bytes) -> None:
+    def _relay(self, raw: bytes) -> None:
         line, fatal = raw.decode(errors="replace"), f"pdgate {self.service.command}: "
-        if line.startswith(fatal):  # told once, as part of its ending
-            self._last_words = line.removeprefix(fatal)
+        if line.startswith(fatal):  # This is shown once, with the exit status.
+            self._fatal_error = line.removeprefix(fatal)
         elif not self.muted:
-            with contextlib.suppress(OSError):  # a closed terminal must not stop the reading
+            with contextlib.suppress(OSError):  # A closed terminal must not stop the reading.
                 print(self._label + line, file=sys.stderr, flush=True)
 
     async def stop(self, grace: float) -> None:

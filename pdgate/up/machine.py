@@ -1,4 +1,4 @@
-"""What this machine has to give: GPUs and ports."""
+"""Finds this machine's GPUs and free ports."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ _COUNT_TIMEOUT_S = 120
 
 
 def count_gpus() -> int:
-    """As many as a rank would see. Asks torch, which is slow, only where there is a driver."""
+    """The GPUs that a rank would see. Importing torch is slow, so look for a driver first."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -33,7 +33,7 @@ class Ports(contextlib.ExitStack):
         holder.bind((WORKER_HOST, 0))
         port: int = holder.getsockname()[1]
         if sys.platform == "linux":
-            # A server may now listen on the port, but the kernel gives it to nobody by chance.
+            # A server may now listen on the port, but the kernel gives it to no other socket.
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         else:
             holder.close()

@@ -26,11 +26,11 @@ from workers.extra import require_worker_extra
 _POLL_S = 0.2
 _POLL_TIMEOUT_S = 5
 _EXIT_S = 5.0
-"""What a service gets to exit when it has nothing to drain."""
+"""The time that a service gets to exit, beyond its time to drain."""
 
 
 def _write(text: str) -> None:
-    with contextlib.suppress(OSError):  # the cluster outlives a closed pipe
+    with contextlib.suppress(OSError):  # A closed pipe must not stop the cluster.
         print(text, end="", flush=True)
 
 
@@ -56,14 +56,15 @@ async def run(settings: UpSettings) -> int:
 
 def _fetch_model(settings: UpSettings) -> bool:
     """Download it once for all workers, and check it. Returns whether it has a chat template."""
-    from workers.api.text import load_text  # these need the `worker` extra
+    from workers.api.text import load_text  # These need the `worker` extra.
     from workers.node.model import layout_of
 
     _say(f"Opening {settings.model_path}")
     checkpoint = open_checkpoint(settings.model_path)
-    layout_of(checkpoint, settings)  # now, before every rank has started to import torch
-    gc.collect()  # the hub's client leaves its progress bars open, to be drawn again at any time
-    return load_text(checkpoint.folder, checkpoint.config.vocab_size).template is not None
+    layout_of(checkpoint, settings)  # This refuses a bad layout before any rank starts.
+    gc.collect()  # This closes the hub's progress bars, which could otherwise be drawn again.
+    flags = settings.chat_template, settings.tool_call_parser, settings.reasoning_parser
+    return load_text(checkpoint.folder, checkpoint.config.vocab_size, *flags).template is not None
 
 
 class _Cluster:
@@ -99,7 +100,7 @@ class _Cluster:
         return 130 if self._settings.check and serving.cancelled() else 0
 
     async def _serve(self, sample: Sample) -> None:
-        """Returns only under `--check`."""
+        """Show a first answer, and then report changes. It returns only under `--check`."""
         await self._until_ready()
         try:
             await self._show(sample)
@@ -118,21 +119,21 @@ class _Cluster:
         _write(f"\n{sample.curl()}\n\n")
         while True:
             await asyncio.sleep(5 * _POLL_S)
-            await self._look()
+            await self._poll()
 
     async def _until_ready(self) -> None:
         limit = self._settings.dist_timeout
         try:
             async with asyncio.timeout(limit):
-                while not await self._look():
+                while not await self._poll():
                     await asyncio.sleep(_POLL_S)
         except TimeoutError:
             late = [name for name in self._names.values() if self._states.get(name) != "ready"]
             who = ", ".join(late) if late and self._router_answers.is_set() else "the router"
             raise FatalError(f"{who} did not come up in {limit:g} s (--dist-timeout)") from None
 
-    async def _look(self) -> bool:
-        """Tell what has changed in the router's view. Returns whether every worker is ready."""
+    async def _poll(self) -> bool:
+        """Print changes in the workers' states. Returns whether the whole cluster is ready."""
         url, token = self._settings.url, bearer(self._settings.cluster_token)
         try:
             async with self._http.get(f"{url}/workers", headers=token) as response:
@@ -140,7 +141,7 @@ class _Cluster:
             async with self._http.get(f"{url}/readiness") as response:
                 routing = response.ok
         except (aiohttp.ClientError, TimeoutError):
-            return False  # it is starting; or it died, which its supervisor reports
+            return False  # The router is starting, or its supervisor will report its death.
         self._router_answers.set()
         for worker in listed:
             name = self._names.get(worker["url"])
@@ -156,12 +157,12 @@ class _Cluster:
             answer = await sample.stream(self._http, _write)
         finally:
             _write("\n\n")
-        # A decode that cannot reach a prefill answers alone, and the text is just as right.
+        # A decode that cannot reach a prefill gives the same text, so check who answered.
         if self._settings.prefills and answer.prefill == answer.decode:
             raise FatalError("a decode answered the sample alone: the hand-off does not work")
-        _say(self._account(answer))
+        _say(self._summary(answer))
 
-    def _account(self, answer: Answer) -> str:
+    def _summary(self, answer: Answer) -> str:
         legs = [self._names.get(leg, leg) for leg in dict.fromkeys((answer.prefill, answer.decode))]
         words = f"{' -> '.join(legs)}: first token after {answer.first_token_s:.2f} s"
         if (rest := answer.total_s - answer.first_token_s) > 0:
@@ -173,6 +174,6 @@ class _Cluster:
         if self._serving:
             _say("Stopping once open requests have ended. Ctrl-C again stops at once.")
         for child in self._workers:
-            child.muted = True  # they would only report that the router and their peers are gone
-        await self._router.stop(_EXIT_S + self._settings.drain_timeout * self._serving)
+            child.muted = True  # Workers would only report that the router and peers are gone.
+        await self._router.stop(_EXIT_S + self._settings.grace_period * self._serving)
         await asyncio.gather(*(child.stop(_EXIT_S) for child in self._workers))

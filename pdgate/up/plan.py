@@ -1,4 +1,4 @@
-"""Which services to start, on which devices and with which flags. No I/O."""
+"""Decides which services to start, on which devices and with which flags. It does no I/O."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,24 +7,31 @@ from pdcore.addresses import join_host_port
 from pdcore.errors import FatalError
 from pdcore.settings import flag_name, variable_name
 from pdgate.up.settings import UpSettings
-from workers.settings import EngineSettings
+from router.compat import IgnoredFlags
+from workers.settings import EngineSettings, WorkerSettings
 
 WORKER_HOST = "127.0.0.1"
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware that the cluster may use."""
+
     cores: int
     gpus: int
 
 
 @dataclass(frozen=True)
 class Service:
+    """One process to start."""
+
     name: str
     url: str
     command: str
     flags: Mapping[str, object]
-    """By the name of the setting. None and False are left out."""
+    """Values by the name of their setting. None and False are left out."""
+    hidden_variables: frozenset[str] = frozenset()
+    """Variables that are meant for other services, which this one must not inherit."""
 
     def arguments(self) -> list[str]:
         return [self.command] + [
@@ -36,12 +43,14 @@ class Service:
 
 @dataclass(frozen=True)
 class Plan:
+    """The whole cluster to start."""
+
     router: Service
     workers: list[Service]
     devices: str
-    """In words, for the user."""
+    """A description of the devices, for the user."""
     secrets: Mapping[str, str]
-    """As variables, since anyone on the machine can read a command line."""
+    """These are passed as variables, since anyone on the machine can read a command line."""
 
 
 def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], int]) -> Plan:
@@ -81,9 +90,12 @@ def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], in
     address = {"host": settings.host, "port": settings.port}
     timeouts = {
         "request_timeout_secs": shared.get("request_timeout"),
-        "shutdown_grace_period_secs": settings.drain_timeout,
+        "shutdown_grace_period_secs": settings.grace_period,
     }
-    router = Service("router", settings.url, "router", address | timeouts | logging)
+    # The router accepts some of the workers' flags only to warn that it ignores them.
+    for_workers = IgnoredFlags.model_fields.keys() & WorkerSettings.model_fields.keys()
+    hidden = frozenset(map(variable_name, for_workers))
+    router = Service("router", settings.url, "router", address | timeouts | logging, hidden)
     keys = {"cluster_token": settings.cluster_token, "api_key": settings.api_key}
     secrets = {variable_name(name): key.get_secret_value() for name, key in keys.items() if key}
     return Plan(router, workers, devices, secrets)

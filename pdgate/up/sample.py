@@ -3,7 +3,7 @@
 import json
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from pdcore.auth import bearer
 from pdcore.errors import FatalError, describe
 from pdcore.logs import printable
 from pdgate.up.settings import UpSettings
+from router.stream.events import Splitter, data_of
 
 _QUESTION = "What is the capital of France?"
 _OPENING = "The capital of France is"
@@ -22,6 +23,8 @@ _TIMEOUT_S = 300
 
 @dataclass(frozen=True)
 class Answer:
+    """Who answered the sample request, and how fast."""
+
     prefill: str
     """The URL of the worker that computed the prompt: the decode's, if there was no hand-off."""
     decode: str
@@ -32,6 +35,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Sample:
+    """The sample request."""
+
     settings: UpSettings
     chat: bool
     """Whether the model has a chat template."""
@@ -79,20 +84,27 @@ class Sample:
     async def _relay(
         self, response: aiohttp.ClientResponse, write: Callable[[str], None]
     ) -> list[float]:
-        """Returns when each token came."""
+        """Write the text as it comes, and return each token's time of arrival."""
         arrivals: list[float] = []
-        async for line in response.content:
-            if line.strip() == b"data: [DONE]" and arrivals:
+        async for data in _event_data(response):
+            if data == b"[DONE]" and arrivals:
                 return arrivals
-            if not line.startswith(b"data: {"):
+            if not data.startswith(b"{"):
                 continue
-            if "error" in (event := json.loads(line.removeprefix(b"data: "))):
+            if "error" in (event := json.loads(data)):
                 raise _failure(event)
             for choice in event["choices"]:
                 arrivals += [time.monotonic()] * len(choice["token_ids"])
                 text = choice["delta"]["content"] if self.chat else choice["text"]
                 write("\n".join(map(printable, text.split("\n"))))
         raise FatalError("the sample request failed: its stream was cut short")
+
+
+async def _event_data(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    splitter = Splitter()
+    async for chunk in response.content.iter_any():
+        for event in splitter.feed(chunk):
+            yield data_of(event)
 
 
 def _failure(reply: dict[str, Any]) -> FatalError:

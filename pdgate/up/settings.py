@@ -41,6 +41,12 @@ class UpSettings(EngineSettings, ServiceSettings):
     log_level: Annotated[Literal["debug", "info", "warn", "warning", "error"], AnyCase] = Field(
         default="warning", description="Least severe level that the services log."
     )
+    shutdown_grace_period_secs: float | None = Field(
+        default=None,
+        ge=0,
+        allow_inf_nan=False,
+        description="How long open requests may run after Ctrl-C. Default: --drain-timeout.",
+    )
 
     @model_validator(mode="after")
     def _workers_can_register(self) -> Self:
@@ -56,6 +62,11 @@ class UpSettings(EngineSettings, ServiceSettings):
         """Where this machine reaches the router."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://{join_host_port(host, self.port)}"
+
+    @property
+    def grace_period(self) -> float:
+        given = self.shutdown_grace_period_secs
+        return self.drain_timeout if given is None else given
 
     @property
     def model_name(self) -> str:

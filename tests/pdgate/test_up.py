@@ -48,6 +48,13 @@ def test_the_router_keeps_to_the_workers_timeouts():
     assert (router.shutdown_grace_period_secs, router.request_timeout_secs) == (5, 3600)
 
 
+def test_the_routers_grace_period_can_be_set_by_its_own_variable():
+    settings = load(UpSettings, "up", [], {"PDGATE_SHUTDOWN_GRACE_PERIOD_SECS": "7"})
+    made = make_plan(settings, Machine(2, 0), itertools.count(40_000).__next__)
+
+    assert load(RouterSettings, "", made.router.arguments()[1:], {}).shutdown_grace_period_secs == 7
+
+
 def test_gpus_are_used_if_every_rank_can_have_its_own():
     _, workers = plan("--pp-size 2", gpus=4)
     assert [(worker.device, worker.base_gpu_id) for worker in workers] == [("cuda", 0), ("cuda", 2)]
@@ -139,11 +146,11 @@ async def test_no_process_outlives_it_even_while_it_starts(services, number):
 
 
 async def test_check_exits_after_the_answer_with_secrets_too(services):
-    up = start(
-        services, "--check", "--prefills", 0, "--cluster-token", "hush", "--api-key", "shush"
-    )
+    flags = "--check", "--prefills", 0, "--cluster-token", "hush", "--api-key", "shush"
+    up = start(services, *flags, env={"PDGATE_MODEL_PATH": tiny_model()})
     await until(lambda: up.status is not None, "the check to end", timeout=180)
     assert up.status == 0 and up.log.endswith("The check passed.\n") and "hush" not in up.log
+    assert "is ignored" not in up.log  # The router did not inherit the workers' variable.
 
 
 async def test_check_fails_if_the_answer_came_without_a_hand_off(services):
