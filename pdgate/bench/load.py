@@ -16,19 +16,19 @@ from pdgate.bench.workload import Workload
 
 _PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
 _MAX_OPEN = 50_000
-"""One address has no more local ports than this."""
+"""The most connections that one address has local ports for."""
 _IDLE_S = 2.0
-"""Below the 5 s after which many servers close a socket, which would fail a request."""
+"""Many servers close an idle socket after 5 s, and reusing it then would fail a request."""
 _MODELS_TIMEOUT_S = 30
 _LONGEST_ERROR = 2**16
 
 
 class Load:
-    """One run. `outcomes` grows as requests end, and is still true if `send` is cancelled."""
+    """One run. `outcomes` grows as requests end, and stays valid if `send` is cancelled."""
 
     def __init__(self, settings: BenchSettings, workload: Workload) -> None:
         self._settings, self._workload = settings, workload
-        self._places = asyncio.Semaphore(settings.max_concurrency or _MAX_OPEN)
+        self._slots = asyncio.Semaphore(settings.max_concurrency or _MAX_OPEN)
         self._url = settings.url + _PATHS[settings.endpoint]
         self.model = settings.model or ""
         self.outcomes: list[Outcome] = []
@@ -42,12 +42,12 @@ class Load:
                 start = freed = time.perf_counter()
                 for number, request in enumerate(self._workload.requests):
                     due = start + request.at
-                    # Even when it is due, so that a burst does not hold up the timing of tokens.
+                    # Yield even if it is due, so that a burst does not delay the timing of tokens.
                     await asyncio.sleep(max(0, due - time.perf_counter()))
-                    waits = self._settings.max_concurrency and self._places.locked()
-                    await self._places.acquire()
+                    waits = self._settings.max_concurrency and self._slots.locked()
+                    await self._slots.acquire()
                     freed = time.perf_counter() if waits else freed
-                    requests.create_task(self._time(http, number, max(due, freed)))
+                    requests.create_task(self._timed_request(http, number, max(due, freed)))
 
     def _session(self) -> aiohttp.ClientSession:
         settings = self._settings
@@ -55,12 +55,12 @@ class Load:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S, ssl=tls),
             headers={"Content-Type": "application/json", **bearer(settings.api_key)},
-            skip_auto_headers=("Accept-Encoding",),  # a compressor would hold tokens back
+            skip_auto_headers=("Accept-Encoding",),  # A compressor would hold tokens back.
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
         )
 
-    async def _time(self, http: aiohttp.ClientSession, number: int, due: float) -> None:
+    async def _timed_request(self, http: aiohttp.ClientSession, number: int, due: float) -> None:
         request, body = self._workload.requests[number], self._body(number)
         now = time.perf_counter()
         outcome = Outcome(number, now, request.input_tokens, request.output_tokens)
@@ -71,7 +71,7 @@ class Load:
             outcome.failure = await self._attempt(http, body, outcome)
         finally:
             self.open -= 1
-            self._places.release()
+            self._slots.release()
         outcome.ended = time.perf_counter()
         self.failed += outcome.failure is not None
         self.outcomes.append(outcome)

@@ -7,6 +7,9 @@ import sys
 import time
 from typing import Any
 
+from tabulate import tabulate
+from tqdm import tqdm
+
 from pdcore.logs import printable
 from pdcore.serving import stop_signal
 from pdgate.bench.load import Load
@@ -14,8 +17,8 @@ from pdgate.bench.report import as_table, summarize
 from pdgate.bench.settings import BenchSettings
 from pdgate.bench.workload import make_workload
 
-_BAR_WIDTH = 24
-_TERMINAL_INTERVAL_S, _LOG_INTERVAL_S = 0.2, 10.0
+_LINE = "[{bar:24}] {n:,}/{total:,}{postfix}, {elapsed_s:.0f} s"
+_REDRAW_S, _LOG_INTERVAL_S = 0.2, 10.0
 
 
 async def run(settings: BenchSettings) -> int:
@@ -24,7 +27,8 @@ async def run(settings: BenchSettings) -> int:
     as_json = settings.output_format == "json"
     if settings.dry_run:
         facts = workload.describe()
-        table = "\n".join(f"{name:<24}{value:>16,}" for name, value in facts.items())
+        cells = [(name, f"{value:,}") for name, value in facts.items()]
+        table = tabulate(cells, tablefmt="plain", colalign=("left", "right"), disable_numparse=True)
         print(json.dumps(facts, indent=2) if as_json else table)
         return 0
 
@@ -43,22 +47,21 @@ async def run(settings: BenchSettings) -> int:
 
 
 async def _send(load: Load, total: int) -> bool:
-    """Returns whether it ran to its end."""
+    """Run the load and show its progress. Returns False if it was interrupted."""
     terminal, started = sys.stderr.isatty(), time.monotonic()
-    interval = _TERMINAL_INTERVAL_S if terminal else _LOG_INTERVAL_S
     sending = asyncio.create_task(load.send())
     stopping = asyncio.create_task(stop_signal().wait())
     stopping.add_done_callback(lambda _: sending.cancel())
-    while not sending.done():
-        await asyncio.wait([sending], timeout=interval)
-        if load.outcomes or load.open:
-            line = progress(load, total, time.monotonic() - started)
-            print(
-                f"\r{line}\x1b[K" if terminal else line + "\n", end="", file=sys.stderr, flush=True
-            )
+    # A terminal gets a bar that is redrawn, and a log gets a line now and then.
+    with tqdm(total=total, leave=False, disable=not terminal, unit="request") as bar:
+        while not sending.done():
+            await asyncio.wait([sending], timeout=_REDRAW_S if terminal else _LOG_INTERVAL_S)
+            if terminal:
+                bar.update(len(load.outcomes) - bar.n)
+                bar.set_postfix_str(_counts(load))
+            elif load.outcomes or load.open:
+                print(progress(load, total, time.monotonic() - started), file=sys.stderr)
     stopping.cancel()
-    if terminal:
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
     if sending.cancelled():
         return False
     sending.result()
@@ -66,7 +69,11 @@ async def _send(load: Load, total: int) -> bool:
 
 
 def progress(load: Load, total: int, seconds: float) -> str:
-    ended = len(load.outcomes)
-    bar = "#" * (_BAR_WIDTH * ended // total)
-    counts = f"{ended:,}/{total:,}, {load.open:,} open, {load.failed:,} failed"
-    return f"[{bar:<{_BAR_WIDTH}}] {counts}, {seconds:.0f} s"
+    """One line of progress, for a log."""
+    return tqdm.format_meter(
+        len(load.outcomes), total, seconds, ascii=" #", bar_format=_LINE, postfix=_counts(load)
+    )
+
+
+def _counts(load: Load) -> str:
+    return f"{load.open:,} open, {load.failed:,} failed"

@@ -1,7 +1,10 @@
-"""From outcomes to figures, and from figures to a table. No I/O."""
+"""Summarizes a run's outcomes, and formats the summary. It does no I/O."""
 
+import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+
+from tabulate import tabulate
 
 from pdcore.logs import printable
 from pdgate.bench.stream import Outcome
@@ -12,7 +15,7 @@ _LATE_S = 0.1
 
 @dataclass(frozen=True)
 class Spread:
-    """Seconds."""
+    """The distribution of a latency, in seconds."""
 
     mean: float
     p50: float
@@ -23,6 +26,8 @@ class Spread:
 
 @dataclass
 class Failures:
+    """The failures that had one cause."""
+
     count: int
     example: str
 
@@ -35,7 +40,7 @@ class Report:
     completed: int
     failed: int
     short: int
-    """Completed, with fewer tokens than were asked for."""
+    """Completed answers that had fewer tokens than were asked for."""
     duration_s: float
     prompt_tokens: int
     cached_tokens: int
@@ -90,7 +95,7 @@ def summarize(outcomes: Sequence[Outcome], slo_ttft: float, slo_tpot: float) -> 
 
 
 def _ttft(outcome: Outcome) -> float:
-    """An answer with no text at all took until its end to say so."""
+    """The time to the first token, or to the end for an answer with no tokens."""
     return (outcome.ended if outcome.first_token is None else outcome.first_token) - outcome.sent
 
 
@@ -103,15 +108,11 @@ def _tpot(outcome: Outcome) -> float | None:
 def spread(values: Iterable[float]) -> Spread | None:
     if not (ordered := sorted(values)):
         return None
-
-    def percentile(share: float) -> float:
-        """Between the two nearest values, as numpy's is."""
-        below, part = divmod(share * (len(ordered) - 1), 1)
-        low, high = ordered[int(below)], ordered[min(int(below) + 1, len(ordered) - 1)]
-        return low + (high - low) * part
-
-    mean = sum(ordered) / len(ordered)
-    return Spread(mean, percentile(0.5), percentile(0.9), percentile(0.99), ordered[-1])
+    # `quantiles` needs two values, and its inclusive method interpolates as numpy does.
+    cuts = statistics.quantiles(
+        ordered * (2 if len(ordered) == 1 else 1), n=100, method="inclusive"
+    )
+    return Spread(statistics.fmean(ordered), cuts[49], cuts[89], cuts[98], ordered[-1])
 
 
 def _failures(outcomes: Iterable[Outcome]) -> dict[str, Failures]:
@@ -144,13 +145,11 @@ def _latencies(report: Report) -> list[str]:
         "Per token (TPOT)": report.tpot_s,
         "Whole request": report.latency_s,
     }
-    lines = [
-        f"{name:<21}" + "".join(f"{1000 * seconds:>11,.1f}" for seconds in vars(row).values())
-        for name, row in rows.items()
-        if row
+    cells = [
+        [name, *(1000 * seconds for seconds in astuple(row))] for name, row in rows.items() if row
     ]
-    head = "".join(f"{name:>11}" for name in Spread.__annotations__)
-    return [f"{'Milliseconds':<21}{head}", *lines] if lines else []
+    head = ["Milliseconds", *Spread.__annotations__]
+    return tabulate(cells, head, tablefmt="plain", floatfmt=",.1f").splitlines() if cells else []
 
 
 def _causes(report: Report) -> list[str]:

@@ -1,4 +1,4 @@
-"""Rows from a table or from JSON, however the file was saved. What is unclear is refused."""
+"""Reads the rows of a CSV or JSON file, and refuses anything ambiguous with its line number."""
 
 import csv
 import gzip
@@ -19,21 +19,27 @@ _BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff]*")
 
 
 class BadLine(Exception):
+    """A problem on one line of the file."""
+
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(problem)
         self.line = line
 
 
 class Cell(NamedTuple):
+    """One value of a row."""
+
     name: str
-    """As the file spells it."""
+    """The column's name as the file spells it."""
     value: object
 
 
 class Row(NamedTuple):
+    """One record of the file, with its line number."""
+
     line: int
     cells: dict[str, Cell]
-    """By column. An empty cell is left out."""
+    """The cells by column. Empty ones are left out."""
 
 
 Record = tuple[int, Iterable[tuple[str, object]]]
@@ -62,31 +68,30 @@ def read_rows(path: Path, columns: Mapping[str, str], required: Mapping[str, str
 
 
 def _read_text(path: Path) -> str:
-    """With every kind of line end as a newline."""
+    """The file's text, with every kind of line end turned into a newline."""
     with path.open("rb") as file:
-        raw = file.read(_MAX_BYTES + 1)
-    if raw.startswith(b"\x1f\x8b"):
         try:
-            raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(_MAX_BYTES + 1)
+            is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+            raw = (gzip.GzipFile(fileobj=file) if is_gzip else file).read(_MAX_BYTES + 1)
         except (EOFError, zlib.error):
             raise OSError("its gzip data is cut short or damaged") from None
     if len(raw) > _MAX_BYTES:
         raise OSError("it is over the limit of 1 GiB")
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise OSError("it is a workbook or an archive; save it as CSV")
-    # All that we read is ASCII, so a legacy code page can only harm a title or a note.
-    text = raw.decode(json.detect_encoding(raw), errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    # The columns that we read are ASCII, so a legacy code page can only garble a title or a note.
+    text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw), errors="replace").read()
+    return text.removesuffix("\x1a")
 
 
 def _json_records(text: str) -> Iterator[Record]:
-    """Objects one after another, or in one array."""
+    """Read JSON objects that follow one another, or that form one array."""
     text = text.rstrip()
     if text.lstrip().startswith("["):
         if not text.endswith("]"):
             raise BadLine(text.count("\n") + 1, "the JSON array is cut short")
         text = text.replace("[", " ", 1).removesuffix("]")
-    # As tuples of pairs, so that a name given twice is seen.
+    # Objects are read as tuples of pairs, so that a repeated name is noticed.
     decoder = json.JSONDecoder(object_pairs_hook=tuple)
     line, start, end = 1, 0, 0
     while (gap := _BETWEEN_OBJECTS.match(text, end)) and gap.end() < len(text):
@@ -115,7 +120,7 @@ def _table_records(
             if not "".join(values).strip():
                 continue
             if [*map(plain_name, values)] == [*map(plain_name, header)]:
-                continue  # two files were joined
+                continue  # The header repeats where two files were joined.
             if "".join(values[len(header) :]).strip():
                 raise BadLine(line, f"it has {len(values)} fields, and the header {len(header)}")
             yield line, zip(header, values, strict=False)

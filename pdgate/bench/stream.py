@@ -1,4 +1,4 @@
-"""Reading one streamed answer: when its tokens came, and whether it ended as it should. No I/O."""
+"""Times the tokens of one streamed answer, and checks how it ends. It does no I/O."""
 
 import re
 from array import array
@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from router.stream.events import Splitter, data_of
+
 _LONGEST_EVENT = 2**24
 _FAILED_FINISHES = ("abort", "error")
 _CODE = re.compile(r"[A-Za-z][\w.-]{0,39}", re.ASCII)
 
 
 class Failure(NamedTuple):
+    """Why a request failed."""
+
     cause: str
-    """One of a few, to count by."""
+    """The short label under which failures are counted."""
     detail: str
 
 
@@ -28,12 +32,12 @@ class Outcome:
     """The server's count if it gave one, else the workload's."""
     asked_tokens: int
     late: float = 0.0
-    """How long after its time the request was sent, not counting a wait for a free place."""
+    """How far behind schedule the request was sent, not counting --max-concurrency's wait."""
     first_token: float | None = None
     last_token: float = 0.0
     ended: float = 0.0
     gaps: "array[float]" = field(default_factory=lambda: array("f"))
-    """Between the events that carried tokens."""
+    """The times between events that carried tokens."""
     output_tokens: int = 0
     cached_tokens: int = 0
     failure: Failure | None = None
@@ -73,15 +77,17 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 
 class StreamFailed(Exception):
+    """Carries a `Failure` out of the code that reads a reply."""
+
     def __init__(self, cause: str, detail: str) -> None:
         self.failure = Failure(cause, detail[:300])
 
 
 def server_error(where: str, body: bytes) -> StreamFailed:
-    """From an error in any of the shapes that servers use."""
+    """The failure that an error body describes, in any of the shapes that servers use."""
     try:
         reply = msgspec.json.decode(body, type=dict[str, Any])
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return StreamFailed(where, " ".join(body[:1000].decode(errors="replace").split()))
     error = reply.get("error") or reply
     if not isinstance(error, dict):
@@ -96,27 +102,22 @@ class StreamReader:
 
     def __init__(self, outcome: Outcome) -> None:
         self._outcome = outcome
-        self._rest = b""
-        self._data: list[bytes] = []
+        self._splitter = Splitter()
         self._counted = 0
         self._finished = self._done = False
 
     def feed(self, data: bytes, now: float) -> None:
         """Raises StreamFailed."""
-        *lines, self._rest = (self._rest + data).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._data.append(line[5:])
-            elif self._data and not line.strip():
-                event, self._data = b"\n".join(self._data), []
-                self._read(event.strip(), now)
-        if len(self._rest) + sum(map(len, self._data)) > _LONGEST_EVENT:
+        for event in self._splitter.feed(data):
+            if payload := data_of(event):
+                self._read(payload, now)
+        if len(self._splitter.partial) > _LONGEST_EVENT:
             raise StreamFailed("bad event", f"an event is over {_LONGEST_EVENT} bytes")
 
     def close(self) -> None:
         """The body has ended. Raises StreamFailed unless it held a whole answer."""
-        unended = b"".join([*self._data, self._rest.removeprefix(b"data:")])
-        if not self._done and unended.strip() != b"[DONE]":
+        # Some servers leave out the blank line after the last event.
+        if not self._done and data_of(bytes(self._splitter.partial)) != b"[DONE]":
             raise StreamFailed("cut stream", "it ended without [DONE]")
         if not self._finished:
             raise StreamFailed("cut stream", "it ended without a finish reason")
@@ -128,7 +129,7 @@ class StreamReader:
             return
         try:
             event = _decode_event(data)
-        except (ValueError, RecursionError) as error:
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise StreamFailed("bad event", str(error)) from None
         if event.error or event.object == "error":
             raise server_error("error event", data)

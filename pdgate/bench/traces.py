@@ -1,18 +1,18 @@
-"""What the rows of Mooncake's and Azure's request traces mean."""
+"""Turns the rows of a Mooncake or Azure trace into requests."""
 
-import contextlib
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 
 from pdcore.errors import FatalError
+from pdgate.bench.dates import find_day_order, parse_date
 from pdgate.bench.rows import BadLine, Row, plain_name, read_rows
 from pdgate.bench.settings import MAX_REQUESTS, MAX_TOKENS
 
 BLOCK_TOKENS = 512
-"""What one of Mooncake's `hash_ids` stands for."""
+"""The tokens that one of Mooncake's `hash_ids` stands for."""
 
 _COLUMNS = {
     "timestamp": "timestamp",
@@ -28,14 +28,15 @@ _REQUIRED = {
     "output": "GeneratedTokens or output_length",
 }
 _LONGEST_SPAN_S = 366 * 86_400
-# A spreadsheet may write 374 as 374.0 or 374,00. In 1.000 the point may part thousands.
+# A spreadsheet may write 374 as 374.0 or 374,00. In 1.000 the point may separate thousands.
 _WHOLE = re.compile(r"(\d{1,18})(?:[.,]00?)?", re.ASCII)
 _DECIMAL = re.compile(r"\d{1,18}(\.\d+)?(e\+?\d{1,2})?", re.ASCII | re.IGNORECASE)
-_DATE = re.compile(r"(\d{4})[-/](\d\d)[-/](\d\d)[T ]\s*(\d\d?)(:\d\d:\d\d.*)", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One request to send."""
+
     at: float
     """Seconds after the first request."""
     input_tokens: int
@@ -45,7 +46,7 @@ class Request:
 
 
 def read_trace(path: Path) -> list[Request]:
-    """In the order of arrival. Raises FatalError with the line and the cause."""
+    """The requests, sorted by arrival. Raises FatalError with the line and the cause."""
     try:
         rows = read_rows(path.expanduser(), _COLUMNS, _REQUIRED)
         requests = sorted(_requests(rows), key=lambda request: request.at)
@@ -59,9 +60,13 @@ def read_trace(path: Path) -> list[Request]:
 
 
 def _requests(rows: Iterable[Row]) -> list[Request]:
+    rows, ahead = itertools.tee(rows)
+    day_first = find_day_order(_text(row, "timestamp") for row in ahead)
+    del ahead  # Otherwise `tee` would keep every row for it.
     requests: list[Request] = []
     for row in rows:
-        request = Request(_seconds(row), _count(row, "input"), _count(row, "output"), _blocks(row))
+        at = _seconds(row, day_first)
+        request = Request(at, _count(row, "input"), _count(row, "output"), _blocks(row))
         if requests and abs(request.at - requests[0].at) > _LONGEST_SPAN_S:
             raise _bad(row, "timestamp", "is over a year away from the first row's")
         if len(requests) == MAX_REQUESTS:
@@ -86,19 +91,16 @@ def _count(row: Row, column: str) -> int:
     return int(whole[1])
 
 
-def _seconds(row: Row) -> float:
-    """Azure gives a date, and Mooncake milliseconds. A number among Azure's has no known unit."""
-    text = _text(row, "timestamp")
-    if date := _DATE.fullmatch(text):
-        year, month, day, hour, rest = date.groups()
-        with contextlib.suppress(ValueError, OverflowError):
-            moment = datetime.fromisoformat(f"{year}-{month}-{day}T{hour:0>2}{rest}")
-            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    if plain_name(row.cells["input"].name) == "contexttokens":
-        raise _bad(row, "timestamp", "must be a date and time like 2023-11-16 18:15:46.68")
-    if not _DECIMAL.fullmatch(text):
-        raise _bad(row, "timestamp", "must be milliseconds, in plain digits")
-    return float(text) / 1000
+def _seconds(row: Row, day_first: bool | None) -> float:
+    """Azure gives a date, and Mooncake milliseconds. A number in Azure's has no known unit."""
+    text, is_azure = _text(row, "timestamp"), plain_name(row.cells["input"].name) == "contexttokens"
+    if not is_azure and _DECIMAL.fullmatch(text):
+        return float(text) / 1000
+    try:
+        return parse_date(text, day_first)
+    except ValueError as error:
+        problem = str(error) if is_azure or ":" in text else "must be milliseconds, in plain digits"
+        raise _bad(row, "timestamp", problem) from None
 
 
 def _blocks(row: Row) -> tuple[int, ...]:

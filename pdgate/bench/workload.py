@@ -22,14 +22,16 @@ _WORDS = """
 
 @dataclass(frozen=True)
 class Workload:
+    """The requests of one run."""
+
     requests: Sequence[Request]
-    """In the order of their arrival."""
+    """They are sorted by time of arrival."""
     seed: int
     block_tokens: int = BLOCK_TOKENS
     vocab_size: int | None = None
 
     def prompt(self, number: int) -> str | list[int]:
-        """Made when it is needed, since a whole trace's prompts would fill the memory."""
+        """Build a request's prompt. A whole trace's prompts would not fit in memory."""
         if self.vocab_size:
             return self._draw(number, range(self.vocab_size))
         return " ".join(_WORDS[word] for word in self._draw(number, range(len(_WORDS))))
@@ -52,7 +54,7 @@ class Workload:
         }
 
     def _repeated_tokens(self) -> int:
-        """What one unbounded prefix cache would reuse."""
+        """The prompt tokens that one unbounded prefix cache would reuse."""
         seen, total = set[int](), 0
         for request in self.requests:
             known = sum(1 for _ in itertools.takewhile(seen.__contains__, request.blocks))
@@ -64,15 +66,17 @@ class Workload:
 def make_workload(settings: BenchSettings) -> Workload:
     """Raises FatalError if the trace cannot be read."""
     if settings.trace is None:
-        requests = [Request(at, settings.input_len, settings.output_len) for at in _times(settings)]
+        requests = [
+            Request(at, settings.input_len, settings.output_len) for at in _arrival_times(settings)
+        ]
     else:
         rows = read_trace(settings.trace)[: settings.num_prompts]
         requests = [_scaled(row, settings.speedup, settings.length_scale) for row in rows]
-    block_tokens = _times_at_least_one(BLOCK_TOKENS, settings.length_scale)
+    block_tokens = _scale_length(BLOCK_TOKENS, settings.length_scale)
     return Workload(requests, settings.seed, block_tokens, settings.vocab_size)
 
 
-def _times(settings: BenchSettings) -> list[float]:
+def _arrival_times(settings: BenchSettings) -> list[float]:
     count, shape = settings.num_prompts or _DEFAULT_REQUESTS, settings.burstiness
     if math.isinf(settings.request_rate):
         return [0.0] * count
@@ -84,10 +88,10 @@ def _scaled(request: Request, speedup: float, length_scale: float) -> Request:
     return replace(
         request,
         at=request.at / speedup,
-        input_tokens=_times_at_least_one(request.input_tokens, length_scale),
-        output_tokens=_times_at_least_one(request.output_tokens, length_scale),
+        input_tokens=_scale_length(request.input_tokens, length_scale),
+        output_tokens=_scale_length(request.output_tokens, length_scale),
     )
 
 
-def _times_at_least_one(tokens: int, factor: float) -> int:
+def _scale_length(tokens: int, factor: float) -> int:
     return max(1, round(tokens * factor))

@@ -84,6 +84,45 @@ def test_a_mooncake_trace_reads_the_same_however_it_was_saved(read, how):
     assert read(ANY_FILE[how](MOONCAKE)) == MOONCAKE_MEANS
 
 
+@pytest.mark.parametrize(
+    ("february", "march"),
+    [
+        ("2024/02/29", "2024/03/01"),
+        ("29 Feb 2024", "1 Mar 2024"),
+        ("29-Feb-2024", "01-Mar-2024"),
+        ("February 29 2024", "March 1 2024"),
+        ("29/02/2024", "01/03/2024"),
+        ("29.02.2024", "01.03.2024"),
+        ("2/29/2024", "3/1/2024"),
+    ],
+)
+@pytest.mark.parametrize("order", [str, last_row_first])
+def test_dates_may_be_written_in_any_form_that_has_one_reading(read, february, march, order):
+    text = AZURE.replace("2024-02-29", february).replace("2024-03-01", march)
+
+    assert read(order(text)) == AZURE_MEANS
+
+
+def test_a_twelve_hour_clock_is_read(read):
+    text = AZURE.replace("23:59:58.2500000", "11:59:58.25 PM").replace(" 00:00:01", " 12:00:01")
+
+    assert read(text.replace("000,", "000 AM,")) == AZURE_MEANS
+
+
+@pytest.mark.parametrize(
+    ("february", "march", "message"),
+    [
+        ("01/02/2024", "02/02/2024", "line 2: .* could have the day or the month first"),
+        ("29/02/2024", "03/13/2024", "line 3: .* in another order than an earlier row"),
+        ("29/02/24", "01/03/24", "line 2: .* must be a date and time"),
+        ("Feb 2024", "Mar 2024", "line 2: .* must be a date and time"),
+    ],
+)
+def test_a_date_with_two_readings_is_refused(read, february, march, message):
+    with pytest.raises(FatalError, match=message):
+        read(AZURE.replace("2024-02-29", february).replace("2024-03-01", march))
+
+
 def test_a_mooncake_trace_may_be_an_array_or_a_table(read):
     rows = [json.loads(line) for line in MOONCAKE.splitlines()]
     assert read(json.dumps(rows, indent=2)) == MOONCAKE_MEANS
