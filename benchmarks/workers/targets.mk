@@ -1,4 +1,4 @@
-.PHONY: bench-workers bench-gpu
+.PHONY: bench-workers bench-gpu bench-grammars
 
 # ARGS go to the comparison of speeds, such as --llama-server PATH.
 bench-workers: $(VENV)/.test
@@ -8,3 +8,6 @@ bench-workers: $(VENV)/.test
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.workers.speed --device cuda --dtype bfloat16 --model random-qwen3-4b
+
+bench-grammars: $(VENV)/.test
+	$(BIN)/python -m benchmarks.workers.grammars $(ARGS)
