@@ -38,7 +38,7 @@ async def measure(session, url, options):
         start = time.perf_counter()
         arrived = await asyncio.gather(*map(long_prompt, range(options.prompts)))
         end = time.perf_counter()
-        while any(timing.arrivals[-1] < end for timing in timings):  # lest a last gap be missed
+        while any(timing.arrivals[-1] < end for timing in timings):  # This closes the last gap.
             await asyncio.sleep(0.05)
         for stream in streams:
             stream.cancel()

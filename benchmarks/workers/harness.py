@@ -33,6 +33,8 @@ def print_table(head, rows):
 
 @dataclass
 class Timing:
+    """When a request was sent, and when each of its events arrived."""
+
     sent: float
     arrivals: list = field(default_factory=list)
     tokens: list = field(default_factory=list)
@@ -63,10 +65,12 @@ async def complete(session, url, prompt, max_tokens, timing=None):
 
 
 class Services(contextlib.AsyncExitStack):
+    """Starts processes, and kills them when the block ends."""
+
     async def __aenter__(self):
         await super().__aenter__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        connector = aiohttp.TCPConnector(force_close=True)  # not every peer keeps one alive
+        connector = aiohttp.TCPConnector(force_close=True)  # Not every peer has keep-alive.
         session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(600))
         self.session = await self.enter_async_context(session)
         return self
