@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import shutil
 import sys
 import time
 from typing import Any
@@ -52,8 +53,9 @@ async def _send(load: Load, total: int) -> bool:
     sending = asyncio.create_task(load.send())
     stopping = asyncio.create_task(stop_signal().wait())
     stopping.add_done_callback(lambda _: sending.cancel())
+    columns, rows = shutil.get_terminal_size()  # tqdm draws nothing on a terminal of unknown size.
     # A terminal gets a bar that is redrawn, and a log gets a line now and then.
-    with tqdm(total=total, leave=False, disable=not terminal, unit="request") as bar:
+    with tqdm(total=total, leave=False, disable=not terminal, ncols=columns - 1, nrows=rows) as bar:
         while not sending.done():
             await asyncio.wait([sending], timeout=_REDRAW_S if terminal else _LOG_INTERVAL_S)
             if terminal:
