@@ -20,6 +20,10 @@ from pdcore.errors import FatalError, describe
 log = logging.getLogger(__name__)
 
 LIST_TIMEOUT_S = 15.0
+CREDENTIALS_TIMEOUT_S = 120.0
+"""An exec plugin may wait for a person to log in."""
+RELOAD_GAP_S = 10.0
+"""The least time between two loads of credentials that are refused even when fresh."""
 PAGE_SIZE = 250
 RETRY_S = 1.0
 REST_PER_SECOND_OF_LISTING = 4
@@ -27,6 +31,10 @@ REST_PER_SECOND_OF_LISTING = 4
 
 
 class _Refused(Exception):
+    pass
+
+
+class _Unauthorized(_Refused):
     pass
 
 
@@ -39,6 +47,10 @@ class _Listed:
 
 async def connect(settings: TableSettings) -> "Discovery":
     """Raises FatalError if there is no library or no credentials. It makes no call yet."""
+    return Discovery(settings, await _new_api(settings))
+
+
+async def _new_api(settings: TableSettings) -> Any:
     try:
         from kubernetes_asyncio import client, config
     except ImportError:
@@ -49,9 +61,10 @@ async def connect(settings: TableSettings) -> "Discovery":
             config.load_incluster_config(configuration)
         else:
             path = settings.kubeconfig and str(settings.kubeconfig)
-            await config.load_kube_config(path, None, configuration, persist_config=False)
-        return Discovery(settings, client.CoreV1Api(client.ApiClient(configuration)))
-    except Exception as error:  # YAML's own errors would quote the file, and so its secrets
+            async with asyncio.timeout(CREDENTIALS_TIMEOUT_S):
+                await config.load_kube_config(path, None, configuration, persist_config=False)
+        return client.CoreV1Api(client.ApiClient(configuration))
+    except Exception as error:  # YAML's own errors would quote the file, and so its secrets.
         safe = isinstance(error, config.ConfigException | OSError)
         why = describe(error) if safe else f"it cannot be read ({type(error).__name__})"
         raise FatalError(f"--service-discovery: no usable kubeconfig: {why}") from None
@@ -62,6 +75,7 @@ class Discovery:
 
     def __init__(self, settings: TableSettings, api: Any) -> None:
         self._settings, self._api = settings, api
+        self._may_reload_at = 0.0
         self._selectors: dict[Role | None, Sequence[str]] = {
             "prefill": settings.prefill_selector,
             "decode": settings.decode_selector,
@@ -72,24 +86,47 @@ class Discovery:
         self, on_listed: Callable[[Sequence[Listing]], None], on_problem: Callable[[str], None]
     ) -> None:
         problem = ""
-        async with self._api.api_client:
+        try:
             while True:
                 try:
                     started = time.monotonic()
-                    lists = await self._list_all()
+                    lists = await self._list_with_fresh_credentials()
                     rest = (time.monotonic() - started) * REST_PER_SECOND_OF_LISTING
                     pods = {key: pod for each in lists for key, pod in each.pods.items()}
                     port = self._settings.service_discovery_port
                     on_listed(listings_of(pods.values(), self._selectors, port))
                     problem = ""
                 except Exception as error:  # After any failure the last listing stays in use.
-                    new = str(error) if isinstance(error, _Refused) else describe(error)
-                    if new != problem:
+                    ours = isinstance(error, _Refused | FatalError)
+                    if (new := str(error) if ours else describe(error)) != problem:
                         log.warning("cannot list pods: %s", new)
                     on_problem(problem := new)
                     await asyncio.sleep(RETRY_S)
                 else:
                     await asyncio.gather(self._until_stale(lists), asyncio.sleep(min(rest, 5.0)))
+        finally:
+            await self._api.api_client.close()
+
+    async def _list_with_fresh_credentials(self) -> list[_Listed]:
+        """The library loads an exec plugin's token only once, and such tokens expire."""
+        try:
+            lists = await self._list_all()
+        except _Unauthorized:
+            if time.monotonic() < self._may_reload_at:
+                raise
+            self._may_reload_at = time.monotonic() + RELOAD_GAP_S
+            await self._reload_credentials()
+            lists = await self._list_all()
+        self._may_reload_at = 0.0
+        return lists
+
+    async def _reload_credentials(self) -> None:
+        new, old = await _new_api(self._settings), self._api
+        if new.api_client.configuration.host != old.api_client.configuration.host:
+            await new.api_client.close()
+            raise _Refused("our credentials have expired, and the kubeconfig names another cluster")
+        self._api = new
+        await old.api_client.close()
 
     async def _list_all(self) -> list[_Listed]:
         """Followers get a listing of their own, since a selector may match leaders only."""
@@ -157,4 +194,5 @@ class Discovery:
                 said = msgspec.json.decode(await response.read())["message"]
             except (msgspec.DecodeError, LookupError, TypeError):
                 said = response.reason
-        raise _Refused(f"the API server answers {response.status}: {str(said)[:500]}")
+        refusal = _Unauthorized if response.status == 401 else _Refused
+        raise refusal(f"the API server answers {response.status}: {str(said)[:500]}")

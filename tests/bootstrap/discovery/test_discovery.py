@@ -98,6 +98,41 @@ async def test_a_missed_event_heals_and_a_failing_api_server_takes_nothing_away(
     assert server.registry.problems() == []
 
 
+async def test_an_exec_plugins_token_is_loaded_again_when_it_expires(start, tmp_path):
+    def answer(request):
+        if request.headers.get("Authorization") != f"Bearer {valid}":
+            return 401
+        return HANG if "watch" in request.query else {"metadata": {}, "items": pods}
+
+    def issue(token, server):
+        version, issued = "client.authentication.k8s.io/v1", tmp_path / "credential"
+        told = {"apiVersion": version, "kind": "ExecCredential", "status": {"token": token}}
+        issued.write_text(json.dumps(told))
+        plugin = {"apiVersion": version, "command": "cat", "args": [str(issued)]}
+        config = {
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "me"}}],
+            "clusters": [{"name": "test", "cluster": {"server": server.url}}],
+            "users": [{"name": "me", "user": {"exec": plugin}}],
+        }
+        (tmp_path / "config").write_text(json.dumps(config))
+        return token
+
+    engine, api = await start(Scripted(sglang())), await start(Scripted({"/api/v1/pods": answer}))
+    pods, valid = [], issue("first", api)
+    flags = f"""--service-discovery --decode-selector role=decode
+        --service-discovery-port {engine.port} --service-discovery-resync-secs 0.1""".split()
+    server = await start(RegistryServer(*flags, "--kubeconfig", tmp_path / "config"))
+    await until(lambda: server.registry.settled)
+    pods, valid = [pod("d", "127.0.0.1")], issue("second", api)
+    await server.shows(engine.url, "ready")
+    assert server.registry.problems() == []
+    elsewhere = await start(Scripted({}))
+    valid = issue("third", elsewhere)
+    assert "names another cluster" in (await until(server.registry.problems))[0]
+    assert (elsewhere.requests, server.find(engine.url).state) == ([], "ready")
+
+
 async def test_a_broken_kubeconfig_stops_the_start_and_is_not_quoted(start, tmp_path):
     (tmp_path / "config").write_text("users: [{token: hunter2")
     flags = ("--service-discovery", "--selector", "a=b", "--kubeconfig", tmp_path / "config")
