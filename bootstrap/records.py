@@ -3,9 +3,9 @@
 import os
 import re
 import time
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
 from bootstrap.capabilities import Capabilities, capabilities_of
 from bootstrap.capabilities import Dialect as Dialect
@@ -29,6 +29,8 @@ WorkerState = Literal[
 ]
 Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=4000)]
+Integer = Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]
+"""JSON allows integers of any length, which would overflow where they are divided."""
 _RELEASE = re.compile(r"v?([0-9]+)\.([0-9]+)\.([0-9]+)")
 """Builds with no tag report "0.1.dev5" or "0.0.0", neither of which counts as a release."""
 
@@ -52,13 +54,13 @@ class Record(BaseModel):
 class RankStatus(Record):
     """Where one rank runs, and its state."""
 
-    rank: int
-    node_rank: int
-    tp_rank: int
-    pp_rank: int
-    pid: int | None = None
+    rank: Integer
+    node_rank: Integer
+    tp_rank: Integer
+    pp_rank: Integer
+    pid: Integer | None = None
     state: RankState
-    plan: int = 0
+    plan: Integer = 0
     """The number of the last plan that the rank finished."""
 
 
@@ -70,21 +72,21 @@ class LinkStatus(Record):
     peer_id: Name = ""
     """The prefill's worker id, once it has answered."""
     state: LinkState
-    epoch: int = 0
+    epoch: Integer = 0
     reason: Reason = ""
 
 
 class Load(Record):
     """The requests and the KV that a worker holds."""
 
-    running: int = 0
-    waiting: int = 0
-    waiting_tokens: int = 0
+    running: Integer = 0
+    waiting: Integer = 0
+    waiting_tokens: Integer = 0
     """Prompt tokens still to be computed."""
-    used_tokens: int = 0
+    used_tokens: Integer = 0
     """KV held by requests. Tokens that only the prefix cache holds count as free."""
-    total_tokens: int = 0
-    max_running: int = 0
+    total_tokens: Integer = 0
+    max_running: Integer = 0
 
 
 class Identity(Record):
@@ -100,13 +102,19 @@ class Identity(Record):
     tp_size: int = Field(default=1, ge=1, le=MAX_RANKS)
     pp_size: int = Field(default=1, ge=1, le=MAX_RANKS)
     nnodes: int = Field(default=1, ge=1, le=MAX_RANKS)
-    page_size: int = 16
-    max_model_len: int = 0
+    page_size: Integer = 16
+    max_model_len: Integer = 0
     fingerprint: Name = ""
     kv_format: Name = ""
     """Link protocol, backend, dtype and model fingerprint. A pair needs equal formats."""
     template_fingerprint: Name = ""
     """Identifies the chat template. The two legs of a pair must render the same prompt."""
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if self.tp_size * self.pp_size > MAX_RANKS:
+            raise ValueError(f"tp_size times pp_size may be at most {MAX_RANKS}")
+        return self
 
     @property
     def id(self) -> str:
@@ -123,14 +131,14 @@ class Heartbeat(Record):
     worker: Identity
     node_rank: int = Field(ge=0, lt=MAX_RANKS)
     node_url: Url
-    sequence: int
+    sequence: Integer
     """Rises with each heartbeat of this node, so that a late one cannot undo a newer."""
     state: NodeState
     reason: Reason = ""
-    ranks: tuple[RankStatus, ...] = Field(max_length=MAX_RANKS)
-    links: tuple[LinkStatus, ...] = Field(default=(), max_length=4096)
+    ranks: tuple[RankStatus, ...] = Field(max_length=MAX_RANKS, fail_fast=True)
+    links: tuple[LinkStatus, ...] = Field(default=(), max_length=4096, fail_fast=True)
     load: Load = Load()
-    cache_epoch: int = 0
+    cache_epoch: Integer = 0
     """Rises when the prefix cache is flushed."""
     incident: Incident | None = None
 
@@ -267,3 +275,5 @@ class Changes(Record):
     """Engines' keys by worker id, for a router that may have them."""
     lost: tuple[Worker, ...] = ()
     """For each model that has no worker listed, its last worker, if that one crashed."""
+    started: float = 0.0
+    """When the registry started, and so began to record incidents. 0 if it does not say."""

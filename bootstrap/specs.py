@@ -1,6 +1,6 @@
 """A worker as someone lists it: in a flag, in `POST /workers` or as a pod."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -36,6 +36,14 @@ def _port(value: object) -> object:
     return None if isinstance(value, str) and value.strip().lower() in ("none", "null") else value
 
 
+def _field_name(name: object) -> str:
+    return str(name).strip().lower().replace("-", "_")
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and not (isinstance(value, str) and not value.strip())
+
+
 Word = BeforeValidator(_word)
 
 
@@ -65,11 +73,7 @@ class WorkerSpec(Record):
         """Field names may be in any case. A field that is null or blank counts as left out."""
         if not isinstance(fields, dict):
             return fields
-        return {
-            str(name).strip().lower().replace("-", "_"): value
-            for name, value in fields.items()
-            if value is not None and not (isinstance(value, str) and not value.strip())
-        }
+        return {_field_name(name): value for name, value in fields.items() if _is_given(value)}
 
     @model_validator(mode="after")
     def _check_leader(self) -> "WorkerSpec":
@@ -89,10 +93,21 @@ class WorkerSpec(Record):
     def id(self) -> str:
         return Endpoint.parse(self.url).worker_id
 
+    def updated(self, changes: "WorkerSpec") -> "WorkerSpec":
+        """This spec with the fields that were given in `changes`."""
+        given = {name: getattr(changes, name) for name in changes.model_fields_set}
+        return self.model_copy(update=given)
+
     def revealed(self) -> dict[str, Any]:
         """The spec as JSON, including its key, for the state file and for other registries."""
         key = {"api_key": self.api_key.get_secret_value()} if self.api_key else {}
         return self.model_dump(mode="json", exclude_defaults=True) | key
+
+
+def ignored_fields(fields: Mapping[str, object]) -> list[str]:
+    """The first few fields of a posted worker that have no effect, such as `priority`."""
+    given = {_field_name(name) for name, value in fields.items() if _is_given(value)}
+    return [name[:50] for name in sorted(given - {*WorkerSpec.model_fields, "role"})[:16]]
 
 
 @dataclass(frozen=True, slots=True)

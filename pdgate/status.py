@@ -67,11 +67,11 @@ async def _show(settings: StatusSettings, caller: Caller) -> int:
         lines = [status.model_dump_json(indent=None if settings.watch else 2)]
     else:
         lines = render(status, colour=terminal and not os.environ.get("NO_COLOR"))
-    if redraws:  # what matters most comes first, so that must not scroll away
+    if redraws:  # The most important lines come first, and must not scroll away.
         lines = lines[: shutil.get_terminal_size().lines - 2]
     try:
         print(_CLEAR * redraws + "\n".join(lines), flush=True)
-    except BrokenPipeError:  # as in `pdgate status | head`
+    except BrokenPipeError:  # The reader has left, as in `pdgate status | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(SERVING if status.serving else NOT_SERVING) from None
     return SERVING if status.serving else NOT_SERVING

@@ -1,18 +1,22 @@
 """A cluster's status as lines of text, with faults first. Text from workers stays text."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby
 
+from tabulate import tabulate
+
 from bootstrap.api.status import Status
-from bootstrap.records import Worker
+from bootstrap.records import STOPPED, Worker
 from pdcore.errors import Incident
 from pdcore.logs import printable
 
 MAX_INCIDENTS = 5
+MAX_NAMES = 5
 LAST_LINES = 6
+_COLUMNS = ("ID", "WORKER", "ROLE", "STATE", "MODEL", "LAYOUT", "RUNNING", "WAITING", "KV")
 _COLOURS = {"good": "32", "warning": "33", "bad": "1;31", "faint": "2", "plain": "0"}
-_TONES = {"ready": "good", "failed": "bad", "dead": "bad", "misconfigured": "bad"}
+_TONES = {"ready": "plain", STOPPED: "faint", "dead": "bad", "misconfigured": "bad"}
 
 Line = tuple[str, str]
 """A tone, and the text."""
@@ -30,15 +34,21 @@ def render(status: Status, *, colour: bool) -> list[str]:
 
 
 def _verdict(status: Status) -> Iterator[Line]:
-    states = Counter(worker.state for worker in status.workers if worker.node_rank == 0)
+    states = Counter(worker.shown_state for worker in status.workers if worker.node_rank == 0)
     counts = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
+    all_well = states.keys() <= {"ready", "draining", STOPPED} and not status.sidelined
+    tone = "bad" if not status.serving else "good" if all_well else "warning"
     verdict = "SERVING" if status.serving else "NOT SERVING"
-    yield "good" if status.serving else "bad", f"{verdict}: {counts or 'no worker is listed'}"
+    yield tone, f"{verdict}: {counts or 'no worker is listed'}"
     if not status.settled:
         yield "warning", "The registry has just started, and may not know every worker yet."
+    names: dict[tuple[bool, str], list[str]] = {}  # A model's adapters mostly share its note.
     for model in status.models:
         if model.note:
-            yield "warning" if model.serving else "bad", f"{model.name}: {model.note}"
+            names.setdefault((model.serving, model.note), []).append(model.name)
+    for (serving, note), group in sorted(names.items()):
+        more = f" and {len(group) - MAX_NAMES} more" if len(group) > MAX_NAMES else ""
+        yield "warning" if serving else "bad", f"{', '.join(group[:MAX_NAMES])}{more}: {note}"
     for problem in status.problems:
         yield "warning", problem
 
@@ -46,17 +56,24 @@ def _verdict(status: Status) -> Iterator[Line]:
 def _workers(status: Status) -> Iterator[Line]:
     # A follower whose leader is known is shown as a node of that worker.
     workers = [worker for worker in status.workers if not worker.leader]
-    workers.sort(key=lambda worker: (worker.incident is None, worker.state == "ready"))
     if not workers:
         return
-    head = ("ID", "WORKER", "ROLE", "STATE", "MODEL", "LAYOUT", "RUNNING", "WAITING", "KV")
-    title, *rows = _aligned([head, *map(_row, workers)])
+    idle = set(status.sidelined)
+    workers.sort(
+        key=lambda w: (
+            w.incident is None,
+            w.shown_state == STOPPED,
+            w.state == "ready" and w.id not in idle,
+        )
+    )
+    cells = [[printable(cell) for cell in _row(worker)] for worker in workers]
+    title, *rows = tabulate([_COLUMNS, *cells], tablefmt="plain", disable_numparse=True).split("\n")
     yield "faint", title
     for worker, row in zip(workers, rows, strict=True):
-        tone = _TONES.get(worker.state, "warning")
-        yield "plain" if tone == "good" else tone, row
-        if worker.reason:
-            yield "warning" if tone == "good" else tone, f"    {worker.reason}"
+        tone = "warning" if worker.id in idle else _TONES.get(worker.shown_state, "warning")
+        yield tone, row
+        if worker.reason not in ("", worker.shown_state):
+            yield "warning" if tone == "plain" else tone, f"    {worker.reason}"
         yield from _nodes(worker)
 
 
@@ -68,7 +85,8 @@ def _row(worker: Worker) -> tuple[str, ...]:
         used = f"{load.used_tokens / load.total_tokens:.0%}"
         figures = (str(load.running), str(load.waiting), used)
     about = (worker.model or "-", f"{worker.dialect} {layout}" if worker.ranks else "-")
-    return (worker.id, worker.url, worker.role, worker.state, *about, *figures)
+    role = worker.role if worker.generates else "embed"
+    return (worker.id, worker.url, role, worker.shown_state, *about, *figures)
 
 
 def _nodes(worker: Worker) -> Iterator[Line]:
@@ -125,8 +143,3 @@ def _age(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{max(0.0, seconds):.0f} s"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)) for row in rows]

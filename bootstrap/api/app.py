@@ -2,31 +2,39 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import re
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aiohttp import web
-from pydantic import SecretStr, ValidationError
+from pydantic import SecretStr
 
 from bootstrap.api import dashboard, listings
-from bootstrap.api.status import status_of
+from bootstrap.api.pacing import BodyReader, Pacer
+from bootstrap.api.status import status_of, with_warnings
 from bootstrap.records import Heartbeat, Suspicion, Worker
 from bootstrap.replication.following import Following
 from bootstrap.route_table import route_of
 from bootstrap.running.registry import Registry
-from bootstrap.specs import WorkerSpec
-from bootstrap.state.serving import Exclusions
+from bootstrap.specs import WorkerSpec, ignored_fields
+from bootstrap.state.serving import Exclusions, sidelined
 from bootstrap.state.table import not_found
 from pdcore.addresses import Endpoint, is_loopback, is_wildcard
 from pdcore.auth import key_refusal, presents, require_admin, require_token
-from pdcore.bodies import parse_object, read_body, read_model, validate
+from pdcore.bodies import validate
 from pdcore.errors import ApiError, bad_request
 from pdcore.serving import json_response
 
+log = logging.getLogger(__name__)
+
 MAX_HEARTBEAT_BYTES = 2**22
+MAX_HEARTBEAT_VALUES = 100_000
+"""About three times those of a heartbeat in which every list is full."""
+MAX_SPEC_BYTES, MAX_SPEC_VALUES = 2**20, 10_000
 MAX_WAIT_S = 30.0
 _ID = re.compile(r"[0-9a-f]{12}")
 
@@ -43,6 +51,10 @@ class Routes:
     ) -> None:
         self._source, self._token, self._key = source, token, key
         self._exclusions = exclusions
+        self._reports = BodyReader(MAX_HEARTBEAT_BYTES, MAX_HEARTBEAT_VALUES)
+        self._specs = BodyReader(MAX_SPEC_BYTES, MAX_SPEC_VALUES)
+        # Routers that copy the whole table do not wait behind people who read it.
+        self._listings, self._copies = Pacer(), Pacer()
         self._connections: weakref.WeakSet[asyncio.Task[None]] = weakref.WeakSet()
 
     def add_to(self, app: web.Application) -> None:
@@ -93,12 +105,13 @@ class Routes:
         raise not_found(text)
 
     async def _heartbeat(self, request: web.Request) -> web.Response:
-        require_admin(request, self._token)
-        raw = await read_body(request, MAX_HEARTBEAT_BYTES)
         try:
-            beat = Heartbeat.model_validate_json(raw)
-        except ValidationError:  # the slower way takes other encodings, and explains a refusal
-            beat = validate(Heartbeat, parse_object(raw))
+            require_admin(request, self._token)
+        except ApiError:
+            source = self._source
+            (source if isinstance(source, Registry) else source.own).refused_heartbeats += 1
+            raise
+        beat = await self._reports.read(request, partial(validate, Heartbeat))
         if request.task not in self._connections:
             _require_reachable(beat, request)
             # A node keeps this connection open, so its closing is the first sign of a kill.
@@ -110,31 +123,36 @@ class Routes:
 
     async def _list(self, request: web.Request) -> web.Response:
         self._require_reader(request)
-        return json_response(listings.workers(self._source.workers, self._source.settled))
+        return await self._listings.run(
+            lambda: json_response(listings.workers(self._with_warnings(), self._source.settled))
+        )
 
     async def _get(self, request: web.Request) -> web.Response:
         self._require_reader(request)
-        return json_response(listings.worker(self._worker(request.match_info["id"])))
+
+        def reply() -> web.Response:
+            worker = self._worker(request.match_info["id"])
+            return json_response(listings.worker(self._with_warnings()[worker.id]))
+
+        return await self._listings.run(reply)
+
+    def _with_warnings(self) -> dict[str, Worker]:
+        workers = self._source.workers
+        return with_warnings(workers, sidelined(workers.values(), self._exclusions()))
 
     async def _enlist(self, request: web.Request) -> web.Response:
         require_admin(request, self._token)
-        return await self._accept(await read_model(request, WorkerSpec))
+        spec, ignored = await self._specs.read(request, _read_spec)
+        return _listed(spec, ignored, await self._source.enlist(spec))
 
     async def _update(self, request: web.Request) -> web.Response:
         """Like posting it again, but what the body leaves out stays as it is."""
         require_admin(request, self._token)
-        fields = parse_object(await read_body(request, 2**20))
         worker = self._worker(request.match_info["id"])
-        given = validate(WorkerSpec, fields | {"url": worker.url})
-        changes = {name: getattr(given, name) for name in given.model_fields_set}
-        return await self._accept(self._source.spec_of(worker).model_copy(update=changes))
-
-    async def _accept(self, spec: WorkerSpec) -> web.Response:
-        behind = await self._source.enlist(spec)
-        location = f"/workers/{spec.id}"
-        reply = _accepted(spec.id, "it gets traffic once a probe finds it ready", behind)
-        reply |= {"url": spec.url, "location": location}
-        return json_response(reply, 202, {"Location": location})
+        changes, ignored = await self._specs.read(
+            request, lambda fields: _read_spec(fields | {"url": worker.url})
+        )
+        return _listed(changes, ignored, await self._source.update(worker, changes))
 
     async def _remove(self, request: web.Request) -> web.Response:
         require_admin(request, self._token)
@@ -150,8 +168,7 @@ class Routes:
 
     async def _check(self, request: web.Request) -> web.Response:
         require_admin(request, self._token)
-        raw = await read_body(request, MAX_HEARTBEAT_BYTES)
-        suspicion = validate(Suspicion, parse_object(raw) if raw.strip() else {})
+        suspicion = await self._reports.read(request, partial(validate, Suspicion), optional=True)
         worker = self._worker(request.match_info["id"])
         self._source.suspect(worker.id, suspicion.incident)
         return json_response(_accepted(worker.id, "it is being probed", []), 202)
@@ -166,10 +183,15 @@ class Routes:
 
     async def _incidents(self, request: web.Request) -> web.Response:
         self._require_reader(request)
-        return json_response({"incidents": listings.incidents(self._source.incidents())})
+        return await self._listings.run(
+            lambda: json_response({"incidents": listings.incidents(self._source.incidents())})
+        )
 
     async def _status(self, request: web.Request) -> web.Response:
         self._require_reader(request)
+        return await self._listings.run(self._status_reply)
+
+    def _status_reply(self) -> web.Response:
         source = self._source
         status = status_of(
             source.workers,
@@ -177,6 +199,8 @@ class Routes:
             source.problems(),
             source.settled,
             self._exclusions(),
+            source.lost,
+            source.started,
         )
         body = status.model_dump_json().encode()
         headers = {"Cache-Control": "no-store"}
@@ -186,7 +210,9 @@ class Routes:
         self._require_reader(request)
         if not self._source.settled:  # Prometheus keeps its targets when it gets an error
             raise ApiError(503, "not_settled", "the registry has just started; ask again")
-        return json_response(listings.targets(self._source.workers))
+        return await self._listings.run(
+            lambda: json_response(listings.targets(self._source.workers))
+        )
 
     async def _watch(self, request: web.Request) -> web.Response:
         self._require_reader(request)
@@ -196,9 +222,29 @@ class Routes:
         cursor = request.query.get("cursor", "")
         await registry.feed.wait(cursor, _seconds(request.query.get("wait", "0")))
         keys = request.query.get("keys") == "true" and self._is_admin(request)
-        changes = registry.feed.changes(cursor, settled=registry.settled, keys=keys)
-        body = changes.model_dump_json(exclude_defaults=True).encode()
-        return web.Response(body=body, content_type="application/json")
+
+        def reply() -> web.Response:
+            changes = registry.feed.changes(cursor, settled=registry.settled, keys=keys)
+            changes = changes.model_copy(update={"started": registry.started})
+            body = changes.model_dump_json(exclude_defaults=True).encode()
+            return web.Response(body=body, content_type="application/json")
+
+        return reply() if registry.feed.is_recent(cursor) else await self._copies.run(reply)
+
+
+def _read_spec(fields: dict[str, Any]) -> tuple[WorkerSpec, list[str]]:
+    return validate(WorkerSpec, fields), ignored_fields(fields)
+
+
+def _listed(spec: WorkerSpec, ignored: list[str], behind: list[str]) -> web.Response:
+    location, message = f"/workers/{spec.id}", "it gets traffic once a probe finds it ready"
+    if ignored:
+        warning = f"these fields have no effect in pdgate: {', '.join(ignored)}"
+        log.warning("worker %s: %s", spec.url, warning)
+        message += f"; {warning}"
+    reply = _accepted(spec.id, message, behind) | {"url": spec.url, "location": location}
+    reply |= {"ignored_fields": ignored} if ignored else {}
+    return json_response(reply, 202, {"Location": location})
 
 
 def _accepted(worker_id: str, message: str, behind: list[str]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def worker(record: Worker) -> Json:
     ours = record.model_dump(mode="json", exclude={"unheard", "held", "listed_bootstrap_port"})
     if record.bootstrap_port is None:
         del ours["bootstrap_port"]
-    return ours | {"load_detail": ours["load"]} | theirs
+    return ours | {"load_detail": ours["load"], "shown_state": record.shown_state} | theirs
 
 
 def workers(records: Mapping[str, Worker], settled: bool) -> Json:

@@ -8,11 +8,11 @@ from prometheus_client import registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from bootstrap.api.status import links_of
-from bootstrap.records import RankState, Role, Worker, WorkerState
+from bootstrap.records import STOPPED, RankState, Role, Worker, WorkerState
 from bootstrap.replication.following import Following
 from bootstrap.running.registry import Registry
 from bootstrap.state.probe_results import Verdict
-from bootstrap.state.serving import Exclusions, models_of
+from bootstrap.state.serving import Exclusions, models_of, unpaired
 from pdcore.errors import CauseKind
 
 Samples = Iterable[tuple[Sequence[str], float]]
@@ -43,7 +43,8 @@ class Collector(registry.Collector):
     def collect(self) -> Iterator[Metric]:
         source = self._source
         own = source if isinstance(source, Registry) else source.own
-        yield from _of_workers(source.workers, self._exclusions())
+        yield from _of_workers(source.workers)
+        yield _of_models([*source.workers.values(), *source.lost], self._exclusions())
         yield from _of_ranks_and_links(source.workers)
         yield _gauge("settled", "0 while workers may be unknown.", [], [([], source.settled)])
         if isinstance(source, Following):
@@ -52,6 +53,8 @@ class Collector(registry.Collector):
         text = "1 while Kubernetes cannot be asked for pods."
         yield _gauge("discovery_failing", text, [], [([], bool(own.discovery_problem))])
         yield _counter("heartbeats", "Heartbeats received.", [], [([], own.heartbeats)])
+        text = "Heartbeats refused for a wrong or missing token."
+        yield _counter("heartbeats_refused", text, [], [([], own.refused_heartbeats)])
         verdicts = [([each], own.verdicts[each]) for each in typing.get_args(Verdict)]
         yield _counter("probes", "Probes, by what they found.", ["verdict"], verdicts)
         counts = own.table.incidents.counts
@@ -76,20 +79,29 @@ def _text(number: int | None) -> str:
     return "" if number is None else str(number)
 
 
-def _of_workers(workers: Mapping[str, Worker], excluded: Exclusions) -> Iterator[Metric]:
-    counts = Counter((worker.role, worker.state) for worker in workers.values())
-    pairs = [(r, s) for r in typing.get_args(Role) for s in typing.get_args(WorkerState)]
+def _of_workers(workers: Mapping[str, Worker]) -> Iterator[Metric]:
+    counts = Counter((worker.role, worker.shown_state) for worker in workers.values())
+    pairs = [
+        (r, s) for r in typing.get_args(Role) for s in (*typing.get_args(WorkerState), STOPPED)
+    ]
     yield _gauge("workers", "Listed workers.", ["role", "state"], ((p, counts[p]) for p in pairs))
     yield _gauge(
         "worker_state",
         "1 for the state that each worker is in.",
         ["worker", "role", "model", "state"],
-        (([w.url, w.role, w.model, w.state], 1) for w in workers.values()),
+        (([w.url, w.role, w.model, w.shown_state], 1) for w in workers.values()),
     )
     strays = (([w.url], 1) for w in workers.values() if w.node_rank != 0 and not w.leader)
     yield _gauge("stray_follower", "1 for a follower whose leader is unknown.", ["worker"], strays)
-    served = (([model.name], model.serving) for model in models_of(workers.values(), excluded))
-    yield _gauge("model_serving", "1 if a model's ready workers can serve it.", ["model"], served)
+    alone = (([workers[key].url], 1) for key in unpaired(workers.values()))
+    yield _gauge("worker_unpaired", "1 for a ready worker that fits no peer.", ["worker"], alone)
+
+
+def _of_models(workers: Sequence[Worker], excluded: Exclusions) -> Metric:
+    """Adapters get no series, since they come and go in large numbers."""
+    names = {worker.model for worker in workers}
+    served = (([m.name], m.serving) for m in models_of(workers, excluded) if m.name in names)
+    return _gauge("model_serving", "1 if a model can be served.", ["model"], served)
 
 
 def _of_ranks_and_links(workers: Mapping[str, Worker]) -> Iterator[Metric]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from bootstrap.records import LinkState, Record, Worker
-from bootstrap.state.serving import NO_EXCLUSIONS, Exclusions, ModelStatus, models_of
+from bootstrap.state.serving import NO_EXCLUSIONS, Exclusions, ModelStatus, models_of, sidelined
 from pdcore import VERSION
 from pdcore.errors import Incident
 
@@ -28,13 +28,17 @@ class Status(Record):
     version: str
     at: float
     serving: bool
-    """Every model that has a worker can be served, and there is one."""
+    """There is a model, and every model can be served."""
     settled: bool
     models: tuple[ModelStatus, ...]
     problems: tuple[str, ...]
     workers: tuple[Worker, ...]
     links: tuple[Link, ...]
     incidents: tuple[Incident, ...]
+    sidelined: tuple[str, ...] = ()
+    """The ids of workers that are ready but get no traffic. Each one's `reason` says why."""
+    started: float = 0.0
+    """When the registry started. It knows of no earlier incident."""
 
 
 def status_of(
@@ -43,30 +47,50 @@ def status_of(
     problems: Sequence[str],
     settled: bool,
     excluded: Exclusions = NO_EXCLUSIONS,
+    lost: Sequence[Worker] = (),
+    started: float = 0.0,
 ) -> Status:
-    models = models_of(workers.values(), excluded)
+    """`lost` holds the forgotten last workers of models that crashed."""
+    models = models_of([*workers.values(), *lost], excluded)
+    unserved = {model.name for model in models if not model.serving}
+    hints = [
+        f"{worker.model} has lost its last worker; to retire it, DELETE /workers/{worker.id}"
+        for worker in lost
+        if worker.model in unserved
+    ]
+    warnings = sidelined(workers.values(), excluded)
+    shown = with_warnings(workers, warnings).values()
     return Status(
         version=VERSION,
         at=time.time(),
-        serving=bool(models) and all(model.serving for model in models),
+        serving=bool(models) and not unserved,
         settled=settled,
         models=models,
-        problems=tuple(problems),
-        workers=tuple(
-            sorted(workers.values(), key=lambda w: (w.model, _ROLE_ORDER[w.role], w.url))
-        ),
+        problems=(*problems, *hints),
+        workers=tuple(sorted(shown, key=lambda w: (w.model, _ROLE_ORDER[w.role], w.url))),
         links=links_of(workers),
         incidents=tuple(incidents[:MAX_INCIDENTS]),
+        sidelined=tuple(warnings),
+        started=started,
     )
 
 
+def with_warnings(workers: Mapping[str, Worker], warnings: Mapping[str, str]) -> dict[str, Worker]:
+    """The records, with each warning put first in its worker's reason."""
+    shown = dict(workers)
+    for worker_id, warning in warnings.items():
+        reason = "; ".join(filter(None, (warning, workers[worker_id].reason)))
+        shown[worker_id] = workers[worker_id].model_copy(update={"reason": reason})
+    return shown
+
+
 def links_of(workers: Mapping[str, Worker], *, with_up: bool = True) -> tuple[Link, ...]:
-    """A link to a dead worker is broken as a matter of course, and would hide the cause."""
+    """A broken link to a prefill that is not ready is no fault of its own, and is left out."""
     links = []
     for decode in workers.values():
         for link in decode.links if decode.state != "dead" else ():
             prefill = workers.get(link.peer_id)
-            gone = prefill.state == "dead" if prefill else bool(link.peer_id)
+            gone = not prefill.routable if prefill else bool(link.peer_id)
             shown = with_up if link.state == "up" else not gone
             if shown:
                 ends = {"prefill": prefill.url if prefill else link.peer, "decode": decode.url}

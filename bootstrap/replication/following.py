@@ -16,6 +16,7 @@ from bootstrap.replication.view import View
 from bootstrap.running.registry import Registry
 from bootstrap.settings import DirectorySettings
 from bootstrap.specs import WorkerSpec
+from bootstrap.state.groups import ASSUMED
 from bootstrap.state.roster import OnChange
 from pdcore.errors import ApiError, Incident
 from pdcore.tasks import Tasks
@@ -39,6 +40,7 @@ class Following:
     def __init__(self, settings: DirectorySettings, on_change: OnChange) -> None:
         self.own = Registry(settings, lambda worker_id, _: self._view.refresh(worker_id))
         self.settled = False
+        self.started = self.own.started
         self.lost: Sequence[Worker] = ()
         self._view: View = View(self.own.table, on_change)
         self._replicas = Replicas(settings)
@@ -87,8 +89,12 @@ class Following:
         return self._view.spec_of(worker)
 
     async def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
-        replies = await self._replicas.tell("PUT", "/ranks", beat.model_dump_json().encode())
-        return HeartbeatReply(drain=any(reply.json().get("drain") for reply in accepted(replies)))
+        outcomes = await self._replicas.relay("PUT", "/ranks", beat.model_dump_json().encode())
+        replies = [HeartbeatReply.model_validate(each.json()) for each in accepted(outcomes)]
+        return HeartbeatReply(
+            drain=any(reply.drain for reply in replies),
+            interval=max(reply.interval for reply in replies),
+        )
 
     def suspect(self, worker_id: str, incident: Incident | None = None) -> None:
         self.own.suspect(worker_id, incident)
@@ -104,6 +110,24 @@ class Following:
         )
         await self._show_change(lambda: spec.id in self.workers)
         return behind
+
+    async def update(self, worker: Worker, changes: WorkerSpec) -> list[str]:
+        """Only the registries know which parts of a record were listed and which were detected."""
+        given = changes.model_dump(mode="json", exclude_unset=True) | changes.revealed()
+        if "bootstrap_port" in given and changes.bootstrap_port is None:
+            given["bootstrap_port"] = "none"  # A null would count as left out.
+        try:
+            body = msgspec.json.encode(given)
+            return await self._replicas.change("PUT", f"/workers/{worker.id}", body)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        # Only this router lists it, so the registries get the whole listing.
+        flagged = self.own.table.listed_by("flag").get(worker.id)
+        spec = flagged.spec if flagged else self.spec_of(worker)
+        if not flagged and ASSUMED in worker.metadata:
+            spec = spec.model_copy(update={"dialect": None})
+        return await self.enlist(spec.updated(changes))
 
     async def remove(self, worker_id: str) -> list[str]:
         behind = await self._change("DELETE", worker_id, "")
@@ -187,6 +211,7 @@ class Following:
                 self._incidents = changes.incidents
             cursor, self.lost = changes.cursor, changes.lost
             self.settled |= changes.settled
+            self.started = changes.started or self.own.started
             self._polled.set()
             if changes.settled or len(self._replicas.urls) == 1:
                 patient_until = self.own.clock() + UNSETTLED_S

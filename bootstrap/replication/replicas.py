@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 WAIT_S = 1.0
 """How long a registry may hold a poll."""
 TIMEOUT_S = 2.0
+STRAGGLER_S = 0.1
 RETRY_S = 0.5
 OWED_S = 600.0
 """How long a change is kept for a registry that has missed it."""
@@ -79,6 +80,23 @@ class Replicas:
         replies = await asyncio.gather(*(self._call(url, method, path, body) for url in self.urls))
         return dict(zip(self.urls, replies, strict=True))
 
+    async def relay(self, method: str, path: str, body: bytes) -> dict[str, Reply | CallError]:
+        """Like `tell`, but once one registry has accepted, a silent one is not waited for.
+
+        A node waits for the reply to its heartbeat, so that wait would let its lease expire.
+        """
+        outcomes: dict[str, Reply | CallError] = {}
+
+        async def call(url: str) -> None:
+            outcomes[url] = await self._call(url, method, path, body)
+
+        calls = {self._tasks.start(call(url), f"{method} {url}{path}") for url in self.urls}
+        while calls and not any(map(_is_good, outcomes.values())):
+            _, calls = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+        if calls:
+            await asyncio.wait(calls, timeout=STRAGGLER_S)
+        return dict(outcomes)
+
     async def change(
         self,
         method: str,
@@ -124,6 +142,10 @@ class Replicas:
             await asyncio.sleep(RETRY_S)
 
 
+def _is_good(outcome: Reply | CallError) -> bool:
+    return isinstance(outcome, Reply) and outcome.status < 300
+
+
 def _answered(outcome: Reply | CallError | None) -> bool:
     return isinstance(outcome, Reply) and outcome.status < 500
 
@@ -131,7 +153,7 @@ def _answered(outcome: Reply | CallError | None) -> bool:
 def accepted(outcomes: dict[str, Reply | CallError]) -> list[Reply]:
     """The good replies. With none, raises a registry's own refusal, or says that all are down."""
     replies = [outcome for outcome in outcomes.values() if isinstance(outcome, Reply)]
-    if good := [reply for reply in replies if reply.status < 300]:
+    if good := [reply for reply in replies if _is_good(reply)]:
         return good
     for reply in replies:
         error = reply.json().get("error")

@@ -87,6 +87,10 @@ class Feed:
             lost=table.lost.workers(),
         )
 
+    def is_recent(self, cursor: str) -> bool:
+        """Whether the changes since this cursor are known, so that the whole table is not sent."""
+        return self._read(cursor)[0] is not None
+
     def _read(self, cursor: str) -> tuple[int, int] | tuple[None, None]:
         """None for a cursor of another start of the registry, or one that is too old."""
         with contextlib.suppress(ValueError):

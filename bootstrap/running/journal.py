@@ -26,5 +26,5 @@ class Journal:
             troubled = worker.state in ("suspect", "misconfigured") or worker.incident
             level = logging.WARNING if troubled else logging.INFO
             role = "" if worker.role == "both" else f"{worker.role} "
-            why = worker.reason and f": {worker.reason}"
-            log.log(level, "%sworker %s is %s%s", role, worker.url, worker.state, why)
+            why = "" if worker.reason in ("", worker.shown_state) else f": {worker.reason}"
+            log.log(level, "%sworker %s is %s%s", role, worker.url, worker.shown_state, why)

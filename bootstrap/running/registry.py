@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from bootstrap.calls import Caller
 from bootstrap.probing.probes import run_probe
@@ -32,6 +32,13 @@ LONGEST_SETTLE_S = 30.0
 STALL_S = 0.25
 
 
+class _Saved(NamedTuple):
+    """The part of the table that the state file keeps."""
+
+    specs: dict[str, WorkerSpec]
+    drained: set[str]
+
+
 class Registry:
     """Runs a table in real time. Use it in `async with`."""
 
@@ -41,16 +48,17 @@ class Registry:
         on_change: OnChange,
     ) -> None:
         self.clock = AwakeClock()
-        self.table = Table(settings.probe_rules(), self._changed)
+        self.table = Table(settings.probe_rules(), self._changed, time.time)
         self.feed = Feed(lambda: self.table)
+        self.started = time.time()
         self.settled = False
-        self.heartbeats = 0
+        self.heartbeats = self.refused_heartbeats = 0
         self.verdicts: Counter[str] = Counter()
         self.discovery_problem = ""
         self._settings, self._on_change = settings, on_change
         self._state_file = StateFile(settings.state_file) if settings.state_file else None
-        self._saved_drains: set[str] = set()
-        self._file_may_differ = False
+        self._in_file: _Saved | None = None
+        """What the state file holds. None after a write that failed, or may still finish."""
         self._changing = asyncio.Lock()
         self._awaits_discovery = settings.service_discovery
         self._caller, self._tasks = Caller(settings.worker_tls), Tasks()
@@ -68,8 +76,8 @@ class Registry:
             for worker_id in state.drained & self.table.workers.keys():
                 with contextlib.suppress(ApiError):
                     self.table.drain(worker_id, now)
-            self._saved_drains = set(state.drained)
-            self._tasks.start(self._keep_file_true(), "keeping the state file true")
+            self._in_file = _Saved({spec.id: spec for spec in state.workers}, set(state.drained))
+            self._tasks.start(self._keep_file_current(), "keeping the state file current")
         if settings.service_discovery:
             # The Kubernetes library is large and optional, so it is imported only when needed.
             from bootstrap.discovery.kubernetes import connect
@@ -116,6 +124,9 @@ class Registry:
             self.table.enlist(Listing(spec), "hand", self.clock())
         return []
 
+    async def update(self, worker: Worker, changes: WorkerSpec) -> list[str]:
+        return await self.enlist(self.spec_of(worker).updated(changes))
+
     async def remove(self, worker_id: str) -> list[str]:
         ids = self.table.removable(worker_id)
         async with self._saved(remove=ids):
@@ -124,7 +135,8 @@ class Registry:
 
     async def drain(self, worker_id: str) -> list[str]:
         worker = self.table.drainable(worker_id)
-        async with self._saved(drain=None if worker.capabilities.sends_heartbeats else worker.id):
+        needs_saving = not worker.capabilities.sends_heartbeats and worker.id in self._lasting()
+        async with self._saved(drain=worker.id if needs_saving else None):
             self.table.drain(worker_id, self.clock())
         return []
 
@@ -136,29 +148,46 @@ class Registry:
         drain: str | None = None,
         undrain: str | None = None,
     ) -> AsyncIterator[None]:
-        """A change is written before it is made, so that none that was accepted can be lost."""
-        async with self._changing:
-            self._file_may_differ = True
-            if self._state_file:
-                listed = self.table.listed_by("hand")
-                specs = {key: each.spec for key, each in listed.items() if key not in remove}
-                drained = self.table.drained() - {*remove, undrain} | ({drain} if drain else set())
-                specs |= {add.id: add} if add else {}
-                await self._state_file.save(list(specs.values()), drained)
-                self._saved_drains = drained
-            yield
-            self._file_may_differ = False
+        """A change is written before it is made, so that none that was accepted can be lost.
 
-    async def _keep_file_true(self) -> None:
-        """Our restart must bring back neither a drain that its engine's restart has ended, nor a
-        change that was written and then refused or given up."""
+        One that leaves the file as it is needs no disk, and does not wait for other writes.
+        """
+
+        def changed(now: _Saved) -> _Saved:
+            specs = {key: spec for key, spec in now.specs.items() if key not in remove}
+            drained = now.drained - {*remove, undrain} | ({drain} if drain else set())
+            return _Saved(specs | ({add.id: add} if add else {}), drained)
+
+        if self._state_file is None or changed(now := self._to_save()) == now:
+            yield
+            return
+        async with self._changing:
+            await self._write(changed(self._to_save()))
+            yield
+
+    def _lasting(self) -> set[str]:
+        """The workers that will be listed as soon as the registry starts again."""
+        return self.table.listed_by("hand").keys() | self.table.listed_by("flag").keys()
+
+    def _to_save(self) -> _Saved:
+        specs = {key: each.spec for key, each in self.table.listed_by("hand").items()}
+        return _Saved(specs, self.table.drained() & self._lasting())
+
+    async def _write(self, saved: _Saved) -> None:
+        assert self._state_file
+        self._in_file = None
+        await self._state_file.save(list(saved.specs.values()), saved.drained)
+        self._in_file = saved
+
+    async def _keep_file_current(self) -> None:
+        """The file must lose a drain that its engine's restart has ended, and a change that was
+        written but then refused. Otherwise the registry's next start would bring them back."""
         while True:
             await asyncio.sleep(10 * TICK_S)
-            ended = self._saved_drains and not self._saved_drains <= self.table.drained()
-            if ended or self._file_may_differ:
-                with contextlib.suppress(ApiError):  # it is tried again
-                    async with self._saved():
-                        pass
+            async with self._changing:
+                if (saved := self._to_save()) != self._in_file:
+                    with contextlib.suppress(ApiError):  # The next round tries again.
+                        await self._write(saved)
 
     def _changed(self, worker_id: str, worker: Worker | None) -> None:
         self.feed.note(worker_id, worker)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Sequence
@@ -15,6 +16,8 @@ from bootstrap.records import Record
 from bootstrap.specs import WorkerSpec
 from pdcore.bodies import parse_object
 from pdcore.errors import ApiError, FatalError, first_problem
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 WRITE_TIMEOUT_S = 10.0
@@ -39,8 +42,7 @@ class StateFile:
     def load(self) -> State:
         """Raises FatalError for a file that cannot be used, and leaves that file as it is."""
         try:
-            raw = self._path.read_bytes() if self._path.exists() else b""
-            state = _parse(raw) if raw.strip() else State()
+            state = self._read()
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=self._path.parent):  # This checks that we can write.
                 return state
@@ -51,6 +53,15 @@ class StateFile:
         except (ApiError, ValueError) as error:
             problem = str(error).replace("the body", "it")
         raise FatalError(f"--state-file: cannot use {self._path}: {problem}")
+
+    def _read(self) -> State:
+        if not self._path.exists():
+            return State()
+        if (raw := self._path.read_bytes()).strip():
+            return _parse(raw)
+        # It may be a new file made by `touch`, but we never write an empty one.
+        log.warning("--state-file %s is empty, so no posted worker is restored", self._path)
+        return State()
 
     async def save(self, workers: Sequence[WorkerSpec], drained: set[str]) -> None:
         """Raises ApiError. The file is replaced whole or not at all."""

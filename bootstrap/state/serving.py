@@ -3,13 +3,14 @@
 The router's readiness, `/status`, the page and the metrics all ask `model_status`, so they agree.
 """
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass
 
 from bootstrap.records import Record, Role, Worker
 
 _MOST_NAMED = 4
 _LONGEST_REASON = 300
+_BREAKER_IS_OPEN = "failed too often, and its breaker is open"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,7 @@ def model_status(
 
 def _judge(name: str, workers: list[Worker], excluded: Exclusions) -> ModelStatus:
     usable: dict[Role, list[Worker]] = {"prefill": [], "decode": [], "both": []}
-    out = []
+    out: list[Worker] = []
     for worker in workers:
         is_usable = worker.routable and worker.id not in excluded.workers
         (usable[worker.role] if is_usable else out).append(worker)
@@ -73,15 +74,21 @@ def _judge(name: str, workers: list[Worker], excluded: Exclusions) -> ModelStatu
     return ModelStatus(name=name, serving=False, note=note)
 
 
+def sidelined(workers: Collection[Worker], excluded: Exclusions = NO_EXCLUSIONS) -> dict[str, str]:
+    """Workers that are ready but get no traffic. The result maps each one's id to the reason."""
+    broken = (w.id for w in workers if w.routable and w.id in excluded.workers)
+    return unpaired(workers) | dict.fromkeys(broken, f"it {_BREAKER_IS_OPEN}")
+
+
 def unpaired(workers: Iterable[Worker]) -> dict[str, str]:
     """Ready workers that match none of their model's ready workers of the other role.
 
     This happens during a rollout of new weights. The result maps each one's id to the reason.
     """
     ready = [w for w in workers if w.routable and w.node_rank == 0 and w.role != "both"]
-    examples: dict[tuple[str, Role], dict[str, Worker]] = {}
+    examples: dict[tuple[str, Role], dict[object, Worker]] = {}
     for worker in ready:
-        examples.setdefault((worker.model, worker.role), {}).setdefault(_kind(worker), worker)
+        examples.setdefault((worker.model, worker.role), {}).setdefault(worker.pairing_key, worker)
     reasons = {}
     for worker in ready:
         role: Role = "decode" if worker.role == "prefill" else "prefill"
@@ -133,7 +140,7 @@ def _why_out(workers: list[Worker]) -> str:
 def _condition(worker: Worker) -> str:
     who = worker.url if worker.role == "both" else f"{worker.role} {worker.url}"
     if worker.routable:
-        return f"{who} failed too often, and its breaker is open"
+        return f"{who} {_BREAKER_IS_OPEN}"
     reason = "" if worker.reason == worker.shown_state else worker.reason[:_LONGEST_REASON]
     return f"{who} is {worker.shown_state}" + (reason and f": {reason}")
 

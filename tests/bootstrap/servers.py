@@ -11,7 +11,8 @@ from bootstrap.directory import Directory
 from bootstrap.main import build_app
 from bootstrap.running.registry import Registry
 from bootstrap.settings import DirectorySettings, RegistrySettings
-from pdcore.serving import json_errors, listen, serving
+from bootstrap.state.serving import Exclusions
+from pdcore.serving import json_errors, listen, metrics_response, serving
 from pdcore.settings import load
 from testing.waiting import free_port, until
 
@@ -66,12 +67,21 @@ class RouterSide(Listed):
     """The part of a router that faces the registry. `history` is what the router was told."""
 
     api_key = None
+    excluded = Exclusions()
 
     async def app(self):
         settings, self.history = load(DirectorySettings, "", self.flags, {}), []
-        self.directory = Directory(settings, lambda _, new: self.history.append(new), self.api_key)
+        self.directory = Directory(
+            settings, lambda _, new: self.history.append(new), self.api_key, lambda: self.excluded
+        )
         self.workers = (await self._stack.enter_async_context(self.directory)).workers
-        self.directory.mount(app := web.Application(middlewares=[json_errors]), CollectorRegistry())
+        app, metrics = web.Application(middlewares=[json_errors]), CollectorRegistry()
+        self.directory.mount(app, metrics)
+
+        async def scrape(_):
+            return metrics_response(metrics)
+
+        app.router.add_get("/metrics", scrape)
         return app
 
 

@@ -9,7 +9,7 @@ from bootstrap.running.state_file import StateFile
 from pdcore.errors import ApiError, FatalError
 from testing.waiting import until
 from tests.bootstrap.servers import RegistryServer, Scripted, sglang
-from tests.bootstrap.virtual import id_of
+from tests.bootstrap.virtual import beat, id_of
 
 CLEAN = json.dumps({"version": 1, "workers": [{"url": "http://d:1", "worker_type": "decode"}]})
 
@@ -49,6 +49,29 @@ async def test_a_change_that_cannot_be_saved_is_not_made(start, tmp_path):
     shutil.rmtree(tmp_path / "disk")
     reply = await registry.call("POST", "/workers", json={"url": engine.url})
     assert (reply.status_code, registry.workers) == (507, {})
+
+
+async def test_a_change_that_needs_no_saving_needs_no_disk(start, tmp_path):
+    engine, node = await start(Scripted(sglang())), await start(Scripted({}))
+    registry = await start(RegistryServer("--state-file", tmp_path / "disk" / "state.json"))
+    await registry.call("POST", "/workers", json={"url": engine.url})
+    await registry.shows(engine.url, "ready")
+    shutil.rmtree(tmp_path / "disk")
+    assert (await registry.call("POST", f"/workers/{engine.url}/drain")).status_code == 507
+    assert (await registry.call("POST", "/workers", json={"url": engine.url})).status_code == 202
+    node.routes["/server_info"] = lambda _: {"pdgate": beat(node.url).model_dump(mode="json")}
+    await registry.registry.heartbeat(beat(node.url))
+    assert (await registry.call("POST", f"/workers/{node.url}/drain")).status_code == 202
+    assert (await registry.registry.heartbeat(beat(node.url))).drain
+    assert (await registry.call("DELETE", f"/workers/{node.url}")).status_code == 202
+
+
+def test_an_empty_file_is_reported_and_a_missing_one_is_not(tmp_path, caplog):
+    path = tmp_path / "state.json"
+    assert (StateFile(path).load().workers, caplog.text) == ((), "")
+    path.touch()
+    assert StateFile(path).load().workers == ()
+    assert f"{path} is empty" in caplog.text
 
 
 async def test_a_change_that_was_saved_and_then_refused_leaves_the_file(

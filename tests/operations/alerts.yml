@@ -239,7 +239,22 @@ tests:
       - {series: 'pdgate_registry_model_serving{model="fine"}', values: 1x60}
       - {series: 'pdgate_registry_connected{instance="r"}', values: 0x40}
       - {series: 'pdgate_registry_discovery_failing{instance="g"}', values: 1x40}
+      - {series: 'pdgate_registry_heartbeats_refused_total{instance="g"}', values: 0+60x40}
+      - {series: 'pdgate_registry_heartbeats_refused_total{instance="r"}', values: 3x40}
+      - {series: 'pdgate_registry_worker_unpaired{worker="d"}', values: 1x40}
     alert_rule_test:
+      - eval_time: 5m
+        alertname: PdgateHeartbeatsRefused
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "g"}
+            exp_annotations:
+              summary: "g refuses heartbeats for a wrong token"
+      - eval_time: 11m
+        alertname: PdgateWorkerUnpaired
+        exp_alerts:
+          - exp_labels: {severity: warning, worker: "d"}
+            exp_annotations:
+              summary: "d is ready, but no peer can exchange KV with it"
       - eval_time: 2m
         alertname: PdgateModelDown
         exp_alerts: []

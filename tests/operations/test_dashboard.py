@@ -6,8 +6,10 @@ import os
 
 import pytest
 
+from bootstrap.records import Load
 from pdcore.errors import Cause, Incident
 from testing.cluster import prompts
+from testing.waiting import free_port
 from tests.bootstrap.servers import RegistryServer, Scripted
 from tests.bootstrap.virtual import beat
 from tests.operations.programs import program
@@ -103,3 +105,51 @@ async def test_the_page_asks_for_the_token_and_shows_a_workers_text_as_text(star
     assert markup in await page.locator(".worker .reason").inner_text()
     assert await page.locator("main img, main b").count() == 0
     assert not any("t0ken" in url for url in page.fetched)
+
+
+async def test_trouble_is_on_the_first_screen_of_a_large_fleet(start, page, tmp_path):
+    def tell(number, **fields):
+        table.heartbeat(beat(f"{nowhere}/{number}", role="both", **fields), 0)
+
+    def crash(number, **fields):
+        cause = Cause(kind="exception", rank=0, error="boom", last_words=f"words of {number}")
+        told = Incident(worker=f"{nowhere}/{number}", boot_id="1", at=number, cause=cause)
+        tell(number, state="failed", incident=told, **fields)
+
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    unreachable = [f"{nowhere}/listed-{number}" for number in range(40)]
+    registry = await start(RegistryServer("--worker-urls", *unreachable))
+    registry.registry.clock, table = lambda: 0.0, registry.registry.table
+    registry.registry.settled = True
+    for number in range(10, 40):
+        tell(number, load=Load(used_tokens=100 * (number == 38), total_tokens=100))
+    await page.goto(f"{registry.url}/dashboard")
+    await shows(page, "#banner.doubt", "Serving, with 40 workers needing attention")
+    await shows(page, "#incidents", "No incidents since")
+    assert (await page.locator(".worker.good .address").first.inner_text()).endswith("/38")
+
+    crash(39)
+    await page.click("text=Last words")
+    crash(50, model="other")
+    await shows(page, "#banner.bad", "Not serving: other")
+    assert await page.locator("details[open] pre").all_inner_texts() == ["words of 39"]
+    await page.screenshot(path=tmp_path / "fleet.png")
+    await page.set_viewport_size({"width": 390, "height": 700})
+    assert (await page.locator(".worker.bad").first.bounding_box())["y"] < 500
+    await page.screenshot(path=tmp_path / "phone.png")
+
+    await page.evaluate("scrollTo(0, 3000)")
+    await registry.stop()
+    await shows(page, "#banner.bad", "No answer")
+    assert (await page.locator("#banner").bounding_box())["y"] == 0
+
+
+async def test_the_token_form_goes_away_with_the_token(start, page):
+    registry = await start(RegistryServer("--cluster-token", "t0ken"))
+    await page.goto(f"{registry.url}/dashboard")
+    await page.locator("#login").wait_for()
+    await registry.stop()
+    registry.flags = []
+    await registry.start()
+    await page.locator("#login").wait_for(state="hidden")
+    await shows(page, "#banner", "No worker is listed")

@@ -55,6 +55,18 @@ def test_the_rank_at_fault_comes_first_with_its_cause():
     ]
 
 
+def test_a_clean_stop_and_an_unused_worker_are_shown_as_what_they_are():
+    world, new = World(), "http://new:1"
+    world.hear(kv_format="old")
+    world.hear(D, role="decode", kv_format="old")
+    world.hear(new, role="decode", kv_format="new")
+    world.hear("http://left:1", state="stopped")
+    verdict, _, _, unused, why, *_, left, _ = render(status(world), colour=True)
+    assert verdict == "\x1b[33mSERVING: 3 ready, 1 stopped\x1b[0m"
+    assert "stopped" in left and "dead" not in left
+    assert new in unused and "no prefill can exchange KV with it" in why
+
+
 def test_a_workers_text_cannot_steer_the_terminal():
     world = World()
     world.hear(state="failed", incident=incident(0, "\x1b[2J\rSERVING\n\x9b"))

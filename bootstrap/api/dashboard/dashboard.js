@@ -5,11 +5,13 @@ const TIMEOUT_MS = 5000;
 const MOST_READY_WORKERS = 24;
 const MOST_WORKERS = 200;
 const MOST_LINKS = 12;
+const MOST_NAMES = 3;
 const TOKEN = "pdgate-token";
 const ROLES = { prefill: "Prefill", decode: "Decode", both: "Plain" };
 
 const byId = (id) => document.getElementById(id);
 const address = (url) => url.replace(/^http:\/\//, "");
+const nameOf = (model) => model.name;
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
 function el(tag, className, ...children) {
@@ -20,14 +22,19 @@ function el(tag, className, ...children) {
 }
 
 // Changes only what differs, so that a selection or an opened detail survives an update.
+// An element with a key is matched by that, and any other by its position.
 function patch(old, ...children) {
+  const keyOf = (node) => node?.dataset?.key;
+  const byKey = new Map([...old.childNodes].filter(keyOf).map((node) => [keyOf(node), node]));
   children.forEach((child, index) => {
-    const present = old.childNodes[index];
-    if (!present) old.append(child);
-    else if (present.nodeName !== child.nodeName) present.replaceWith(child);
+    const here = old.childNodes[index] ?? null;
+    const present = keyOf(child) ? byKey.get(keyOf(child)) : !keyOf(here) && here;
+    byKey.delete(keyOf(child));
+    if (!present || present.nodeName !== child.nodeName) old.insertBefore(child, here);
     else if (child.nodeType === Node.TEXT_NODE) {
       if (present.data !== child.data) present.data = child.data;
     } else {
+      if (present !== here) old.insertBefore(present, here);
       for (const name of ["class", "title", "value", "max"]) {
         if (child.hasAttribute(name)) present.setAttribute(name, child.getAttribute(name));
         else present.removeAttribute(name);
@@ -36,6 +43,16 @@ function patch(old, ...children) {
     }
   });
   while (old.childNodes.length > children.length) old.lastChild.remove();
+}
+
+function keyed(key, element) {
+  element.dataset.key = key;
+  return element;
+}
+
+function some(names) {
+  const more = names.length - MOST_NAMES;
+  return names.slice(0, MOST_NAMES).join(", ") + (more > 0 ? ` and ${more} more` : "");
 }
 
 function groupBy(items, key) {
@@ -54,10 +71,24 @@ function age(seconds) {
   return `${Math.max(0, Math.round(seconds))} s`;
 }
 
+// A planned stop is "dead" on the wire, so that every release can read it.
+function stateOf({ state, reason, incident }) {
+  return state === "dead" && !incident && reason === "stopped" ? "stopped" : state;
+}
+
 function toneOf(worker) {
-  if (worker.state === "ready") return "good";
-  if (worker.state === "dead") return worker.reason === "stopped" ? "quiet" : "bad";
-  return worker.state === "misconfigured" ? "bad" : "doubt";
+  const state = stateOf(worker);
+  if (state === "ready") return worker.sidelined ? "doubt" : "good";
+  if (["stopped", "draining"].includes(state)) return "quiet";
+  return ["dead", "misconfigured"].includes(state) ? "bad" : "doubt";
+}
+
+// Lower comes first: crashes, then other trouble, then ready workers with the fullest first.
+function urgency(worker) {
+  const { used_tokens: used, total_tokens: total, waiting } = worker.load;
+  const fullness = (total ? Math.floor((4 * used) / total) / 10 : 0) + (waiting ? 0.5 : 0);
+  const rank = { bad: worker.incident ? 0 : 1, doubt: 2, good: 4 - fullness, quiet: 5 };
+  return rank[toneOf(worker)];
 }
 
 function causeText(cause) {
@@ -68,8 +99,8 @@ function causeText(cause) {
 }
 
 function rankChip(rank) {
-  const told = ["failed", "missing"].includes(rank.state) ? `rank ${rank.rank} ${rank.state}` : "";
-  const chip = el("span", `rank ${rank.state}`, told || String(rank.rank));
+  const state = ["failed", "missing"].includes(rank.state) ? ` ${rank.state}` : "";
+  const chip = el("span", `rank ${rank.state}`, `rank ${rank.rank}${state}`);
   const pid = rank.pid ? `, pid ${rank.pid}` : "";
   chip.title = `rank ${rank.rank} is ${rank.state} (tp ${rank.tp_rank}, pp ${rank.pp_rank}${pid})`;
   return chip;
@@ -97,27 +128,40 @@ function loadRow({ load, state }) {
 function workerCard(worker) {
   const sizes = { TP: worker.tp_size, PP: worker.pp_size, DP: worker.dp_size };
   const layout = Object.entries(sizes).filter(([, size]) => size > 1).map((each) => each.join(" "));
-  return el("article", `card worker ${toneOf(worker)}`,
-    el("div", "title", el("h3", "address", address(worker.url)), el("span", "state", worker.state)),
-    el("p", "faint", [worker.dialect, ...layout, `id ${worker.id}`].filter(Boolean).join(" · ")),
-    worker.reason && el("p", "reason", worker.reason),
+  const state = stateOf(worker);
+  const others = worker.served_names.filter((name) => name !== worker.model);
+  const about = [worker.dialect, !worker.generates && "embeds or reranks", ...layout, `id ${worker.id}`];
+  return keyed(worker.id, el("article", `card worker ${toneOf(worker)}`,
+    el("div", "title",
+      el("h3", "address", address(worker.url)),
+      el("span", "state", worker.sidelined ? "ready, but unused" : state)),
+    el("p", "faint", about.filter(Boolean).join(" · ")),
+    others.length && el("p", "faint", `also serves ${some(others)}`),
+    worker.reason !== state && worker.reason && el("p", "reason", worker.reason),
     ...nodeRows(worker),
-    loadRow(worker));
+    loadRow(worker)));
 }
 
-function pool(workers) {
+// `workers` is sorted by urgency.
+function pool([key, workers]) {
   const [{ role, model }] = workers;
-  const order = ["bad", "doubt", "good", "quiet"];
-  workers.sort((a, b) => order.indexOf(toneOf(a)) - order.indexOf(toneOf(b)));
   const troubled = workers.filter((worker) => ["bad", "doubt"].includes(toneOf(worker))).length;
   const shown = workers.slice(0, Math.min(MOST_WORKERS, troubled + MOST_READY_WORKERS));
   const ready = workers.filter((worker) => worker.state === "ready").length;
   const name = model ? `${ROLES[role]} · ${model}` : "Not identified";
   const more = workers.length - shown.length;
-  return el("section", "pool",
+  return keyed(key, el("section", "pool",
     el("h2", "", `${name} · ${ready} of ${workers.length} ready`),
     ...shown.map(workerCard),
-    more && el("p", "faint", `and ${more} more; pdgate status lists them all`));
+    more && el("p", "faint", `and ${more} more; pdgate status lists them all`)));
+}
+
+// A pool with a dead worker comes first, and the rest keep their places.
+function pools(workers) {
+  const groups = groupBy(workers, ({ role, model }) => (model ? `${role} ${model}` : "unknown"));
+  const place = ([key, [first]]) => Math.min(urgency(first), 2) + (key === "unknown" ? 0.5 : 0);
+  for (const group of groups.values()) group.sort((a, b) => urgency(a) - urgency(b));
+  return [...groups].sort((a, b) => place(a) - place(b)).map(pool);
 }
 
 function incidentCard(incident, status) {
@@ -126,13 +170,14 @@ function incidentCard(incident, status) {
   const consequences = incident.consequences.map(causeText).join("\n");
   const detail = (title, text) =>
     text && el("details", "", el("summary", "faint", title), el("pre", "", text));
-  return el("article", `card incident${open ? " open" : ""}`,
+  const key = `${incident.worker} ${incident.boot_id} ${incident.at}`;
+  return keyed(key, el("article", `card incident${open ? " open" : ""}`,
     el("div", "title",
       el("h3", "address", address(incident.worker)),
       el("span", "faint", `${incident.cause.kind}, ${age(status.at - incident.at)} ago`)),
     el("p", "cause", causeText(incident.cause)),
     detail("Last words", words),
-    detail(plural(incident.consequences.length, "consequence"), consequences));
+    detail(plural(incident.consequences.length, "consequence"), consequences)));
 }
 
 function linksCard(links) {
@@ -153,8 +198,10 @@ function linksCard(links) {
 function notices(status) {
   const settling = "The registry has just started, and may not know every worker yet.";
   return [
-    ...status.models.filter((model) => model.note).map((model) =>
-      el("li", model.serving ? "doubt" : "bad", `${model.name}: ${model.note}`)),
+    // A model's adapters mostly share its note.
+    ...[...groupBy(status.models.filter((model) => model.note), (model) => model.note)]
+      .map(([note, models]) =>
+        el("li", models[0].serving ? "doubt" : "bad", `${some(models.map(nameOf))}: ${note}`)),
     ...[...status.problems, ...(status.settled ? [] : [settling])].map((text) =>
       el("li", "doubt", text)),
   ];
@@ -167,38 +214,59 @@ function announce(tone, verdict, summary) {
   document.title = `${verdict} · pdgate`;
 }
 
-function draw(status) {
-  // A follower whose leader is known is drawn as a node of that worker.
-  const workers = status.workers.filter((worker) => !worker.leader);
+function verdict(status, workers) {
+  const unserved = status.models.filter((model) => !model.serving).map(nameOf);
+  if (!status.serving && !status.settled) return ["doubt", "Starting"];
+  if (!status.serving) return ["bad", ["Not serving", some(unserved)].filter(Boolean).join(": ")];
   const faults = workers.filter((worker) => toneOf(worker) === "bad").length
     + status.links.filter((link) => link.state === "broken").length
     + status.problems.length;
-  const counts = [...groupBy(workers, (worker) => worker.state)]
+  const waiting = workers.filter((worker) => toneOf(worker) === "doubt").length;
+  const trouble = [
+    faults && plural(faults, "fault"),
+    waiting && `${plural(waiting, "worker")} needing attention`,
+  ].filter(Boolean);
+  return trouble.length ? ["doubt", `Serving, with ${trouble.join(" and ")}`] : ["good", "Serving"];
+}
+
+function draw(status) {
+  // A follower whose leader is known is drawn as a node of that worker.
+  const sidelined = new Set(status.sidelined);
+  const workers = status.workers.filter((worker) => !worker.leader)
+    .map((worker) => ({ ...worker, sidelined: sidelined.has(worker.id) }));
+  const counts = [...groupBy(workers, stateOf)]
     .map(([state, group]) => `${group.length} ${state}`).sort().join(", ");
   const summary = workers.length ? `${plural(workers.length, "worker")}: ${counts}` : "No worker is listed.";
-  if (!status.serving) announce("bad", "Not serving", summary);
-  else if (faults) announce("doubt", `Serving, with ${plural(faults, "fault")}`, summary);
-  else announce("good", "Serving", summary);
+  announce(...verdict(status, workers), summary);
 
-  const pools = groupBy(workers, ({ role, model }) => (model ? `${role} ${model}` : ""));
   const incidents = status.incidents.map((incident) => incidentCard(incident, status));
+  const calm = `No incidents since the registry started, ${age(status.at - status.started)} ago.`;
   patch(byId("notices"), ...notices(status));
-  patch(byId("pools"), ...[...pools.values()].map(pool));
-  patch(byId("incidents"), ...(incidents.length ? incidents : [el("p", "faint", "None.")]));
+  patch(byId("pools"), ...pools(workers));
+  patch(byId("incidents"), ...(incidents.length ? incidents : [el("p", "faint", calm)]));
   patch(byId("links"), linksCard(status.links));
 }
 
 function askForToken(code, tried) {
   const secret = code === "invalid_api_key" ? "API key" : "Cluster token";
-  sessionStorage.removeItem(TOKEN);
+  if (tried) sessionStorage.removeItem(TOKEN);
   announce("doubt", `${secret} needed`, tried ? "That one was refused." : "");
   byId("token-label").textContent = secret;
   byId("cluster").hidden = true;
-  byId("login").hidden = false;
-  byId("token").focus();
+  if (byId("login").hidden) {
+    byId("login").hidden = false;
+    byId("token").focus();
+  }
 }
 
 let lastHeard = null;
+let asking = false;
+let timer = null;
+
+function schedule(pause) {
+  clearTimeout(timer);
+  timer = setTimeout(poll, pause);
+}
 
 async function poll() {
   const token = sessionStorage.getItem(TOKEN);
@@ -206,7 +274,15 @@ async function poll() {
   try {
     const headers = token ? { Authorization: `Bearer ${token}` } : {};
     const reply = await fetch("status", { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
-    if (reply.status === 401) return askForToken((await reply.json()).error?.code, token);
+    if (reply.status === 401) {
+      // Polling goes on, since the server may come back with no token.
+      const { error } = await reply.json();
+      if (token || !asking) askForToken(error?.code, token);
+      asking = true;
+      return schedule(pause);
+    }
+    asking = false;
+    byId("login").hidden = true;
     if (!reply.ok) throw new Error(`status ${reply.status}`);
     const status = await reply.json();
     draw(status);
@@ -219,8 +295,9 @@ async function poll() {
     const since = lastHeard ? ` Below is how it was ${age((Date.now() - lastHeard) / 1000)} ago.` : "";
     announce("bad", "No answer", `This server does not answer (${error.message}).${since}`);
     byId("cluster").className = "stale";
+    asking = false;
   }
-  setTimeout(poll, pause);
+  schedule(pause);
 }
 
 byId("login").addEventListener("submit", (event) => {

@@ -4,7 +4,7 @@ groups:
   - name: pdgate-serving
     rules:
       - alert: PdgateModelDown
-        # Dead workers are forgotten in time, and that must not end the alert.
+        # A model's series ends after a planned stop or a registry's restart, and the alert must not.
         expr: |
           max by (model) (max_over_time(pdgate_registry_model_serving[1h]))
           unless max by (model) (pdgate_registry_model_serving) == 1
@@ -120,6 +120,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.worker }} cannot be used as it is listed"
+      - alert: PdgateWorkerUnpaired
+        expr: max by (worker) (pdgate_registry_worker_unpaired)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} is ready, but no peer can exchange KV with it"
       - alert: PdgateLinkBroken
         expr: max by (prefill, decode) (pdgate_registry_link_state{state="broken"})
         for: 2m
@@ -149,6 +155,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Router {{ $labels.instance }} has no registry, and finds no new workers"
+      - alert: PdgateHeartbeatsRefused
+        # The worker is in no list, so only the registry can show this.
+        expr: rate(pdgate_registry_heartbeats_refused_total[2m]) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses heartbeats for a wrong token"
       - alert: PdgateDiscoveryFailing
         expr: pdgate_registry_discovery_failing == 1
         for: 5m

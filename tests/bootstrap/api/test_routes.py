@@ -111,6 +111,17 @@ async def test_bad_input_is_refused_by_name_and_changes_nothing(start):
     assert registry.workers == {}
 
 
+async def test_fields_that_have_no_effect_are_named(start, caplog):
+    registry = await start(RegistryServer())
+    extra = {"priority": 9, "Cost": 2, "labels": {"a": "b"}, "weight": 3, "runtime": None}
+    reply = (await registry.call("POST", "/workers", json={"url": nowhere()} | extra)).json()
+    assert reply["ignored_fields"] == ["cost", "labels", "priority", "weight"]
+    assert "no effect in pdgate: cost, labels, priority, weight" in reply["message"]
+    assert "cost, labels, priority, weight" in caplog.text
+    reply = await registry.call("PUT", reply["location"], json={"Role": "decode"})
+    assert (reply.status_code, "ignored_fields" in reply.json()) == (202, False)
+
+
 async def test_an_update_keeps_what_it_does_not_name(start):
     registry, url = await start(RegistryServer()), nowhere()
     await registry.call("POST", "/workers", json={"url": url, "worker_type": "decode"})
@@ -256,8 +267,10 @@ async def test_a_node_knows_when_every_registry_that_answers_refuses_its_token(s
         await heartbeats.flush(30)
         assert heartbeats.problems == {strict.url: "refused", absent.url: "unreachable"}
         assert strict.url in heartbeats.locked_out and "--cluster-token" in heartbeats.locked_out
+        assert "heartbeats_refused_total 0" not in (await strict.call("GET", "/metrics")).text
         await start(absent)
         await until(lambda: heartbeats.accepted_by(absent.url))
+        assert "heartbeats_refused_total 0" in (await absent.call("GET", "/metrics")).text
         assert (heartbeats.locked_out, heartbeats.accepted_by(strict.url)) == ("", False)
 
 

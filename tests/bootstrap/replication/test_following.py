@@ -120,6 +120,36 @@ async def test_heartbeats_and_suspicions_are_passed_on(start):
             assert (await each.shows(node.url, "dead")).incident == cause
 
 
+async def test_a_relayed_heartbeat_gets_the_interval_and_waits_for_no_silent_registry(
+    start, monkeypatch
+):
+    monkeypatch.setattr("bootstrap.state.table.RELAXED_FROM", 0)
+    monkeypatch.setattr("bootstrap.replication.replicas.TIMEOUT_S", 600)
+    registry, silent = await start(RegistryServer()), await start(Scripted({"/ranks": HANG}))
+    router = await start(RouterSide("--registry", registry.url, silent.url))
+    body = beat((await start(Scripted({}))).url).model_dump_json()
+    reply = await router.call("PUT", "/ranks", content=body)
+    assert reply.json() == {"drain": False, "interval": 1.0}
+
+
+async def test_an_update_through_a_router_pins_nothing_that_was_detected(start):
+    engine, flagged = [await start(Scripted(sglang("prefill"))) for _ in range(2)]
+    registry = await start(RegistryServer())
+    router = await start(RouterSide("--registry", registry.url, "--worker-urls", flagged.url))
+    await router.call("POST", "/workers", json={"url": engine.url, "bootstrap_port": engine.port})
+    await router.shows(engine.url, "ready")
+    await router.shows(flagged.url, "misconfigured")
+    changes = {"api_key": "new", "bootstrap_port": "none"}
+    for each in engine, flagged:
+        assert (await router.call("PUT", f"/workers/{each.url}", json=changes)).status_code == 202
+    assert [
+        each.spec.revealed() for each in registry.registry.table.listed_by("hand").values()
+    ] == [
+        {"url": engine.url, "api_key": "new"},
+        {"url": flagged.url, "worker_type": "both", "api_key": "new"},
+    ]
+
+
 async def test_a_probe_that_times_out_while_the_registry_is_frozen_counts_for_nothing(
     services, start
 ):
