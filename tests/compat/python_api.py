@@ -5,6 +5,7 @@ A line holds one name, as `module:name`, and then its arguments if it can be cal
 """
 
 import ast
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -70,18 +71,19 @@ def problem_with(line):
 
 def _instance_attributes(cls):
     """The fields that a class and its bases declare, or assign to `self`."""
-    names = set()
-    for base in cls.__mro__:
-        if base.__module__.partition(".")[0] in PACKAGES:
-            names |= set(vars(base).get("__annotations__", ()))
-            names |= {
-                node.attr
-                for node in ast.walk(ast.parse(inspect.getsource(base)))
-                if isinstance(node, ast.Attribute)
-                and isinstance(node.ctx, ast.Store)
-                and ast.unparse(node.value) == "self"
-            }
-    return names
+    ours = (base for base in cls.__mro__ if base.__module__.partition(".")[0] in PACKAGES)
+    return {name for base in ours for name in _own_attributes(base)}
+
+
+@functools.cache
+def _own_attributes(cls):
+    return set(vars(cls).get("__annotations__", ())) | {
+        node.attr
+        for node in ast.walk(ast.parse(inspect.getsource(cls)))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and ast.unparse(node.value) == "self"
+    }
 
 
 def _defined(body):
