@@ -1,4 +1,4 @@
-"""Taking connections from a listener, many at a time.
+"""Accepts connections from a listener, many at a time.
 
 uvloop's own server takes one in each turn of the loop. A turn that streams to thousands of clients
 is long, and new requests and health probes would wait in the backlog for many seconds.
@@ -7,6 +7,8 @@ is long, and new requests and health probes would wait in the backlog for many s
 import asyncio
 import contextlib
 import logging
+import math
+import resource
 import socket
 import ssl
 from collections.abc import Callable
@@ -17,12 +19,18 @@ from pdcore.tasks import Tasks
 log = logging.getLogger(__name__)
 
 MOST_AT_ONCE = 256
-REST_S = 0.5
+CROWDED = 0.75
+"""Idle connections are closed once this share of the limit on open files is in use. The rest is
+kept for health checks and for the service's own outgoing connections."""
+REST_S = 0.1
 """At a limit such as that of open files, connections are left in the backlog for this long."""
 
 
 class Acceptor:
-    """Starts at once, and owns the listener. `tasks` owns the connections not yet set up."""
+    """Starts at once, and owns the listener. `tasks` owns the connections not yet set up.
+
+    `make_room` closes connections that can be spared, and returns how many.
+    """
 
     def __init__(
         self,
@@ -30,10 +38,12 @@ class Acceptor:
         protocol: Callable[[], asyncio.Protocol],
         tls: ssl.SSLContext | None,
         tasks: Tasks,
+        make_room: Callable[[], int] = lambda: 0,
     ) -> None:
         self._listener, self._protocol, self._tls, self._tasks = listener, protocol, tls, tasks
         self._loop = asyncio.get_running_loop()
         self._rest: asyncio.TimerHandle | None = None
+        self._make_room, self._made_room_at, self._warned_at = make_room, -math.inf, -math.inf
         listener.setblocking(False)
         self._watch()
 
@@ -47,16 +57,28 @@ class Acceptor:
         self._loop.add_reader(self._listener, self._accept)
 
     def _accept(self) -> None:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         for _ in range(MOST_AT_ONCE):
             try:
                 connection, _ = self._listener.accept()
             except OSError as error:  # mostly that none is left, or that one has already gone
                 if error.errno in OWN_LIMITS:
-                    log.warning("cannot take a connection for now: %s", describe(error))
+                    self._relieve(f"cannot take a connection for now: {describe(error)}")
                     self._loop.remove_reader(self._listener)
                     self._rest = self._loop.call_later(REST_S, self._watch)
                 return
             self._tasks.start(self._set_up(connection), "a new connection")
+            if 0 < CROWDED * limit < connection.fileno():  # the kernel gives the lowest free number
+                self._relieve(f"most of the limit of {limit} open files is in use")
+                return
+
+    def _relieve(self, why: str) -> None:
+        now = self._loop.time()
+        if now - self._made_room_at >= REST_S / 2:
+            self._made_room_at, closed = now, self._make_room()
+            if now - self._warned_at > 10:
+                self._warned_at = now
+                log.warning("%s; %d idle connections were closed", why, closed)
 
     async def _set_up(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # a failed TLS handshake, which closes it

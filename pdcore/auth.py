@@ -17,12 +17,16 @@ def bearer(secret: SecretStr | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {secret.get_secret_value()}"} if secret else {}
 
 
+def keys_of(request: web.BaseRequest) -> list[bytes]:
+    """The keys that a request presents: its bearer token, and Anthropic's `x-api-key`."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    keys = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    return [key.strip().encode(errors="replace") for key in keys if key]
+
+
 def presents(request: web.BaseRequest, secret: SecretStr) -> bool:
-    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    offered = given.strip().encode(errors="replace")
-    return scheme.lower() == "bearer" and hmac.compare_digest(
-        offered, secret.get_secret_value().encode()
-    )
+    wanted = secret.get_secret_value().encode()
+    return any(hmac.compare_digest(key, wanted) for key in keys_of(request))
 
 
 def key_refusal() -> ApiError:
@@ -43,7 +47,7 @@ def require_token(request: web.BaseRequest, token: SecretStr | None) -> None:
 
 
 def require_admin(request: web.BaseRequest, token: SecretStr | None) -> None:
-    """Guard a change to the cluster: by the token, or else to programs on this machine."""
+    """Guard a change to the cluster. It needs the token or, with none, a caller on this machine."""
     if token:
         require_token(request, token)
     elif refusal := _why_not_local(request):

@@ -1,9 +1,10 @@
 """Reading a request's body: within stated limits, and however its JSON was saved."""
 
 import asyncio
-import codecs
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,6 +14,9 @@ from pydantic import BaseModel, ValidationError
 from pdcore.errors import ApiError, bad_request, invalid_body
 
 READ_TIMEOUT_S = 60.0
+MAX_LONE_SURROGATES = 2**16
+_SURROGATES = re.compile(rb"\\u[dD](?:[89abAB]\w\w\\u[dD][c-fC-F]\w\w|([89a-fA-F]\w\w))")
+"""It matches whole pairs too, but captures only a half that stands alone."""
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -47,22 +51,43 @@ async def read_body(
 
 
 def as_utf8(raw: bytes) -> bytes:
-    """JSON text as plain UTF-8: Windows tools add a byte-order mark, or write UTF-16."""
-    if raw[:1] == b"{" and raw[1:2] != b"\0":
+    """JSON text as plain UTF-8. Windows tools add a byte-order mark, or write UTF-16."""
+    if (encoding := json.detect_encoding(raw)) == "utf-8":
         return raw
-    encoding = json.detect_encoding(raw)
-    if encoding.startswith("utf-8"):
-        return raw.removeprefix(codecs.BOM_UTF8)
     try:
         return raw.decode(encoding).encode()
     except UnicodeError:
         raise bad_request("the body is not valid UTF-8", code="invalid_json") from None
 
 
+def lone_surrogates(raw: bytes) -> Iterator[list[int]]:
+    """The positions of JSON escapes that are half of a character, a few at a time.
+
+    JavaScript writes one when it cuts a string inside an emoji, and JSON parsers refuse it.
+    """
+    # Escaped backslashes are blanked, so that every backslash left starts an escape.
+    escapes, found = _SURROGATES.finditer(raw.replace(b"\\\\", b"__")), 0
+    while some := list(islice(escapes, 4096)):
+        positions = [escape.start() for escape in some if escape[1]]
+        if (found := found + len(positions)) > MAX_LONE_SURROGATES:
+            raise bad_request(f"the body has over {MAX_LONE_SURROGATES} broken Unicode escapes")
+        yield positions
+
+
+def without_surrogates(raw: bytes, positions: list[int]) -> bytes:
+    """Replace the escapes at these positions with U+FFFD, the replacement character."""
+    starts, ends = [0, *(position + 6 for position in positions)], [*positions, len(raw)]
+    return rb"\ufffd".join(raw[start:end] for start, end in zip(starts, ends, strict=True))
+
+
+def mend_surrogates(raw: bytes) -> bytes:
+    return without_surrogates(raw, [*chain.from_iterable(lone_surrogates(raw))])
+
+
 def parse_object(raw: bytes) -> dict[str, Any]:
     try:
-        value = msgspec.json.decode(as_utf8(raw))
-    except (ValueError, msgspec.DecodeError) as error:
+        value = msgspec.json.decode(mend_surrogates(as_utf8(raw)))
+    except ValueError as error:
         raise bad_request(f"the body is not valid JSON: {error}", code="invalid_json") from None
     except RecursionError:
         raise bad_request("the body's JSON is nested too deeply", code="invalid_json") from None

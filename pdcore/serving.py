@@ -10,6 +10,7 @@ import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -17,13 +18,13 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from pdcore.accepting import Acceptor
 from pdcore.addresses import join_host_port
+from pdcore.connections import Connection, shed
 from pdcore.errors import ApiError, FatalError
 from pdcore.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-KEEP_ALIVE_S = 75.0
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 
@@ -58,7 +59,7 @@ def trace_id(headers: Mapping[str, str]) -> str:
 
 @web.middleware
 async def json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Every failure leaves as JSON in OpenAI's shape."""
+    """Turn every failure into JSON in OpenAI's shape."""
     try:
         return await handler(request)
     except ApiError as error:
@@ -96,19 +97,15 @@ async def serving(
 
     Drain inside the block: handlers still running at its end get only a second.
     """
-    runner = web.AppRunner(
-        app,
-        access_log=None,
-        handler_cancellation=True,
-        keepalive_timeout=KEEP_ALIVE_S,
-        shutdown_timeout=1.0,
-    )
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1.0)
     await runner.setup()
-    assert runner.server is not None
+    server = runner.server
+    assert server is not None
     try:
         async with Tasks() as tasks:
-            with contextlib.closing(Acceptor(listener, runner.server, tls, tasks)):
-                yield runner.server
+            connect, make_room = partial(Connection, server), partial(shed, server)
+            with contextlib.closing(Acceptor(listener, connect, tls, tasks, make_room)):
+                yield server
     finally:
         await runner.cleanup()
 
@@ -124,6 +121,13 @@ def stop_signal() -> asyncio.Event:
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, interrupt)
     return stop
+
+
+def survive_hangup() -> None:
+    """Tools send SIGHUP to ask for a reload, and by default it would kill a service at once."""
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGHUP, log.info, "SIGHUP is ignored, since there is nothing to reload"
+    )
 
 
 def raise_file_limit() -> None:

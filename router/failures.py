@@ -19,6 +19,10 @@ class Kind(StrEnum):
     """The worker is healthy, but accepts no more requests for now."""
     UNREACHABLE = "unreachable"
     """The request never reached the worker."""
+    UNFIT = "unfit"
+    """This worker cannot serve such a request, but another may."""
+    SILENT = "silent"
+    """The path from the router to the worker lost every packet."""
     LOST = "lost"
     """The connection broke while the request was in flight. The worker may have died."""
     CRASHED = "crashed"
@@ -45,7 +49,7 @@ class Failure(Exception):
     @property
     def blames(self) -> bool:
         """Whether this counts against its owner's breaker."""
-        return self.kind not in (Kind.FINAL, Kind.STALE, Kind.BUSY)
+        return self.kind not in (Kind.FINAL, Kind.STALE, Kind.BUSY, Kind.UNFIT)
 
     @property
     def secondhand(self) -> bool:
@@ -61,6 +65,7 @@ _BREAKS = {
     "unreachable": (Kind.UNREACHABLE, "unreachable"),
     "stale": (Kind.STALE, "connection_lost"),
     "lost": (Kind.LOST, "connection_lost"),
+    "silent": (Kind.SILENT, "unreachable"),
     "garbled": (Kind.FAILED, "bad_reply"),
 }
 

@@ -16,12 +16,20 @@ from pdcore.addresses import is_loopback, join_host_port
 from pdcore.errors import ApiError
 from pdcore.logs import DroppedLines
 from pdcore.processes import settle_heap
-from pdcore.serving import json_errors, listen, metrics_response, serving, stop_signal
+from pdcore.serving import (
+    json_errors,
+    listen,
+    metrics_response,
+    serving,
+    stop_signal,
+    survive_hangup,
+)
 from pdcore.tasks import Tasks
 from pdcore.tls import server_tls
 from router.attempt.dispatch import Dispatcher
 from router.attempt.runner import AttemptDeps
 from router.attempt.state import Deadlines
+from router.client_apis import CLIENT_APIS
 from router.metrics import Metrics
 from router.placement.fleet import Fleet
 from router.placement.placer import Placer
@@ -59,23 +67,37 @@ def _admission(settings: RouterSettings) -> Admission:
 
 
 class Router:
+    """The parts of a router, joined together."""
+
     def __init__(self, settings: RouterSettings, tasks: Tasks) -> None:
         self._settings, self._placer = settings, _placer(settings)
-        self._upstreams = Upstreams(tasks, settings.worker_tls, settings.connect_timeout_secs)
-        self.directory = Directory(settings, self._worker_changed, settings.api_key)
+        self._upstreams = Upstreams(
+            tasks,
+            settings.worker_tls,
+            settings.connect_timeout_secs,
+            settings.path_timeout_secs,
+            self._path_changed,
+        )
+        self.directory = Directory(
+            settings, self._worker_changed, settings.api_key, self._placer.fleet.exclusions
+        )
         deadlines = Deadlines(
             settings.request_timeout_secs,
             settings.first_token_timeout_secs,
             settings.inter_token_timeout_secs,
         )
         self.dispatcher = Dispatcher(
-            AttemptDeps(self._upstreams, self._placer, deadlines),
+            AttemptDeps(self._upstreams, self._placer, deadlines, not settings.stream_tool_calls),
             settings.retry_rules(),
             self.directory.suspect,
             resume_from_text=not settings.disable_text_resume,
+            rethink=not settings.disable_rethink,
         )
         self._admission = admission = _admission(settings)
-        metrics = Metrics(self._placer, admission, settings.prometheus_duration_buckets)
+        metrics = Metrics(
+            self._placer, admission, settings.prometheus_duration_buckets, [*CLIENT_APIS]
+        )
+        metrics.lost_workers = lambda: self.directory.lost
         self.edge = Edge(
             settings, self.directory, self._placer.fleet, admission, self.dispatcher, metrics, tasks
         )
@@ -117,6 +139,13 @@ class Router:
             self._upstreams.origins[worker_id].close_idle()  # a lost machine sends no reset
             self.dispatcher.worker_died(worker)
 
+    def _path_changed(self, worker_id: str, is_reachable: bool) -> None:
+        fleet = self._placer.fleet
+        worker = fleet.worker(worker_id)
+        if fleet.set_reachable(worker_id, is_reachable) and worker and worker.routable:
+            news = "works again" if is_reachable else "is cut, so the worker gets no new requests"
+            log.warning("the path from the router to %s %s %s", worker.role, worker.url, news)
+
     async def drain(self) -> None:
         """Turn unready, let open requests finish, and give the rest an error at the deadline."""
         grace = self._settings.shutdown_grace_period_secs
@@ -154,6 +183,7 @@ async def run(settings: RouterSettings) -> int:
     if settings.ca_cert_paths or settings.client_cert_path or settings.worker_ca_file:
         settings.worker_tls()  # a bad file is reported now, not by the first request
     stop = stop_signal()
+    survive_hangup()
     async with contextlib.AsyncExitStack() as stack:
         tasks = await stack.enter_async_context(Tasks())
         router = Router(settings, tasks)

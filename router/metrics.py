@@ -2,8 +2,8 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, product
 from time import monotonic
 from typing import Protocol
 
@@ -15,6 +15,9 @@ from prometheus_client.metrics_core import (
 )
 from prometheus_client.registry import Collector
 
+from bootstrap.records import Worker
+from bootstrap.state.serving import models_of
+from router.failures import Kind
 from router.placement.placer import Placer
 
 WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1800)
@@ -38,6 +41,29 @@ _COUNTERS = {
     "fallbacks": ("Attempts in which a decode prefilled because no prefill could.", ()),
     "handoffs_skipped": ("Attempts sent straight to a decode because the prompt was short.", ()),
 }
+
+
+_SERVER_ERRORS = (
+    *((status, "router") for status in (429, 500, 503)),
+    *product((500, 502, 503, 504), ("prefill", "decode", "link")),
+)
+_START_AT_ZERO = (
+    *[
+        ("retries",),
+        ("fallbacks",),
+        ("handoffs_skipped",),
+        ("resumes", "ids"),
+        ("resumes", "text"),
+        ("resumes", "rethink"),
+    ],
+    *product(["tokens"], ("prompt", "completion", "cached")),
+    *product(
+        ["attempt_failures"],
+        ("prefill", "decode", "link"),
+        [k.value for k in Kind if k != Kind.UNFIT],
+    ),
+)
+"""Prometheus's rate() misses a series' first increase unless it has seen the series at zero."""
 
 
 class _Queue(Protocol):
@@ -73,37 +99,47 @@ class Histogram:
 class Tally:
     """What is counted for one model."""
 
-    def __init__(self, duration_bounds: Sequence[float]) -> None:
+    def __init__(self, duration_bounds: Sequence[float], routes: Sequence[str] = ()) -> None:
         self.duration, self.between_tokens = Histogram(duration_bounds), Histogram(GAPS)
         self.queue, self.first_token, self.prefill = (Histogram(WAITS) for _ in range(3))
         self.counts: defaultdict[tuple[object, ...], int] = defaultdict(int)
         """By a counter's name and its label values."""
-        zeros = [("retries",), ("fallbacks",), ("handoffs_skipped",)]  # so that rate() sees a first
-        self.counts.update(dict.fromkeys([*zeros, ("resumes", "ids"), ("resumes", "text")], 0))
+        self.counts.update(dict.fromkeys(_START_AT_ZERO, 0))
+        self.counts.update({("requests", r, *error): 0 for r in routes for error in _SERVER_ERRORS})
 
-    def add_usage(self, usage: _Usage) -> None:
+    def add_usage(self, usage: _Usage, already_counted: int = 0) -> None:
+        """`already_counted` is the number of tokens that earlier attempts added as they failed."""
         counts = self.counts
         counts["tokens", "prompt"] += usage.prompt_tokens or 0
-        counts["tokens", "completion"] += usage.completion_tokens or 0
+        counts["tokens", "completion"] += max(0, (usage.completion_tokens or 0) - already_counted)
         counts["tokens", "cached"] += usage.cached
 
 
 class Metrics(Collector):
-    def __init__(self, placer: Placer, admission: _Queue, duration_bounds: Sequence[float]):
+    def __init__(
+        self,
+        placer: Placer,
+        admission: _Queue,
+        duration_bounds: Sequence[float],
+        routes: Sequence[str] = (),
+    ):
+        self._routes = routes
         self._placer, self._admission = placer, admission
         self._duration_bounds = sorted(set(duration_bounds)) or WAITS
         self._tallies: dict[str, Tally] = {}
+        self.lost_workers: Callable[[], Sequence[Worker]] = tuple
+        """Gives crashed workers that are no longer listed, whose models still show as down."""
 
     def tally(self, model: str) -> Tally:
         """Pass only the name of a served model, or "": never a name that a client made up."""
         if (tally := self._tallies.get(model)) is None:
             if len(self._tallies) >= MOST_MODELS:
                 del self._tallies[next(iter(self._tallies))]
-            tally = self._tallies[model] = Tally(self._duration_bounds)
+            tally = self._tallies[model] = Tally(self._duration_bounds, self._routes)
         return tally
 
     def collect(self) -> Iterator[Metric]:
-        for model in self._placer.fleet.pools:
+        for model in ("", *self._placer.fleet.base_models):
             self.tally(model)
         for attribute, (name, text) in _HISTOGRAMS.items():
             histograms = HistogramMetricFamily(_PREFIX + name, text, labels=["model"])
@@ -126,8 +162,9 @@ class Metrics(Collector):
     def _placement(self, now: float) -> Iterator[Metric]:
         fleet = self._placer.fleet
         ready = _gauge("model_ready", "1 if a request for this model could be placed.", "model")
-        for model in fleet.pools:
-            ready.add_metric([model], self._placer.can_serve(model, now))
+        workers = [targets[0].worker for targets in fleet.targets.values()]
+        for status in models_of([*workers, *self.lost_workers()], fleet.exclusions()):
+            ready.add_metric([status.name], status.serving)
         booked = _gauge("worker_bookings", "Attempts that this router has open.", "worker", "role")
         queued = _gauge("worker_queued_tokens", "Estimated prefill work.", "worker", "role")
         tripped = _gauge("worker_breaker_open", "1 while failures keep it out.", "worker", "role")

@@ -60,6 +60,15 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
         default=120, description="Longest silence in a stream, after which it is resumed elsewhere."
     )
     connect_timeout_secs: Seconds = Field(default=5, description="Time to connect to a worker.")
+    path_timeout_secs: Seconds = Field(
+        default=4,
+        description="How long the path to a worker may lose every packet before its requests move.",
+    )
+    keep_alive_interval_secs: Seconds | None = Field(
+        default=None,
+        description="Send streams a keep-alive this often, from their arrival on. "
+        "Errors after the first one come as events, with status 200.",
+    )
     write_timeout_secs: Seconds = Field(
         default=60, description="How long a client may read nothing of a reply that waits for it."
     )
@@ -79,6 +88,16 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
     disable_retries: bool = Field(default=False, description="Neither retry nor resume.")
     disable_text_resume: bool = Field(
         default=False, description="End a third-party engine's broken stream with an error."
+    )
+    disable_rethink: bool = Field(
+        default=False,
+        description="End with an error a third-party engine's stream that breaks inside its "
+        "reasoning, if the reasoning would have to start again.",
+    )
+    stream_tool_calls: bool = Field(
+        default=False,
+        description="Pass on a third-party engine's tool calls as they come. "
+        "A stream that breaks inside one then ends with an error.",
     )
 
     cb_failure_threshold: Positive = Field(

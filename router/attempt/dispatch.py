@@ -9,7 +9,7 @@ from dataclasses import replace
 from time import monotonic
 
 from bootstrap.records import Worker
-from pdcore.errors import ApiError, Incident
+from pdcore.errors import ApiError, Incident, bad_request
 from router.attempt.recovery import Recovery, RetryBudget, RetryRules, workers_to_probe
 from router.attempt.runner import Attempt, AttemptDeps
 from router.client_apis.relayed import api_of
@@ -27,6 +27,13 @@ log = logging.getLogger(__name__)
 SWEEP_S = 0.1
 LINGER_S = 2.0
 """How long a leg may stay open after its attempt has succeeded."""
+_RESUME_MODES = {
+    "ids": "from its ids",
+    "text": "from its text",
+    "rethink": "by letting the model think afresh",
+}
+HEAVY_BYTES = 2**20
+"""A body above this size is suspected of every crash that it is in flight for."""
 
 
 class Dispatcher:
@@ -38,6 +45,7 @@ class Dispatcher:
         rules: RetryRules,
         suspect: Callable[[str, Incident | None], object],
         resume_from_text: bool,
+        rethink: bool = True,
     ) -> None:
         self._deps, self._placer = deps, deps.placer
         self._rules, self._budget = rules, RetryBudget()
@@ -48,50 +56,81 @@ class Dispatcher:
 
     async def serve(self, call: Call, body: Body, prompt: Prompt, sink: Sink) -> Answer:
         """Raises ApiError. A stream's events, all but its last, go to `sink` meanwhile."""
-        request = PlacementRequest(call.model, prompt, call.routing_key, request_id=call.id)
-        request.pairs = call.unsplit == 1
+        api, is_single = api_of(body), call.unsplit == 1
+        request = PlacementRequest(
+            call.model, prompt, call.routing_key, None, frozenset(), call.id, is_single, api.task
+        )
         booking: Placement | None = self._placer.place(request, monotonic())
         if booking is None:
-            raise self.unserved(call.model)
+            raise self._nowhere(request)
         self._budget.earn()
-        api, progress = api_of(body), None
+        progress = None
         if body.stream:
-            usable = call.unsplit == 1 and self._rules.attempts > 1
-            progress = Progress(usable, cumulative=api.is_cumulative)
-        recovery = None
+            progress = Progress(is_single and self._rules.attempts > 1, api.is_cumulative)
+        attempt = self._attempt(call, body, booking)
+        try:
+            return await self._run(attempt, sink, progress)
+        except Failure as failed:
+            self._report(attempt, first := failed)
+        recovery = Recovery(self._rules, self._budget, self._placer, body.size > HEAVY_BYTES)
+        try:
+            return await self._recover(attempt, first, recovery, request, body, sink, progress)
+        finally:
+            recovery.settle(False, monotonic())
+
+    async def _recover(
+        self,
+        attempt: Attempt,
+        failed: Failure,
+        recovery: Recovery,
+        request: PlacementRequest,
+        body: Body,
+        sink: Sink,
+        progress: Progress | None,
+    ) -> Answer:
+        call, api = attempt.call, api_of(body)
         while True:
-            if self._cut_by:
-                self._placer.release(booking)
-                raise self._cut_by
-            decode = self._placer.fleet.targets[booking.decode_id][0].worker
-            dialect = DIALECTS.get(decode.dialect, PLAIN)
-            attempt = Attempt(self._deps, call, body, booking, dialect)
-            if call.misnamed and decode.capabilities.refuses_other_names:
-                attempt.body = body.edited({}, ["model"])
-            attempt.fresh = recovery is not None and recovery.distrusts_idle
-            resumes = bool(progress and progress.events)
-            try:
-                return await self._run(attempt, sink, progress)
-            except Failure as failed:
-                if recovery and resumes and failed.error.status < 500 and failed.owner == "client":
-                    # The router wrote the refused request, so the client gets the earlier cause.
-                    log.warning("a resume was refused: %s", failed, extra=call.log_fields())
-                    raise recovery.cause from None
-                self._report(attempt, failed)
-                recovery = recovery or Recovery(self._rules, self._budget, self._placer)
-                recovery.failed(booking, failed, monotonic(), self._can_repeat(body, progress))
-            if progress and progress.events:
+            recovery.failed(attempt.booking, failed, monotonic(), self._can_repeat(body, progress))
+            if resumes := bool(progress and progress.events):
                 request = replace(request, begun_by=attempt.decode)
                 # To score the prompt the decode computes it all, and a room might expire meanwhile.
                 request.pairs &= not (api.is_cumulative and api.scores_prompt(body))
-            booking = await self._place_again(call, request, recovery)
+            attempt = self._attempt(call, body, await self._place_again(call, request, recovery))
+            attempt.fresh = recovery.distrusts_idle
+            if (
+                not resumes
+            ):  # getting further than the earlier attempts shows that they were at fault
+                attempt.on_token = lambda: recovery.settle(True, monotonic())
             call.tally.counts["retries",] += 1
+            try:
+                answer = await self._run(attempt, sink, progress)
+            except Failure as again:
+                if resumes and again.error.status < 500 and again.kind == Kind.FINAL:
+                    # The router wrote the refused request, so the client gets the earlier cause.
+                    log.warning("a resume was refused: %s", again, extra=call.log_fields())
+                    raise recovery.cause from None
+                self._report(attempt, failed := again)
+            else:
+                recovery.settle(True, monotonic())
+                return answer
+
+    def _attempt(self, call: Call, body: Body, booking: Placement) -> Attempt:
+        if self._cut_by:
+            self._placer.release(booking)
+            raise self._cut_by
+        decode = self._placer.fleet.targets[booking.decode_id][0].worker
+        if call.misnamed and decode.capabilities.refuses_other_names:
+            body = body.edited({}, ["model"])
+        dialect = DIALECTS.get(decode.dialect, PLAIN) if api_of(body).task == "generate" else PLAIN
+        return Attempt(self._deps, call, body, booking, dialect)
 
     async def _run(self, attempt: Attempt, sink: Sink, progress: Progress | None) -> Answer:
         booking, tally = attempt.booking, attempt.call.tally
         self._live[attempt] = None
+        sent_before, usage = progress.events if progress else 0, None
         try:
-            if booking.prefill_id is None and attempt.decode.role == "decode":
+            is_alone = booking.prefill_id is None and attempt.decode.role == "decode"
+            if is_alone and api_of(attempt.body).task == "generate":
                 tally.counts["fallbacks" if booking.fallback else "handoffs_skipped",] += 1
             if progress:
                 attempt.stream_to(sink, progress)
@@ -104,11 +143,23 @@ class Dispatcher:
             self._placer.release(booking)
             for leg in attempt.close():
                 self._lingering.append((monotonic() + LINGER_S, leg))
+            if progress and not usage:  # this also counts what was sent before a hang-up
+                tally.counts["tokens", "completion"] += progress.events - sent_before
         if usage:
-            tally.add_usage(usage)
+            tally.add_usage(usage, already_counted=sent_before)
         elif progress:
-            tally.counts["tokens", "completion"] += progress.events + 1
+            tally.counts["tokens", "completion"] += 1
         return booking, data
+
+    def _nowhere(self, request: PlacementRequest) -> ApiError:
+        if request.task != "tokenize" and self._placer.fleet.status(request.model).serving:
+            pool = self._placer.fleet.pools[request.model]
+            if request.task == "pool" and not pool.poolers:
+                message = f"model: no worker of {request.model!r} embeds or reranks"
+                return ApiError(404, "not_found", message, param="model")
+            if request.task == "generate" and pool.poolers:
+                return bad_request(f"model: {request.model!r} only embeds or reranks", "model")
+        return self.unserved(request.model)
 
     def _can_repeat(self, body: Body, progress: Progress | None) -> bool:
         if progress is None or not progress.events:
@@ -120,7 +171,7 @@ class Dispatcher:
         mode = await resume.prepare(attempt, progress, attempt.dialect, self._resume_rules)
         attempt.call.tally.counts["resumes", mode] += 1
         fields = attempt.call.log_fields(decode=attempt.decode.url, room=attempt.room)
-        log.info("resuming a stream from its %s", mode, extra=fields)
+        log.info("resuming a stream %s", _RESUME_MODES[mode], extra=fields)
 
     async def _place_again(
         self, call: Call, request: PlacementRequest, recovery: Recovery
@@ -146,9 +197,7 @@ class Dispatcher:
 
     def unserved(self, model: str) -> ApiError:
         """Why nothing can be placed, with the first cause if a worker has given one."""
-        why, incident = self._placer.fleet.trouble(model, monotonic())
-        message = f"no worker can serve {model or 'requests'}: {why}"
-        return ApiError(503, "no_worker_available", message, owner="router", incident=incident)
+        return self._placer.fleet.unserved(model)
 
     def worker_died(self, worker: Worker) -> None:
         """Move its requests now, rather than let them wait for a deadline."""

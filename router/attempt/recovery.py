@@ -17,6 +17,7 @@ MOST_FREE_MOVES = 32
 """Moving off a dead worker is free, which means that it does not count as an attempt."""
 PRESUMED_S = 5.0
 """A broken connection counts as a crash for this long. By then a probe would have found one."""
+_ALWAYS_FREE = (Kind.CRASHED, Kind.UNREACHABLE, Kind.STALE, Kind.UNFIT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,7 @@ def workers_to_probe(
     booking: Placement, failure: Failure, placer: Placer
 ) -> list[tuple[str, Incident | None]]:
     """The workers that the registry should look at after a failure, each with its incident."""
-    if failure.kind in (Kind.FINAL, Kind.BUSY):
+    if failure.kind in (Kind.FINAL, Kind.BUSY, Kind.UNFIT):
         return []
     blamed = booking.worker_of(failure.owner)
     ids = [blamed] if blamed else [booking.prefill_id, booking.decode_id]
@@ -88,9 +89,15 @@ class Recovery:
 
     After a failed attempt, call `failed`, which raises if the request must end. Then call `place`
     for workers that have not been tried. If there are none, call it again after `backoff`.
+    When the request succeeds or ends, call `settle`.
     """
 
-    def __init__(self, rules: RetryRules, budget: RetryBudget, placer: Placer) -> None:
+    def __init__(
+        self, rules: RetryRules, budget: RetryBudget, placer: Placer, is_heavy: bool = False
+    ) -> None:
+        """A heavy request is large enough to freeze a worker, so every crash counts against it."""
+        self._most_losses = MOST_CRASHES if is_heavy else MOST_LOSSES
+        self._unconfirmed: list[tuple[Placement, Failure]] = []
         self._rules, self._budget, self._placer, self._fleet = rules, budget, placer, placer.fleet
         self._failures: list[Failure] = []
         self._attempts_counted = 0
@@ -130,20 +137,40 @@ class Recovery:
         tried = len(self._tried)
         self._record(booking, failure, now)
         # A breaker moves once for each request, so that one bad request cannot open it.
-        if is_first_there := len(self._tried) > tried:
+        is_first_there = len(self._tried) > tried
+        if is_first_there and failure.kind in (Kind.UNREACHABLE, Kind.SILENT):
             self._placer.judge(booking, failure, now)
+        elif is_first_there and failure.blames:
+            self._unconfirmed.append((booking, failure))
         crashes = self._crashes(now)
-        if sum(crashes.values()) >= MOST_CRASHES or len(crashes) >= MOST_LOSSES:
+        if sum(crashes.values()) >= MOST_CRASHES or len(crashes) >= self._most_losses:
             raise self._suspected_of(len(crashes))
-        if not can_repeat or (self._rules.attempts <= 1 and failure.kind != Kind.STALE):
+        if not can_repeat or (
+            self._rules.attempts <= 1 and failure.kind not in (Kind.STALE, Kind.UNFIT)
+        ):
             raise self.cause
-        is_free = is_first_there and failure.kind == Kind.LOST
-        is_free = is_free or self._is_free(booking, failure, now)
+        is_free = failure.kind in _ALWAYS_FREE
+        is_free = is_free or (is_first_there and self._is_free(booking, failure, now))
         if is_free and len(self._failures) - self._attempts_counted <= MOST_FREE_MOVES:
             return
         self._attempts_counted += 1
         if self._attempts_counted >= self._rules.attempts or not self._budget.spend(now):
             raise self.cause
+
+    def settle(self, succeeded: bool, now: float) -> None:
+        """Count the failures against their workers, if the request itself was not the cause.
+
+        It was not if another attempt succeeded. If it failed on several workers it probably was.
+        If it could try only one, that one is blamed if its peers have been doing better.
+        """
+        unconfirmed, self._unconfirmed = self._unconfirmed, []
+        for booking, failure in unconfirmed:
+            if succeeded or (len(unconfirmed) == 1 and self._peers_do_better(booking, failure)):
+                self._placer.judge(booking, failure, now)
+
+    def _peers_do_better(self, booking: Placement, failure: Failure) -> bool:
+        blamed = booking.worker_of(failure.owner)
+        return blamed is None or self._fleet.has_better_peer(blamed)
 
     def place(self, request: PlacementRequest, now: float, again: bool = False) -> Placement | None:
         """Book the next attempt. With `again`, live workers that have failed it are candidates."""
@@ -160,7 +187,7 @@ class Recovery:
 
     def _is_free(self, booking: Placement, failure: Failure, now: float) -> bool:
         """Moving off a worker or link that is known to be out adds no load to the others."""
-        if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE, Kind.STALE):
+        if failure.kind in (Kind.LOST, Kind.SILENT):
             return True
         blamed = booking.worker_of(failure.owner) or booking.link
         return blamed is not None and self._fleet.is_avoided(blamed, now)
@@ -173,13 +200,17 @@ class Recovery:
             self._possible_crashes.append(_PossibleCrash(failure, worker, restarts, until))
         if failure.kind == Kind.STALE or failure.owner == "router":
             return
-        if link and (blamed is None or failure.error.code == "peer_left"):
+        if (
+            link
+            and failure.kind != Kind.UNFIT
+            and (blamed is None or failure.error.code == "peer_left")
+        ):
             # When both legs are silent, either worker may be stuck, and not only the link.
             self._tried.update(link if failure.kind == Kind.STALLED else [link])
             return
         blamed = blamed or booking.decode_id
         self._tried.add(blamed)
-        if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE):
+        if failure.kind in (Kind.CRASHED, Kind.UNREACHABLE, Kind.UNFIT):
             self._gone.add(blamed)
         if failure.kind == Kind.CRASHED:
             incident = failure.error.incident

@@ -20,11 +20,12 @@ from router.placement.placer import Placer
 from router.placement.requests import Placement
 from router.request.bodies import Body, Parts
 from router.request.calls import Call, Sink
-from router.request.headers import header_lines
+from router.request.headers import header_lines, returned
 from router.stream.events import MalformedReply, Usage, as_event, outcomes_of
 from router.stream.progress import Progress
 from router.stream.relay import Amend, Relay
 from router.upstream import Leg, Origin, Upstreams, discard
+from router.upstream.connections import USUAL_HEADERS
 
 SIDE_CALL_S = 3.0
 """The deadline of a dialect's small calls, such as one that counts tokens."""
@@ -37,6 +38,8 @@ class AttemptDeps:
     upstreams: Upstreams
     placer: Placer
     deadlines: Deadlines
+    holds_tool_calls: bool = True
+    """Whether a call is held until it is whole, if its engine cannot resume inside one."""
 
 
 def new_room(dp_rank: int, dp_size: int) -> int:
@@ -58,6 +61,8 @@ class Attempt:
         self.fresh = False
         """Whether its legs must use new connections."""
         self.amends: list[Amend] = []
+        self.on_token: Callable[[], None] | None = None
+        """This is called at a stream's first token."""
         self._deps = deps
         self._state = AttemptState(
             self.prefill, self.decode, deps.deadlines, body.stream, call.deadline, monotonic()
@@ -69,6 +74,7 @@ class Attempt:
         self._reply: tuple[bytes, Usage | None] = b"", None
         self._waiter: asyncio.Future[None] | None = None
         self._on_abandon: Callable[[], object] | None = None
+        self._on_close: Callable[[], object] | None = None
 
     # What a dialect calls. `dialects.base.Legs` documents these.
 
@@ -108,16 +114,24 @@ class Attempt:
     def on_abandon(self, action: Callable[[], object]) -> None:
         self._on_abandon = action
 
+    def on_close(self, action: Callable[[], object]) -> None:
+        self._on_close = action
+
     def leg(self, role: LegRole) -> Leg | None:
         return self._legs.get(role)
 
-    def notify(self, role: LegRole, path: str, body: object) -> None:
-        self._deps.upstreams.notify(self._origins[role], path, msgspec.json.encode(body))
+    def notify(
+        self, role: LegRole, path: str, body: object, headers: Mapping[str, str] | None = None
+    ) -> None:
+        data, lines = msgspec.json.encode(body), header_lines(headers or {})
+        self._deps.upstreams.notify(self._origins[role], path, data, lines)
 
-    def notify_spare(self, path: str, body: object) -> None:
+    def notify_spare(
+        self, path: str, body: object, headers: Mapping[str, str] | None = None
+    ) -> None:
         if spare := self._deps.placer.fleet.spare_decode(self.prefill, self.decode.id):
-            upstreams = self._deps.upstreams
-            upstreams.notify(upstreams.origins[spare], path, msgspec.json.encode(body))
+            data, lines = msgspec.json.encode(body), header_lines(headers or {})
+            self._deps.upstreams.notify(self._deps.upstreams.origins[spare], path, data, lines)
 
     async def fetch(self, where: LegRole | Endpoint, path: str, body: object = None) -> Leg:
         origin = Origin(where) if isinstance(where, Endpoint) else self._origins[where]
@@ -132,6 +146,9 @@ class Attempt:
         gaps, choices = self.call.tally.between_tokens, self.call.unsplit
         self._relay = Relay(self, sink, progress, gaps, choices)
         self._relay.amends, self._relay.is_shut = self.amends, True
+        self._relay.on_quiet, self._relay.accepts_abort = sink.stay_open, self._is_abort
+        if self._deps.holds_tool_calls and not self.decode.capabilities.resumes_from_ids:
+            self._relay.holds_calls = "tools" in self.body.fields or "functions" in self.body.fields
 
     async def run(self) -> tuple[bytes, Usage | None]:
         """Returns a whole reply or a stream's last events, and the usage. Raises Failure."""
@@ -153,11 +170,13 @@ class Attempt:
 
     def close(self) -> list[Leg]:
         """After a success, open legs are returned, so that they can finish and be used again."""
-        abandon, self._on_abandon = self._on_abandon, None
         if self._relay:
             self._relay.stop()
-        if abandon:
-            abandon()
+        if self._on_abandon:
+            self._abandon()
+        on_close, self._on_close = self._on_close, None
+        if on_close:
+            on_close()
         lingering = []
         for leg in self._legs.values():
             if leg.on_end and self._state.stage is ANSWERED:
@@ -189,6 +208,9 @@ class Attempt:
         self._state.first_token()
         self._relay.progress.dialect = self.decode.dialect
         self._relay.sink.begin(self.booking)
+        self._pass_on_headers()
+        if self.on_token:
+            self.on_token()
         self._deps.placer.prefilled(self.booking, now)
         if not call.has_token:
             call.has_token = True
@@ -234,9 +256,12 @@ class Attempt:
     def _prefill_ended(self, leg: Leg) -> None:
         if leg.broke or leg.status != 200:
             self._leg_failed("prefill", self._failure_of("prefill", leg))
-        elif hidden := hidden_failure(leg.body):
+        elif (hidden := hidden_failure(leg.body)) and not self._is_abort(hidden):
             self._leg_failed("prefill", self._refusal("prefill", 200, hidden))
         else:
+            if hidden and not self.has_token:  # the decode would wait in vain for its KV
+                self._abandon()
+                self.answer_with(hidden)
             state, now = self._state, monotonic()
             state.prefill_succeeded()
             if not state.failure:
@@ -262,12 +287,18 @@ class Attempt:
             self.on_malformed(str(problem))
             return
         for outcome in outcomes:
-            if outcome.is_failure(outcome.finishes):
+            if outcome.is_failure(outcome.finishes) and not self._is_abort(reply):
                 self.on_error_event(reply)
                 return
             self._reply = reply, outcome.usage or outcome.meta_info
+        self._pass_on_headers()
         self._state.answered()
         self._wake()
+
+    def _pass_on_headers(self) -> None:
+        leg = self._legs.get("decode")
+        if leg and not leg.headers.keys() <= USUAL_HEADERS:
+            self.call.reply_headers = header_lines(returned(leg.headers))
 
     def _result(self) -> tuple[bytes, Usage | None]:
         if self._relay:
@@ -282,13 +313,24 @@ class Attempt:
             self._state.is_paused, self._relay.heard_at = False, monotonic()
             self._legs["decode"].resume()
 
+    def _is_abort(self, data: bytes) -> bool:
+        return self.dialect.is_deliberate_abort(self, data)
+
+    def _abandon(self) -> None:
+        abandon, self._on_abandon = self._on_abandon, None
+        if abandon:
+            abandon()
+
     def _worker(self, role: LegRole) -> Worker:
         return self.prefill if role == "prefill" else self.decode
 
     def _failure_of(self, role: LegRole, leg: Leg) -> Failure:
         if leg.broke:
             return broken_leg(role, self._worker(role).url, leg.broke, leg.why)
-        return self._refusal(role, leg.status, leg.body)
+        failed = self._refusal(role, leg.status, leg.body)
+        if not leg.headers.keys() <= USUAL_HEADERS:
+            failed.error.headers |= returned(leg.headers)
+        return failed
 
     def _refusal(self, role: LegRole, status: int, body: bytes) -> Failure:
         return refusal(role, self._worker(role), self._origins[role], self.body, status, body)

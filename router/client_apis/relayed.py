@@ -1,9 +1,10 @@
-"""The three APIs that workers speak themselves, which the router relays byte for byte."""
+"""The APIs that workers speak themselves, which the router relays byte for byte."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from router.client_apis.base import ClientApi, ClientRequest
+from router.placement.requests import Task
 from router.request.bodies import Body, Route
 
 
@@ -13,7 +14,7 @@ class RelayedApi(ClientApi):
 
     path: Route
     prompt_fields: tuple[str, ...]
-    """The fields that can hold the prompt. The first is the usual one."""
+    """The fields that can hold the prompt. The first is the usual one. Only generation has any."""
     scoring_fields: tuple[str, ...] = ()
     """A request that sets all of these wants the logprobs of its prompt."""
     has_messages: bool = False
@@ -26,9 +27,12 @@ class RelayedApi(ClientApi):
     """The object that holds the sampling options, if they are not at the top level."""
     is_everywhere: bool = True
     """Every engine has this route."""
+    task: Task = "generate"
 
     def read(self, raw: bytes, headers: Mapping[str, str]) -> ClientRequest:
-        return ClientRequest(Body.parse(self.path, raw))
+        body = Body.parse(self.path, raw)
+        body.stream &= self.task == "generate"
+        return ClientRequest(body)
 
     def scores_prompt(self, body: Body) -> bool:
         return bool(self.scoring_fields) and all(map(body.asks_for, self.scoring_fields))
@@ -45,7 +49,10 @@ GENERATE = RelayedApi(
     options_field="sampling_params",
     is_everywhere=False,
 )
-RELAYED = {api.path: api for api in (CHAT, COMPLETIONS, GENERATE)}
+EMBEDDINGS = RelayedApi(Route.EMBEDDINGS, (), is_everywhere=False, task="pool")
+RERANK = RelayedApi(Route.RERANK, (), is_everywhere=False, task="pool")
+TOKENIZE = RelayedApi(Route.TOKENIZE, (), is_everywhere=False, task="tokenize")
+RELAYED = {api.path: api for api in (CHAT, COMPLETIONS, GENERATE, EMBEDDINGS, RERANK, TOKENIZE)}
 
 
 def api_of(body: Body) -> RelayedApi:

@@ -1,6 +1,7 @@
 """Reading a failure from what a worker replied, in any engine's shape."""
 
 import contextlib
+import re
 from typing import Any
 
 import msgspec
@@ -15,6 +16,8 @@ from router.stream.events import MalformedReply, Splitter, data_of, outcomes_of
 from router.upstream import Origin
 
 _MOST_CHARACTERS = 4000
+_FULL = re.compile(r"queue is full|overloaded|too many|at capacity|busy|higher priority", re.I)
+"""SGLang and others answer 503 when they are full, and only their words tell that from a fault."""
 
 
 def refusal(
@@ -25,9 +28,16 @@ def refusal(
     if status in (401, 403) and key_is_ours and b'"cross_site"' not in reply:
         message = f"{role} {worker.url} refused the router's key or cluster token"
         return failure(Kind.FAILED, role, 502, "worker_refused_key", message)
-    if status in (404, 405) and not api_of(sent).is_everywhere and b'"error"' not in reply:
-        message = f"{role} {worker.url} has no {sent.route}: use /v1/completions"
-        return failure(Kind.FINAL, "client", 404, "not_found", message)
+    lacks_route = status == 501 or (
+        status in (404, 405) and (b'"error"' not in reply or b'"not_found"' in reply)
+    )
+    if lacks_route and not api_of(sent).is_everywhere:
+        message = f"{role} {worker.url} has no {sent.route}"
+        if api_of(sent).task == "generate":
+            return failure(
+                Kind.FINAL, "client", 404, "not_found", f"{message}: use /v1/completions"
+            )
+        return failure(Kind.UNFIT, "client", 404, "not_found", message)
     return read_failure(role, worker.url, status, origin.redact(reply))
 
 
@@ -68,7 +78,8 @@ def read_failure(role: LegRole, url: str, status: int, body: bytes) -> Failure:
     if 400 <= status < 500 and status not in (408, 421, 429) and (is_api or status != 404):
         error = ApiError(status, code or "invalid_request", message, param=param or None)
         return Failure(Kind.FINAL, "client", error)
-    kind = _KINDS.get(code, Kind.BUSY if status == 429 else Kind.FAILED)
+    is_full = status == 429 or (status == 503 and _FULL.search(message[:200]))
+    kind = _KINDS.get(code, Kind.BUSY if is_full else Kind.FAILED)
     owner = fields.get("owner")
     error = ApiError(
         status if status == 429 or 500 <= status < 600 else 502,

@@ -17,26 +17,30 @@ class BreakerRules:
 class Breaker:
     """Failures open it for a while. It is then on trial, and one more failure reopens it."""
 
-    __slots__ = ("_failures", "_first_failure", "_owed", "_rules", "open_until")
+    __slots__ = ("_failures", "_first_failure", "_owed", "_rules", "open_until", "succeeded_at")
 
     def __init__(self, rules: BreakerRules) -> None:
         self._rules = rules
         self.reset()
 
     def reset(self) -> None:
-        self.open_until = float("-inf")
+        self.open_until = self.succeeded_at = float("-inf")
         self._failures, self._first_failure = 0, 0.0
         self._owed = 0  # successes still needed to end the trial
 
     def is_open(self, now: float) -> bool:
         return now < self.open_until
 
+    def hold_open(self) -> None:
+        """It stays open until it is reset."""
+        self.open_until = float("inf")
+
     def trip(self, now: float) -> None:
         self.open_until = now + self._rules.open_s
         self._failures, self._owed = 0, self._rules.successes
 
     def succeeded(self, now: float) -> None:
-        self._failures = 0
+        self._failures, self.succeeded_at = 0, now
         if self._owed and not self.is_open(now):
             self._owed -= 1
 

@@ -1,9 +1,10 @@
 """The workers as targets and pools, with the breakers of workers and links."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from bootstrap.records import Worker
-from pdcore.errors import Incident
+from bootstrap.state.serving import Exclusions, ModelStatus, model_status
+from pdcore.errors import ApiError, Incident
 from router.placement.breaker import Breaker, BreakerRules
 from router.placement.prefixes import PrefixIndex
 from router.placement.requests import Link, Placement
@@ -14,12 +15,11 @@ UNKNOWN_CACHE_TOKENS = 1_500_000
 MOST_HASHES, MOST_HASHES_EACH = 400_000, 16_384
 """Bounds on the prefix indexes. A hash takes about 90 bytes."""
 _MOST_DP_RANKS = 256
-_MOST_NAMED = 4
 
 
 def _standing(worker: Worker) -> tuple[object, ...]:
     """All that decides which pool a worker is in, and with whom it pairs."""
-    return worker.routable, worker.model, worker.dialect, worker.kv_format
+    return worker.routable, worker.names, worker.pairing_key, worker.generates, worker.max_model_len
 
 
 class Fleet:
@@ -31,16 +31,26 @@ class Fleet:
         self.links: dict[Link, Breaker] = {}
         """Only links that have failed are listed."""
         self.hashes_each = MOST_HASHES_EACH
+        self.unreachable: set[str] = set()
+        """The ids of workers that this router cannot connect to."""
         self._rules = rules
+        self._base_models: list[str] = []
         self._pools: dict[str, Pool] = {}
         self._stale = False
 
     @property
     def pools(self) -> dict[str, Pool]:
-        """By model. A model whose workers are all down has an empty pool."""
+        """By every name that workers list. A name whose workers are all down has an empty pool."""
         if self._stale:
             self._regroup()
         return self._pools
+
+    @property
+    def base_models(self) -> list[str]:
+        """The models that generate, without their adapters and second names."""
+        if self._stale:
+            self._regroup()
+        return self._base_models
 
     def worker(self, worker_id: str) -> Worker | None:
         """The latest record of a worker, or None if it has been removed."""
@@ -79,11 +89,16 @@ class Fleet:
             pool.clear()
         for _, targets in sorted(self.targets.items()):
             worker = targets[0].worker
-            if worker.model and worker.model not in self._pools:
-                self._pools[worker.model] = old.get(worker.model) or Pool()
-            if worker.model and worker.routable:
-                for target in targets:
-                    self._pools[worker.model].add(target)
+            for name in worker.names:
+                if name not in self._pools:
+                    self._pools[name] = old.get(name) or Pool()
+                for target in targets if worker.routable else ():
+                    self._pools[name].add(target)
+        workers = [
+            targets[0].worker for targets in self.targets.values() if targets[0].worker.model
+        ]
+        generating = [worker for worker in workers if worker.generates]
+        self._base_models = sorted({worker.model for worker in generating or workers})
 
     def update(self, worker: Worker, now: float) -> None:
         """Take in a worker's latest record."""
@@ -91,8 +106,14 @@ class Fleet:
         targets = self.targets.get(worker.id, [])
         old = targets[0].worker if targets else None
         if old is None or len(targets) != ranks or old.role != worker.role:
+            self._forget_links(worker.id)
+            self.unreachable.discard(worker.id)
+            restarts = self.restarts(worker.id) + bool(old)
             breaker = Breaker(self._rules)
-            targets = [Target(worker, rank, breaker, PrefixIndex(0)) for rank in range(ranks)]
+            targets = [
+                Target(worker, rank, breaker, PrefixIndex(0), restarts=restarts)
+                for rank in range(ranks)
+            ]
             self.targets[worker.id], self._stale, old = targets, True, None
         else:
             self._stale |= _standing(old) != _standing(worker)
@@ -110,6 +131,7 @@ class Fleet:
     def remove(self, worker_id: str) -> None:
         self._stale |= self.targets.pop(worker_id, None) is not None
         self._forget_links(worker_id)
+        self.unreachable.discard(worker_id)
 
     def forget_cache(self, worker_id: str) -> None:
         for target in self.targets.get(worker_id, ()):
@@ -128,28 +150,72 @@ class Fleet:
         links += [link for link in avoid if isinstance(link, tuple)]
         return {decode for prefill, decode in links if prefill == prefill_id}
 
+    def set_reachable(self, worker_id: str, is_reachable: bool) -> bool:
+        """Record whether the router's own path to a worker works. Returns whether that is news."""
+        targets = self.targets.get(worker_id)
+        if not targets or is_reachable == (worker_id not in self.unreachable):
+            return False
+        if is_reachable:
+            self.unreachable.remove(worker_id)
+            targets[0].breaker.reset()
+        else:
+            self.unreachable.add(worker_id)
+            targets[0].breaker.hold_open()
+        return True
+
+    def has_better_peer(self, worker_id: str) -> bool:
+        """Whether another worker of its model and role has succeeded more recently than it has."""
+        if not (targets := self.targets.get(worker_id)):
+            return False
+        own, last_success = targets[0].worker, targets[0].breaker.succeeded_at
+        return any(
+            (peer.worker.model, peer.worker.role) == (own.model, own.role)
+            and peer.breaker.succeeded_at > last_success
+            for peer, *_ in self.targets.values()
+        )
+
+    def longest_context(self, model: str) -> int | None:
+        """None if any of the model's workers does not say."""
+        pool = self.pools.get(model)
+        return pool.longest_context if pool else None
+
+    def exclusions(self) -> Exclusions:
+        """An open breaker does not count here, since such a worker is still a last resort."""
+        return Exclusions(workers=self.unreachable)
+
+    def status(self, model: str, lost: Sequence[Worker] = ()) -> ModelStatus:
+        """`lost` are crashed workers that the registry no longer lists."""
+        return model_status(model, [*self._workers_for(model), *lost], self.exclusions())
+
     def trouble(self, model: str, now: float) -> tuple[str, Incident | None]:
         """Why a model cannot be served, in words, and the earliest incident behind that."""
-        targets = [s[0] for s in self.targets.values() if s[0].worker.model in (model, "")]
-        targets = [target for target in targets if target.worker.state != "follower"]
-        out = [
-            target
-            for target in targets
-            if not target.worker.routable or target.breaker.is_open(now)
+        return self._trouble(model, ())
+
+    def unserved(self, model: str, lost: Sequence[Worker] = ()) -> ApiError:
+        """The error for a request that no worker can take."""
+        why, incident = self._trouble(model, lost)
+        message = f"no worker can serve {model or 'requests'}: {why}"
+        return ApiError(503, "no_worker_available", message, owner="router", incident=incident)
+
+    def _trouble(self, model: str, lost: Sequence[Worker]) -> tuple[str, Incident | None]:
+        workers = [*self._workers_for(model), *(w for w in lost if model in ("", *w.names))]
+        incidents = [w.incident for w in workers if w.incident and not w.routable]
+        # A worker that has never answered has no model yet, and may be the one that is missing.
+        named = [
+            w if w.model and model else w.model_copy(update={"model": model or "?"})
+            for w in workers
         ]
-        incidents = [target.worker.incident for target in out if target.worker.incident]
-        roles = {target.worker.role for target in targets}
-        notes = [_why_out(target) for target in out[:_MOST_NAMED]]
-        if "both" not in roles:
-            notes += [
-                f"no {r} worker is registered" for r in ("prefill", "decode") if r not in roles
-            ]
-        unpaired = "no prefill can hand off to any decode: their links are broken, or they differ"
-        unpaired += " in dialect or KV format (see /workers)"
-        return "; ".join(notes) or unpaired, min(incidents, key=lambda i: i.at, default=None)
+        status = model_status(model or "?", named, self.exclusions())
+        why = status.note or "none of its workers can take this request"
+        return why, min(incidents, key=lambda incident: incident.at, default=None)
+
+    def _workers_for(self, model: str) -> list[Worker]:
+        workers = (targets[0].worker for targets in self.targets.values())
+        return [worker for worker in workers if model in worker.names or not worker.model]
 
     def _restarted(self, worker_id: str) -> None:
         self._forget_links(worker_id)
+        self.unreachable.discard(worker_id)
         for target in self.targets[worker_id]:
             target.cache.clear()
             target.breaker.reset()
@@ -168,15 +234,6 @@ class Fleet:
                 self.link_breaker((status.peer_id, decode.id)).trip(now)
             elif status.state == "up":
                 self.links.pop((status.peer_id, decode.id), None)
-
-
-def _why_out(target: Target) -> str:
-    worker = target.worker
-    if worker.routable:
-        return f"{worker.role} {worker.url} failed too often, and its breaker is open"
-    return f"{worker.role} {worker.url} is {worker.state}" + (
-        worker.reason and f" ({worker.reason})"
-    )
 
 
 def _others(target: Target, ranks: int) -> Others:

@@ -19,7 +19,7 @@ SAMPLE = 8
 """In a large fleet, only this many targets are scored, along with the one that holds the prompt's
 prefix. A choice then costs the same however large the fleet is."""
 MOST_HOLDERS = 50_000
-_ANY_PROMPT = Prompt.of(b"", 1)
+_AFTER_ALL_BREAKERS = float("inf")
 
 
 class Placer:
@@ -39,28 +39,17 @@ class Placer:
         if (pool := self.fleet.pools.get(request.model)) is None:
             return None
         self._turn += 1
-        if self._min_handoff and (near := self._near_decode(pool, request, now)):
-            return self._book(pool, None, near, request.prompt, now)
-        prefill, decode = self._pair(pool, request, now) if request.pairs else (None, None)
-        whole = self._pick_prefill(pool.wholes, pool, request, now) if pool.wholes else None
-        if whole and (decode is None or _lighter(whole, decode)):
-            prefill, decode = None, whole
-        if decode:
-            return self._book(pool, prefill, decode, request.prompt, now)
-        if decode := self._pick_decode(_self_sufficient(pool.decodes), request, now):
-            booking = self._book(pool, None, decode, request.prompt, now)
-            booking.fallback = True
-            return booking
+        # Breakers must not leave a model with nothing, so the second choice ignores them.
+        for when in (now, _AFTER_ALL_BREAKERS):
+            prefill, decode, is_fallback = self._choose(pool, request, when)
+            if decode:
+                booking = self._book(pool, prefill, decode, request.prompt, now)
+                booking.fallback = is_fallback
+                return booking
         return None
 
     def can_serve(self, model: str, now: float) -> bool:
-        pool, request = self.fleet.pools[model], PlacementRequest(model, _ANY_PROMPT)
-        if _usable(pool.wholes + _self_sufficient(pool.decodes), request, now):
-            return True
-        return bool(_usable(pool.decodes, request, now)) and any(
-            _usable(self._linked(prefill, pool, request, now), request, now)
-            for prefill in _usable(pool.prefills, request, now)
-        )
+        return self.fleet.status(model).serving
 
     def prefilled(self, booking: Placement, now: float) -> None:
         """Record that the prompt has been computed, which shows how fast its worker is."""
@@ -93,6 +82,29 @@ class Placer:
                 fleet.link_breaker(link).failed(now)
             elif targets := fleet.targets.get(booking.worker_of(failure.owner) or ""):
                 targets[0].breaker.failed(now)
+
+    def _choose(
+        self, pool: Pool, request: PlacementRequest, now: float
+    ) -> tuple[Target | None, Target | None, bool]:
+        """A prefill if there is to be a hand-off, a decode, and whether that is a fallback."""
+        if request.task != "generate":
+            return None, self._pick_single(pool, request, now), False
+        if self._min_handoff and (near := self._near_decode(pool, request, now)):
+            return None, near, False
+        prefill, decode = self._pair(pool, request, now) if request.pairs else (None, None)
+        whole = self._pick_prefill(pool.wholes, pool, request, now) if pool.wholes else None
+        if whole and (decode is None or _lighter(whole, decode)):
+            return None, whole, False
+        if decode:
+            return prefill, decode, False
+        return None, self._pick_decode(_self_sufficient(pool.decodes), request, now), True
+
+    def _pick_single(self, pool: Pool, request: PlacementRequest, now: float) -> Target | None:
+        """The least busy worker that may have the route. One that lacks it says so."""
+        others = pool.wholes + pool.decodes + pool.prefills
+        groups = (pool.poolers, pool.wholes) if request.task == "pool" else (others, pool.poolers)
+        usable = next(filter(None, (_usable(group, request, now) for group in groups)), [])
+        return min(usable, key=lambda target: (target.load, target.turn), default=None)
 
     def _pair(
         self, pool: Pool, request: PlacementRequest, now: float
@@ -164,9 +176,8 @@ class Placer:
         self, pool: Pool, prefill: Target | None, decode: Target, prompt: Prompt, now: float
     ) -> Booking:
         first, most_hashes = prefill or decode, self.fleet.hashes_each
-        booking = Booking(
-            prefill, decode, prompt.tokens, first.cache.add(prompt, most_hashes), pool
-        )
+        work = first.cache.add(prompt, most_hashes) if prompt.prefix_hashes else 0
+        booking = Booking(prefill, decode, prompt.tokens, work, pool)
         self._open[booking.id] = booking
         if not first.queued:
             first.busy_since = now
@@ -201,10 +212,14 @@ def _other_than(ids: Container[object], targets: list[Target]) -> list[Target]:
 
 
 def _like(worker: Worker, targets: list[Target]) -> list[Target]:
-    kind = worker.dialect, worker.fingerprint
-    return [
-        target for target in targets if (target.worker.dialect, target.worker.fingerprint) == kind
-    ]
+    """The targets that would read a request and continue its stream just as this worker did."""
+
+    def is_alike(other: Worker) -> bool:
+        templates = {worker.template_fingerprint, other.template_fingerprint} - {""}
+        has_weights = (other.dialect, other.fingerprint) == (worker.dialect, worker.fingerprint)
+        return has_weights and len(templates) <= 1
+
+    return [target for target in targets if is_alike(target.worker)]
 
 
 def _self_sufficient(decodes: list[Target]) -> list[Target]:

@@ -1,6 +1,7 @@
 """What placement is asked, and what it answers. Both are plain values."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from bootstrap.records import Worker
 from pdcore.errors import Owner
@@ -8,6 +9,8 @@ from router.placement.prefixes import Prompt
 
 Link = tuple[str, str]
 """The ids of a prefill and a decode."""
+Task = Literal["generate", "pool", "tokenize"]
+"""Pooling is what embedding and reranking do. It and tokenizing need only one worker."""
 
 
 @dataclass(slots=True)
@@ -24,6 +27,7 @@ class PlacementRequest:
     request_id: str = ""
     pairs: bool = True
     """False if the request cannot be handed off, such as a batch that was left whole."""
+    task: Task = "generate"
 
 
 @dataclass(slots=True, eq=False)

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from zlib import crc32
 
-from bootstrap.records import Dialect, Worker
+from bootstrap.records import Worker
 from pdcore.errors import Owner
 from router.placement.breaker import Breaker
 from router.placement.prefixes import PrefixIndex
@@ -115,16 +115,25 @@ class Pool:
         self.decodes: list[Target] = []
         self.wholes: list[Target] = []
         """Workers of the role "both"."""
-        self.partners: dict[tuple[Dialect | None, str], list[Target]] = {}
+        self.poolers: list[Target] = []
+        """Workers that only embed or rerank."""
+        self.longest_context: int | None = 0
+        self.partners: dict[object, list[Target]] = {}
         self.takes_batches = True
         """False if batches must be split, since a hand-off or a resume is for one sample."""
         self.pace, self.rate, self._samples = Pace(), 0.0, 0
 
     def clear(self) -> None:
         self.prefills, self.decodes, self.wholes, self.partners = [], [], [], {}
+        self.poolers, self.longest_context = [], 0
         self.takes_batches = True
 
     def add(self, target: Target) -> None:
+        if not target.worker.generates:
+            self.poolers.append(target)
+            return
+        own, longest = target.worker.max_model_len, self.longest_context
+        self.longest_context = max(own, longest) if own and longest is not None else None
         roles = {"prefill": self.prefills, "decode": self.decodes, "both": self.wholes}
         roles[target.worker.role].append(target)
         self.takes_batches &= (
@@ -133,7 +142,7 @@ class Pool:
 
     def partners_of(self, prefill: Worker) -> list[Target]:
         """The decodes that can take KV from this prefill."""
-        key = prefill.dialect, prefill.kv_format
+        key = prefill.pairing_key
         if (partners := self.partners.get(key)) is None:
             partners = self.partners[key] = []
             for target in self.decodes:

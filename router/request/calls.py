@@ -1,5 +1,6 @@
 """What the attempts at one client request share."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -29,6 +30,12 @@ class Call:
     has_token: bool = False
     room: int = 0
     """The room of the latest attempt."""
+    reply_headers: bytes = b""
+    """The header lines of the decode's reply that go on to the client."""
+    rid: str = ""
+    """The name that SGLang's clients give a request in its body, by which they can abort it."""
+    task: asyncio.Task[object] | None = None
+    is_aborted: bool = False
 
     def log_fields(self, **more: object) -> dict[str, object]:
         return {"request_id": self.id, "trace_id": self.trace_id, "room": self.room or None} | more
@@ -44,6 +51,9 @@ class Sink(Protocol):
         """Takes whole events. False if the reader is behind, and no more should be sent."""
 
     def when_drained(self, resume: Callable[[], None]) -> None: ...
+
+    def stay_open(self) -> None:
+        """The answer is being made, but nothing may be sent for a while. Start keep-alives."""
 
 
 Answer = tuple[Placement, bytes]

@@ -12,7 +12,7 @@ from router.placement.requests import Placement
 from router.request.bodies import Body, Route
 from router.request.calls import Sink
 from router.server.prompts import is_batch, prompt_field
-from router.stream.events import Splitter, as_event, data_of, fields_of, value_of
+from router.stream.events import Splitter, as_event, data_of, fields_of, objects_of, value_of
 
 MAX_SAMPLES = 128
 """The largest `n`."""
@@ -45,7 +45,7 @@ class Batch:
         self._body, self._field, self._prompts, self.n = body, field, prompts, n
         self.size = n * (len(prompts) if prompts else 1)
         if self.size > MAX_CHOICES:
-            message = f"{field}: prompts times n is {self.size}, over the limit of {MAX_CHOICES}"
+            message = f"{field}: prompts times n is over the limit of {MAX_CHOICES}"
             raise bad_request(message, field)
 
     @classmethod
@@ -55,7 +55,7 @@ class Batch:
         if not 1 <= n <= MAX_SAMPLES:
             raise bad_request(f"n: must be from 1 to the limit of {MAX_SAMPLES}", "n")
         if is_batch(body, field):
-            return cls(body, field, body.get(field, list[Raw], []), n)
+            return cls(body, field, body.entries(field, MAX_CHOICES), n)
         return cls(body, field, None, n) if n > 1 else None
 
     def split(self) -> list[Body]:
@@ -66,9 +66,13 @@ class Batch:
         ):
             message = "n: best_of and beam search compare samples, which run on separate workers"
             raise bad_request(message, "n", "unsupported_parameter")
-        copied = len(body.fields.get("sampling_params", b"")) * self.n
+        options = memoryview(body.fields.get("sampling_params", b"{"))
+        is_shared = options[0] != ord("[")
+        copied = len(options) * (self.size if is_shared else self.n)
         if self.n > 1 and copied > MAX_COPIED_BYTES:
-            message = f"sampling_params: its size times n is over {MAX_COPIED_BYTES} bytes"
+            message = (
+                f"sampling_params: its size times the samples is over {MAX_COPIED_BYTES} bytes"
+            )
             raise bad_request(message, "sampling_params")
         return [sample for single in self._singles() for sample in self._samples(single)]
 
@@ -80,12 +84,13 @@ class Batch:
         columns = {self._field: prompts}
         for name in _FOR_EACH_PROMPT:
             if name in body.fields and memoryview(body.fields[name])[0] == ord("["):
-                columns[name] = body.get(name, list[Raw], [])
+                columns[name] = body.entries(name, MAX_CHOICES)
                 if len(columns[name]) != len(prompts):
                     raise bad_request(f"{name}: needs one entry for each prompt", name)
         for index in range(len(prompts)):
             single = body.edited({name: column[index] for name, column in columns.items()})
-            if is_batch(single, self._field) or _options(single).get("n", int, 1) != self.n:
+            n = _options(single).get("n", int, 1) if "sampling_params" in columns else self.n
+            if is_batch(single, self._field) or n != self.n:
                 message = f"{self._field}: each entry must be one prompt, and all need the same n"
                 raise bad_request(message, self._field)
             yield single
@@ -141,7 +146,7 @@ class Joiner:
             self._identity = {name: fields[name] for name in ("id", "created") if name in fields}
         if isinstance(usage := value_of(fields.get("usage", b"null")), dict):
             self._usages[index] = usage
-        choices = value_of(fields.get("choices", b"[]")) or []
+        choices = objects_of(fields.get("choices", b"[]"))
         fields.update(self._identity, choices=[choice | {"index": index} for choice in choices])
         return fields
 
@@ -183,3 +188,6 @@ class SampleSink:
 
     def when_drained(self, resume: Callable[[], None]) -> None:
         self._sink.when_drained(resume)
+
+    def stay_open(self) -> None:
+        self._sink.stay_open()

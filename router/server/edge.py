@@ -1,4 +1,4 @@
-"""The generation routes: read, admit, serve, and end the reply exactly once."""
+"""The path of a client's request: read it, admit it, serve it, and end its reply exactly once."""
 
 import asyncio
 import logging
@@ -8,21 +8,30 @@ from time import monotonic
 from aiohttp import web
 
 from bootstrap.directory import Directory
-from pdcore.auth import key_refusal, presents
+from pdcore.auth import presents
 from pdcore.bodies import read_body
-from pdcore.errors import ApiError, bad_request
+from pdcore.errors import ApiError
 from pdcore.serving import request_id, trace_id
 from pdcore.tasks import Tasks
 from router.attempt.dispatch import Dispatcher
 from router.client_apis import CLIENT_APIS
+from router.client_apis.base import ClientApi
+from router.client_apis.relayed import api_of
+from router.client_apis.translation.context import within_context, without_refused_limit
 from router.metrics import Metrics
 from router.placement.fleet import Fleet
+from router.placement.prefixes import Prompt
 from router.request.bodies import Body
-from router.request.calls import Call
-from router.request.headers import forwarded, header_lines, without_site
+from router.request.calls import Answer, Call
+from router.request.headers import forwarded, header_lines, kept_back
+from router.request.scanning import SLICE_BYTES
+from router.server.access import cors_headers, require_key
 from router.server.admission import Admission
-from router.server.batches import Batch, Joiner, SampleSink
+from router.server.batches import Batch
+from router.server.fanout import serve_split
+from router.server.models import model_for
 from router.server.prompts import prompt_of
+from router.server.reading import LargeBodies
 from router.server.replies import Reply
 from router.settings import RouterSettings
 from router.stream.events import MalformedReply
@@ -30,29 +39,10 @@ from router.stream.events import MalformedReply
 log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
-_NO_MODEL = ("", "default", "unknown")
-"""What SGLang's clients and routers send when no model was named."""
-_MOST_LISTED = 8
-
-
-def require_key(request: web.BaseRequest, settings: RouterSettings) -> None:
-    if settings.api_key and not presents(request, settings.api_key):
-        raise key_refusal()
-
-
-def cors_headers(request: web.BaseRequest, settings: RouterSettings) -> dict[str, str]:
-    origin, allowed = request.headers.get("Origin", ""), settings.cors_allowed_origins
-    if not origin or not (origin in allowed or "*" in allowed):
-        return {}
-    return {
-        "Access-Control-Allow-Origin": origin if origin in allowed else "*",
-        "Access-Control-Expose-Headers": "*",
-        "Vary": "Origin",
-    }
 
 
 class Edge:
-    """Takes each generation request from its socket to the dispatcher, and records its end."""
+    """Takes each request from its socket to the dispatcher, and records how it ended."""
 
     def __init__(
         self,
@@ -66,7 +56,8 @@ class Edge:
     ) -> None:
         self._settings, self._fleet, self._admission = settings, fleet, admission
         self._dispatcher, self._metrics, self._tasks = dispatcher, metrics, tasks
-        self._directory = directory
+        self._directory, self._large_bodies = directory, LargeBodies()
+        self._open: dict[Reply, Call] = {}
         self.open_requests = 0
         self.draining = False
 
@@ -86,32 +77,48 @@ class Edge:
         """Serve a request to the client API whose path is `route`."""
         if request.transport is None:
             raise asyncio.CancelledError  # as aiohttp does when a client leaves a moment later
-        settings, call = self._settings, self._call(request)
+        settings, api, call = self._settings, CLIENT_APIS[route], self._call(request)
         headers = b"x-request-id: %b\r\n" % call.id.encode()
         if settings.cors_allowed_origins:
             headers += header_lines(cors_headers(request, settings))
-        reply = Reply(
-            request, headers, self._tasks, settings.write_timeout_secs, CLIENT_APIS[route]
-        )
+        reply = Reply(request, headers, self._tasks, settings.write_timeout_secs, api, call)
         failed: ApiError | None = None
         self.open_requests += 1
+        call.task = asyncio.current_task()
+        self._open[reply] = call
         try:
-            await self._read_and_serve(route, request, call, reply)
+            await self._read_and_serve(api, request, call, reply)
         except ApiError as error:
             reply.fail(failed := error)
         except (asyncio.CancelledError, ConnectionError) as error:
-            why = "the client read nothing for too long" if reply.too_slow else "the client left"
-            failed = ApiError(408 if reply.too_slow else CLIENT_LEFT, "cancelled", why)
-            raise asyncio.CancelledError from error
+            if not (call.is_aborted and call.task and call.task.uncancel() == 0):
+                why = (
+                    "the client read nothing for too long" if reply.too_slow else "the client left"
+                )
+                failed = ApiError(408 if reply.too_slow else CLIENT_LEFT, "cancelled", why)
+                raise asyncio.CancelledError from error
+            message = "the request was ended by /abort_request"
+            reply.fail(failed := ApiError(CLIENT_LEFT, "aborted", message))
         except Exception:
             log.exception("a request failed", extra=call.log_fields())
             message = "internal error; see the log"
             reply.fail(failed := ApiError(500, "internal_error", message, owner="router"))
         finally:
             self.open_requests -= 1
+            del self._open[reply]
+            reply.close()
             self._record(route, call, failed)
             del failed  # its traceback holds this frame, and with it the body
         return reply.response
+
+    def abort(self, name: str | None) -> int:
+        """End the requests with this id or `rid`, or all of them. Returns how many there were."""
+        calls = [call for call in self._open.values() if name in (None, call.id, call.rid)]
+        for call in calls:
+            if call.task and not call.is_aborted:
+                call.is_aborted = True
+                call.task.cancel()
+        return len(calls)
 
     def _call(self, request: web.BaseRequest) -> Call:
         settings, headers, now = self._settings, request.headers, monotonic()
@@ -120,20 +127,25 @@ class Edge:
             if name in headers:
                 named = {"x-request-id": headers[name]}
                 break
-        deadline, tally = now + settings.request_timeout_secs, self._metrics.tally("")
-        call = Call(request_id(named), now, deadline, tally, forwarded(request.raw_headers))
-        if "Origin" in headers and (settings.api_key or cors_headers(request, settings)):
-            call.headers = forwarded(without_site(request.raw_headers))
+        vouched = "Origin" in headers and bool(settings.api_key or cors_headers(request, settings))
+        dropped, token = kept_back(headers, vouched), settings.cluster_token
+        given = headers.get("Authorization")
+        key_is_ours = settings.api_key or (token and presents(request, token))
+        if "x-api-key" in headers:
+            given = given or f"Bearer {headers['x-api-key']}"
+            dropped += [b"x-api-key"] if key_is_ours else []
+        lines = forwarded(request.raw_headers, dropped)
+        deadline = now + settings.request_timeout_secs
+        call = Call(request_id(named), now, deadline, self._metrics.tally(""), lines)
         call.routing_key = headers.get("x-smg-routing-key", "")
         if "traceparent" in headers:
             call.trace_id = trace_id(headers)
-        given, token = headers.get("Authorization"), settings.cluster_token
-        if given and not settings.api_key and not (token and presents(request, token)):
+        if given and not key_is_ours:
             call.authorization = b"authorization: %b\r\n" % given.encode(errors="replace")
         return call
 
     async def _read_and_serve(
-        self, route: str, request: web.BaseRequest, call: Call, reply: Reply
+        self, api: ClientApi, request: web.BaseRequest, call: Call, reply: Reply
     ) -> None:
         require_key(request, self._settings)
         if self.draining:
@@ -148,26 +160,36 @@ class Edge:
 
         try:
             raw = await read_body(request, self._settings.max_payload_size, hold)
-            asked = CLIENT_APIS[route].read(raw, request.headers)
+            if len(raw) > SLICE_BYTES:
+                asked = await self._large_bodies.read(api, raw, request.headers)
+                del raw  # the body now refers to a scanned copy
+            else:
+                asked = api.read(raw, request.headers)
             reply.translator = asked.translator
             call.routing_key = call.routing_key or asked.conversation
             await self._admit_and_serve(asked.body, call, reply)
             if reply.is_behind:
                 await reply.drain(call.deadline)
         except MalformedReply as problem:
-            message = f"a decode's reply cannot be translated: {problem}"
+            message = f"a decode's reply cannot be passed on: {problem}"
             raise ApiError(502, "decode_bad_reply", message, owner="decode") from None
         finally:
             admission.let_go(held)
 
     async def _admit_and_serve(self, body: Body, call: Call, reply: Reply) -> None:
-        batch = Batch.of(body)
-        call.model = self._model(asked := body.get("model", str, ""))
+        settings = self._settings
+        batch = Batch.of(body) if api_of(body).task == "generate" else None
+        asked = body.get("model", str, "")
+        call.model = model_for(asked, self._fleet, self._directory, settings.any_model_name)
         call.misnamed = asked not in ("", call.model)
         call.tally = self._metrics.tally(call.model)
+        if "rid" in body.fields and memoryview(body.fields["rid"])[0] == ord('"'):
+            call.rid = body.get("rid", str, "")
+        if body.stream and settings.keep_alive_interval_secs:
+            reply.stay_open(settings.keep_alive_interval_secs)
         weight, waited = batch.size if batch else 1, 0.0
         if not self._admission.enter(weight):
-            timeout = min(self._settings.queue_timeout_secs, self._settings.request_timeout_secs)
+            timeout = min(settings.queue_timeout_secs, settings.request_timeout_secs)
             queued = monotonic()
             await self._admission.wait(weight, timeout)
             waited = monotonic() - queued
@@ -175,59 +197,28 @@ class Edge:
             call.tally.queue.observe(waited)
             pool = self._fleet.pools.get(call.model)
             if batch and not (pool and pool.takes_batches):
-                data = await self._serve_split(body, batch, call, reply)
+                data = await serve_split(self._dispatcher, body, batch, call, reply)
             else:
                 call.unsplit = weight
-                booking, data = await self._dispatcher.serve(call, body, prompt_of(body), reply)
+                serve = self._serve_translated if reply.translator else self._dispatcher.serve
+                booking, data = await serve(call, body, prompt_of(body), reply)
                 reply.begin(booking)
             reply.keep_alive &= not self.draining
             reply.end_stream(data) if body.stream else reply.end_whole(data)
         finally:
             self._admission.leave(weight)
 
-    async def _serve_split(self, body: Body, batch: Batch, call: Call, reply: Reply) -> bytes:
-        joiner, samples = Joiner(body.route, batch.n), batch.split()
-        prompts = [prompt_of(sample) for sample in samples[:: batch.n]]
-
-        async def serve(index: int, sample: Body) -> bytes:
-            sink = SampleSink(joiner, index, reply)
-            booking, data = await self._dispatcher.serve(
-                call, sample, prompts[index // batch.n], sink
-            )
-            sink.begin(booking)
-            if body.stream:
-                sink.send(data)
-            return data
-
+    async def _serve_translated(
+        self, call: Call, body: Body, prompt: Prompt, reply: Reply
+    ) -> Answer:
+        """Agents ask for more output than most contexts hold, so such a limit is lowered."""
+        body = within_context(body, self._fleet.longest_context(call.model))
         try:
-            try:
-                async with asyncio.TaskGroup() as group:
-                    served = [group.create_task(serve(*sample)) for sample in enumerate(samples)]
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
-            return (
-                joiner.last_events() if body.stream else joiner.whole([t.result() for t in served])
-            )
-        except MalformedReply as problem:
-            message = f"a decode's reply cannot be joined to the others: {problem}"
-            raise ApiError(502, "decode_bad_reply", message, owner="decode") from None
-
-    def _model(self, asked: str) -> str:
-        pools = self._fleet.pools
-        if asked in pools:
-            return asked
-        if not pools:
-            raise self._dispatcher.unserved("")
-        if len(pools) == 1 and (asked in _NO_MODEL or self._settings.any_model_name):
-            return next(iter(pools))
-        served = ", ".join(map(repr, sorted(pools)[:_MOST_LISTED]))
-        if asked in _NO_MODEL:
-            raise bad_request(f"model: name one of {served}", "model")
-        message = f"model: {asked[:200]!r} is not served here; there is {served}"
-        if not self._directory.settled:  # clients do not retry a 404
-            message += ", but this router may not know every worker yet"
-            raise ApiError(503, "not_settled", message, param="model", owner="router")
-        raise ApiError(404, "model_not_found", message, param="model")
+            return await self._dispatcher.serve(call, body, prompt, reply)
+        except ApiError as error:
+            if call.has_token or (unlimited := without_refused_limit(body, error)) is None:
+                raise
+        return await self._dispatcher.serve(call, unlimited, prompt, reply)
 
     def _record(self, route: str, call: Call, failed: ApiError | None) -> None:
         seconds = monotonic() - call.arrived

@@ -1,6 +1,7 @@
 """Where a body keeps its prompt, whether that is a batch, and how placement sees it."""
 
 import re
+from itertools import islice
 from zlib import crc32
 
 from pdcore.errors import bad_request
@@ -14,9 +15,10 @@ _SALTS = frozenset({"tools", "cache_salt", "extra_key", "lora_path", "chat_templ
 BYTES_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 1000
 _SMALLEST_WITH_MEDIA = 2**16
+_MOST_MEDIA = 4096
 _MEDIA = re.compile(rb';base64,[^"]*')
-_BATCH = re.compile(rb'\[\s*["\[]')
-_IDS = re.compile(rb"\[\s*\d")
+_BATCH = re.compile(rb'\[\s*+["\[]')
+_IDS = re.compile(rb"\[\s*+\d")
 
 
 def prompt_field(body: Body) -> str:
@@ -35,13 +37,15 @@ def is_batch(body: Body, name: str) -> bool:
 
 def prompt_of(body: Body) -> Prompt:
     """This hashes the prompt's JSON as it is, since decoding it would make a copy."""
+    if api_of(body).task != "generate":  # it is only load, and leaves nothing in a cache
+        return Prompt([], body.size, body.size // BYTES_PER_TOKEN + 1)
     text = memoryview(body.fields[prompt_field(body)])
     tokens, salt = len(text) // BYTES_PER_TOKEN, 0
     if _IDS.match(text):
         sample = bytes(text[:1024])
         tokens = (sample.count(b",") + 1) * len(text) // len(sample)
     elif len(text) > _SMALLEST_WITH_MEDIA and api_of(body).has_messages:
-        for media in _MEDIA.finditer(text):
+        for media in islice(_MEDIA.finditer(text), _MOST_MEDIA):
             tokens += _TOKENS_PER_IMAGE - (media.end() - media.start()) // BYTES_PER_TOKEN
     if not _SALTS.isdisjoint(body.fields):
         for name in sorted(_SALTS.intersection(body.fields)):

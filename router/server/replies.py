@@ -15,11 +15,14 @@ from pdcore.tasks import Tasks
 from router.client_apis.base import ClientApi, ReplyTranslator
 from router.client_apis.relayed import CHAT
 from router.placement.requests import Placement
+from router.request.calls import Call
 from router.request.headers import header_lines
 from router.stream.events import DONE, as_event
 
 HIGH_WATER = 2**16
 """With this much unsent, a stream's worker is read no further. It is asyncio's own limit."""
+KEEP_ALIVE_S = 10.0
+"""The time between keep-alives, unless a flag sets it. Some proxies allow only 15 idle seconds."""
 _JSON = b"content-type: application/json\r\ncontent-length: %d\r\n"
 _STREAM = b"content-type: text/event-stream\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
 
@@ -46,7 +49,16 @@ class Reply:
 
     __slots__ = (
         *("_booking", "_chunked", "_headers", "_request", "_resumes", "_tasks", "_timeout"),
-        *("_api", "_transport", "keep_alive", "started", "too_slow", "translator"),
+        *(
+            "_api",
+            "_call",
+            "_heartbeat",
+            "_transport",
+            "keep_alive",
+            "started",
+            "too_slow",
+            "translator",
+        ),
     )
 
     def __init__(
@@ -56,6 +68,7 @@ class Reply:
         tasks: Tasks,
         timeout: float,
         api: ClientApi = CHAT,
+        call: Call | None = None,
     ) -> None:
         self._request, self._headers, self._tasks, self._timeout = request, headers, tasks, timeout
         self._transport = cast(asyncio.Transport, request.transport)
@@ -64,7 +77,8 @@ class Reply:
         self._resumes: list[Callable[[], None]] = []
         self.keep_alive = self._chunked and request.keep_alive
         self.started = self.too_slow = False
-        self._api = api
+        self._api, self._call = api, call
+        self._heartbeat: asyncio.TimerHandle | None = None
         self.translator: ReplyTranslator | None = None
 
     def begin(self, booking: Placement) -> None:
@@ -80,6 +94,24 @@ class Reply:
             events = b"%x\r\n%b\r\n" % (len(events), events)
         transport.write(events if self.started else self._stream_head() + events)
         return transport.get_write_buffer_size() <= HIGH_WATER
+
+    def stay_open(self, interval: float = KEEP_ALIVE_S) -> None:
+        """Send keep-alives from now on. The first of them commits the reply to a 200."""
+        if self._heartbeat is None:
+            self._heartbeat = asyncio.get_running_loop().call_later(interval, self._beat, interval)
+
+    def _beat(self, interval: float) -> None:
+        self._heartbeat = None
+        if not (self.is_behind or self._transport.is_closing()):
+            beat = self.translator.keep_alive() if self.translator else b": keep-alive\n\n"
+            chunk = b"%x\r\n%b\r\n" % (len(beat), beat) if self._chunked else beat
+            self._write(b"" if self.started else self._stream_head(), chunk)
+        self.stay_open(interval)
+
+    def close(self) -> None:
+        """Stop the keep-alives, which must not follow the reply's end."""
+        if self._heartbeat:
+            self._heartbeat.cancel()
 
     def when_drained(self, resume: Callable[[], None]) -> None:
         self._resumes.append(resume)
@@ -99,6 +131,7 @@ class Reply:
             self._end_stream(events + DONE)
 
     def _end_stream(self, events: bytes) -> None:
+        self.close()
         if self._chunked:
             events = b"%x\r\n%b\r\n0\r\n\r\n" % (len(events), events)
         self._write(b"" if self.started else self._stream_head(), events)
@@ -109,9 +142,10 @@ class Reply:
         self._write(self._head(status, _JSON % len(body) + headers), body)
 
     def fail(self, error: ApiError) -> None:
-        if not self.started:
+        if not (self.started or (self.translator and self.translator.streams_error(error))):
             status, body = self._api.error_reply(error)
             retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
+            self._call = None  # an earlier attempt's headers do not describe this error
             self.end_whole(body, status, header_lines(retry | error.headers))
         elif self.translator:
             self._end_stream(self.translator.error(error))
@@ -155,6 +189,8 @@ class Reply:
         if booking := self._booking:
             prefill, decode = booking.prefill_url, booking.decode_url
             headers += f"x-pdgate-prefill: {prefill}\r\nx-pdgate-decode: {decode}\r\n".encode()
+        if self._call:
+            headers += self._call.reply_headers
         if not self.keep_alive:
             headers += b"connection: close\r\n"
         reason = b"OK" if status == 200 else responses.get(status, "Error").encode()

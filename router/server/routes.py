@@ -5,24 +5,31 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
 
 from aiohttp import web
+from pydantic import BaseModel, Field
 
 from bootstrap.records import Worker
 from pdcore import VERSION
-from pdcore.auth import require_admin
-from pdcore.errors import ApiError
+from pdcore.auth import presents, require_admin
+from pdcore.bodies import read_model
+from pdcore.errors import ApiError, bad_request
 from pdcore.serving import json_response
 from router.client_apis import CLIENT_APIS
 from router.placement.placer import Placer
-from router.server.edge import Edge, cors_headers, require_key
+from router.server.access import cors_headers, require_key
+from router.server.edge import Edge
 from router.settings import RouterSettings
 from router.upstream import Leg, Upstreams
 
 ASK_S = 10.0
 _AT_ONCE = 64
 _FLUSH_PATHS = {"vllm-nixl": "/reset_prefix_cache", "vllm-mooncake": "/reset_prefix_cache"}
+
+
+class _Abort(BaseModel):
+    rid: str = Field(default="", max_length=1024)
+    abort_all: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,7 @@ class Routes:
             add.add_get(prefix + "server_info", self.server_info)
         add.add_get("/get_loads", self.loads)
         add.add_post("/flush_cache", self.flush_cache)
+        add.add_post("/abort_request", self.abort_request)
 
     def _workers(self) -> list[Worker]:
         workers = (targets[0].worker for targets in self.placer.fleet.targets.values())
@@ -69,29 +77,30 @@ class Routes:
 
     async def readiness(self, request: web.Request) -> web.Response:
         """Ready if any model can be served, so that one model's trouble does not hide the rest."""
-        pools, now, workers = self.placer.fleet.pools, monotonic(), self._workers()
+        fleet, workers = self.placer.fleet, self._workers()
         counts = {
             "healthy_workers": sum(worker.routable for worker in workers),
             "total_workers": len(workers),
         }
         if self.edge.draining:
             reason = "this router is shutting down"
-        elif any(self.placer.can_serve(model, now) for model in pools):
+        elif any(fleet.status(model).serving for model in fleet.pools):
             return json_response({"status": "ready", **counts})
         elif self.settings.api_key:  # this route is open, and a cause can quote a worker's log
             reason = "insufficient healthy workers"
         else:
-            reason = self.unserved(next(iter(pools), "")).message
+            reason = self.unserved(next(iter(fleet.pools), "")).message
         return json_response({"status": "not ready", "reason": reason, **counts}, 503)
 
     def _cards(self) -> dict[str, dict[str, object]]:
         lengths: dict[str, list[int]] = {model: [] for model in self.placer.fleet.pools}
         for worker in self._workers():
-            if worker.model and worker.max_model_len:
-                lengths[worker.model].append(worker.max_model_len)
+            for name in worker.names if worker.max_model_len else ():
+                lengths[name].append(worker.max_model_len)
         head = {"object": "model", "created": self.started, "owned_by": "pdgate"}
         return {
             model: {"id": model, **head, "max_model_len": min(known, default=None)}
+            | {"serving": self.placer.fleet.status(model).serving}
             for model, known in sorted(lengths.items())
         }
 
@@ -140,6 +149,18 @@ class Routes:
             if targets[0].worker.state != "follower"
         ]
         return json_response({"workers": loads})
+
+    async def abort_request(self, request: web.Request) -> web.Response:
+        """Whoever knows a request's id may end it. Ending all of them is for an admin."""
+        order = await read_model(request, _Abort, limit=2**16)
+        token = self.settings.cluster_token
+        if order.abort_all:
+            require_admin(request, token)
+        elif not (token and presents(request, token)):
+            require_key(request, self.settings)
+        if not (order.abort_all or order.rid):
+            raise bad_request("rid: give a request's id, or set abort_all", "rid")
+        return json_response({"aborted": self.edge.abort(None if order.abort_all else order.rid)})
 
     async def flush_cache(self, request: web.Request) -> web.Response:
         require_admin(request, self.settings.cluster_token)

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 MAX_EVENT_BYTES = 64 * 2**20
 DONE = b"data: [DONE]\n\n"
-_BLANK_LINE = re.compile(rb"\n\r?\n")
+_BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
 
 
 class MalformedReply(ValueError):
@@ -41,7 +41,7 @@ def data_of(event: bytes) -> bytes:
     """An event's data. A comment has none."""
     if event.startswith(b"data:") and event.count(b"\n") == 2:
         return event[5:].strip()
-    lines = (line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:"))
+    lines = (line[5:].strip() for line in event.splitlines() if line.startswith(b"data:"))
     return b"\n".join(lines)
 
 
@@ -154,6 +154,7 @@ class Content(Struct, gc=False):
 _outcomes = msgspec.json.Decoder(Outcome | list[Outcome])
 _content = msgspec.json.Decoder(Content)
 _fields = msgspec.json.Decoder(dict[str, Raw])
+_objects = msgspec.json.Decoder(list[dict[str, Raw]] | None)
 _anything = msgspec.json.Decoder()
 
 
@@ -179,6 +180,12 @@ def fields_of(data: bytes | Raw) -> dict[str, Any]:
     """An object's fields as raw JSON: encoding them again changes only those that were set."""
     fields: dict[str, Any] = _read(_fields, data)
     return fields
+
+
+def objects_of(data: bytes | Raw) -> list[dict[str, Any]]:
+    """An array of objects, each as `fields_of` gives it. A null counts as an empty array."""
+    objects: list[dict[str, Any]] = _read(_objects, data) or []
+    return objects
 
 
 def value_of(data: bytes | Raw) -> Any:

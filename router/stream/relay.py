@@ -1,5 +1,7 @@
 """Relays one attempt's stream to the client in whole events, starting at its first token."""
 
+import codecs
+import re
 from bisect import bisect_left
 from collections.abc import Callable
 from time import monotonic
@@ -25,6 +27,8 @@ Amend = Callable[[bytes], bytes]
 _UNFINISHED = (b'"finish_reason":null', b'"finish_reason": null')
 """Markers of an event that can pass unread. Text cannot fake one, since its quotes are escaped."""
 
+_TOOL_CALL = re.compile(rb'"(?:tool_calls":\s*\[\s*|function_call":\s*)\{')
+
 
 class Watcher(Protocol):
     """The relay tells this object how the stream goes."""
@@ -48,8 +52,9 @@ class Relay:
     """
 
     __slots__ = (
-        *("_gaps", "_held", "_marker", "_owed", "_spelling", "_splitter", "_watcher", "amends"),
-        *("flowing", "heard_at", "is_shut", "progress", "sink", "usage"),
+        *("_gaps", "_held", "_in_call", "_marker", "_owed", "_spelling", "_splitter", "_watcher"),
+        *("accepts_abort", "amends", "flowing", "heard_at", "holds_calls", "is_shut", "on_quiet"),
+        *("progress", "sink", "usage"),
     )
 
     def __init__(
@@ -67,6 +72,12 @@ class Relay:
         self.amends: list[Amend] = []
         self.is_shut = False
         """While true, even tokens are held back."""
+        self.holds_calls = self._in_call = False
+        """If true, a tool call and all that follows it are held until the answer is whole."""
+        self.on_quiet: Callable[[], None] | None = None
+        """This is called when the worker is busy with the answer, but nothing can be sent yet."""
+        self.accepts_abort: Callable[[bytes], bool] | None = None
+        """It says whether a failed event is a deliberate abort, which ends the answer."""
         self.flowing = False
         self.heard_at = 0.0
         self.usage: Usage | None = None
@@ -101,6 +112,7 @@ class Relay:
     def stop(self) -> None:
         """Ignore whatever else arrives."""
         self._watcher, self._marker, self._spelling = None, b"", b""
+        self.accepts_abort = None  # it refers to the watcher, and would keep it from being freed
 
     def tail(self) -> bytes:
         """What is still to be sent of a stream that is done."""
@@ -114,42 +126,61 @@ class Relay:
             for event in self._splitter.feed(data):
                 if self._watcher is None:
                     break
-                if self._spelling and self._spelling in event:
+                if self._spelling and self._spelling in event and not self._starts_call(event):
                     self.feed(event, checked=True)
                 else:
                     self._read(event, self._watcher)
         except MalformedReply as problem:
             self._give_up(problem)
-        self._marker = b"" if self._splitter.partial else self._spelling
+        self._marker = b"" if self._splitter.partial or self.holds_calls else self._spelling
+
+    def _starts_call(self, event: bytes) -> bool:
+        return self.holds_calls and _TOOL_CALL.search(event) is not None
 
     def _give_up(self, problem: MalformedReply) -> None:
         if self._watcher:
             self._watcher.on_malformed(str(problem))
 
     def _read(self, event: bytes, watcher: Watcher) -> None:
-        data = data_of(event)
+        data = data_of(event := event.removeprefix(codecs.BOM_UTF8))
         if data == b"[DONE]":
             if self._owed > 0:
                 raise MalformedReply("its stream ended without a finish reason")
             watcher.on_done()
             return
         if not data:  # a comment keeps a connection alive, but is no progress
-            if self.flowing and not self.sink.send(event):
+            if not self.flowing and self.on_quiet:
+                self.on_quiet()
+            elif self.flowing and not self.sink.send(event):
                 watcher.on_slow_reader()
             return
         for outcome in outcomes_of(data):
             finishes = outcome.finishes
             if outcome.is_failure(finishes):
-                watcher.on_error_event(data)
-                return
+                if not (self.accepts_abort and self.accepts_abort(data)):
+                    watcher.on_error_event(data)
+                    return
+                if self._in_call:  # the held call may be unfinished
+                    self._held.clear()
             self._owed -= len(finishes)
             self.usage = outcome.usage or outcome.meta_info or self.usage
         self._held += event
         self._spelling = b""
         if len(self._held) > 2 * MAX_EVENT_BYTES:
             raise MalformedReply("it sent too much data without a token")
-        if self._owed > 0 and not self.is_shut and (self.flowing or content_of(data).has_token):
+        if self._in_call or self._starts_call(event):
+            self._hold_call(watcher)
+        elif self._owed > 0 and not self.is_shut and (self.flowing or content_of(data).has_token):
             self._release(event, watcher)
+
+    def _hold_call(self, watcher: Watcher) -> None:
+        """A held call counts as progress, so the deadline between tokens still applies."""
+        self._in_call, self.heard_at = True, monotonic()
+        if not self.flowing:
+            self.flowing = True
+            watcher.on_first_token()
+        if self.on_quiet:
+            self.on_quiet()
 
     def _release(self, event: bytes, watcher: Watcher) -> None:
         events = self.tail()

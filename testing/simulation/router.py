@@ -198,6 +198,8 @@ class Router(Process):
         self.world.note(f"{request.name} ends: {how}")
         self._close_attempt(request)
         request.ends.append(how)
+        if request.recovery:
+            request.recovery.settle(how == "finished", self.world.now)
 
     def worker_exited(self, worker):
         for attempt in self.attempts():

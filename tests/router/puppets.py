@@ -156,9 +156,10 @@ class Call:
 
     @property
     def objects(self):
-        if not self.raw.startswith(b"data:"):
-            return [json.loads(self.raw)] if self.raw else []
-        events = self.raw.split(b"\n\n")[:-1]
+        raw = self.raw.replace(b": keep-alive\n\n", b"")
+        if not raw.startswith(b"data:"):
+            return [json.loads(raw)] if raw else []
+        events = raw.split(b"\n\n")[:-1]
         return [json.loads(item[5:]) for item in events if item != DONE.strip()]
 
     @property

@@ -1,9 +1,13 @@
 import asyncio
+import gzip
 import socket
+
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pdcore.addresses import Endpoint
 from pdcore.tasks import Tasks
-from router.upstream import Connection, Origin, Upstreams
+from router.upstream import Connection, Leg, Origin, Upstreams
 from tests.router.puppets import Puppet
 
 
@@ -32,3 +36,49 @@ async def test_a_leg_tries_each_address_of_a_name_and_keeps_them_while_dns_is_do
             assert leg.status == 200, leg.why
             addresses.clear()
     puppet.kill()
+
+
+class Wire:
+    """A transport that accepts whatever is written to it."""
+
+    def __getattr__(self, name):
+        return lambda *_: False
+
+
+def outcome_of(pieces):
+    origin, ended = Origin(Endpoint("engine", 80)), []
+    origin.silent_s = 0
+    connection, leg = Connection(origin), Leg(ended.append)
+    connection.connection_made(Wire())
+    connection.send(leg, [])
+    for piece in pieces:
+        if leg.is_open:
+            connection.data_received(piece)
+    connection.connection_lost(None)
+    assert ended == [leg] and leg.broke != "ours"
+    return leg.broke or (leg.status, leg.body)
+
+
+PACKED = gzip.compress(b"hello")
+REPLIES = [
+    b"HTTP/1.1 200 OK\r\ncontent-length: 5\r\n\r\nhello",
+    b"HTTP/1.1 100 Go\r\n\r\nHTTP/1.1 200 OK\r\nConnection: close\r\n\r\nhello",
+    b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n0\r\n\r\n",
+    b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nConnection: close\r\n\r\n" + PACKED,
+]
+
+
+def in_pieces(data, size):
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+@given(st.sampled_from(REPLIES), st.integers(1, 40))
+def test_a_reply_reads_the_same_in_any_split(reply, size):
+    assert outcome_of(in_pieces(reply, size)) == (200, b"hello")
+
+
+@given(st.sampled_from(REPLIES), st.integers(0, 90), st.binary(max_size=4), st.integers(1, 40))
+def test_a_damaged_reply_ends_its_leg_once_with_a_body_or_a_typed_break(reply, at, noise, size):
+    outcome = outcome_of(in_pieces(reply[:at] + noise + reply[at + 2 :], size))
+
+    assert outcome in ("lost", "garbled") or isinstance(outcome[1], bytes)

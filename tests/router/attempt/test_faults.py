@@ -227,18 +227,14 @@ async def test_hang_ups_leave_exactly_the_live_load_and_open_no_breaker(stage):
     await stage.serves()
 
 
-async def test_an_open_breaker_refuses_at_once_and_closes_when_the_prefill_is_well(stage):
+async def test_a_prefill_that_keeps_failing_is_still_tried_when_there_is_no_other(stage):
     flags = ("--disable-retries", "--cb-failure-threshold", 3, "--cb-timeout-duration-secs", 2)
     prefill, decode = await stage.start(*flags)
     prefill.script, decode.script = lambda leg: leg.refuse(500), hold
-    for _ in range(3):
+    for _ in range(6):
         assert (await stage.ask()).status == 500
-    call = await stage.ask(prompt="while it is open")
-    assert (call.status, call.headers["Retry-After"]) == (503, "1")
-    assert f"{prefill.url} failed too often" in call.error["message"]
-    await stage.router.answers("/readiness")
+    assert len(prefill.legs) == 6
     await stage.serves()
-    assert not any(b"while it is open" in leg.raw for leg in stage.legs)
 
 
 async def test_a_reused_socket_that_closes_costs_a_new_room_and_no_blame(stage):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from pdcore.errors import ApiError
 from router.dialects.resume import is_plain
-from router.request.bodies import MAX_BRACKETS, MAX_DEPTH, RESERVED, Body, Route
+from router.request.bodies import RESERVED, Body, Route
+from router.request.scanning import MAX_BRACKETS, MAX_DEPTH
 from router.server.batches import Batch
 from router.server.prompts import prompt_of
 
@@ -63,7 +64,7 @@ READ += ["best_of", "vllm_xargs", "max_tokens", "response_format", "continue_fin
 @settings(seeded, max_examples=300)
 @given(st.dictionaries(st.sampled_from(READ), values | st.just(2) | st.just(["a", "b"])))
 def test_fields_of_any_type_are_taken_or_refused_with_a_400(fields):
-    for route in Route:
+    for route in (Route.COMPLETIONS, Route.CHAT, Route.GENERATE):
         take(
             route, json.dumps({"prompt": "a", "text": ["a", "b"], "messages": []} | fields).encode()
         )

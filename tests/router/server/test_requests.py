@@ -224,3 +224,13 @@ async def test_only_bytes_that_have_arrived_count_against_the_buffer(stage):
     await large
     await stage.serves()
     writer.close()
+
+
+async def test_a_large_prompt_is_tried_once_before_its_other_samples_are_sent(stage):
+    _, decode = await stage.start()
+    decode.script = lambda leg: leg.refuse(400, "too long")
+
+    call = await stage.ask(data=io.BytesIO(b'{"n":128,"prompt":"%b"}' % (b"x" * 2**24)))
+
+    assert call.status == 400 and len(decode.legs) == 1
+    await stage.serves()

@@ -131,3 +131,12 @@ def test_a_long_stream_is_kept_small_and_can_be_read_back():
     assert progress._packed_bytes + len(progress.pile) < sum(map(len, events)) / 8
     progress.read()
     assert (progress.text, list(progress.ids)) == ("".join(said), list(range(5000)))
+
+
+def test_an_engines_comment_before_its_first_token_starts_the_keep_alives():
+    run, told = Run([]), []
+    run.relay.on_quiet = lambda: told.append(True)
+
+    run.relay.feed(b": still here\n\n")
+
+    assert told and not run.sent

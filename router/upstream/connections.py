@@ -4,10 +4,11 @@ With aiohttp's client here, the router took over twice the CPU for each request 
 """
 
 import asyncio
+import errno
 import logging
 import math
 import socket
-import ssl
+import zlib
 from collections.abc import Callable
 from time import monotonic
 from typing import Literal, cast
@@ -15,10 +16,8 @@ from typing import Literal, cast
 import httptools
 from pydantic import SecretStr
 
-from pdcore.addresses import Endpoint, is_address
-from pdcore.errors import OWN_LIMITS, describe
-from pdcore.names import Resolver
-from pdcore.tasks import Tasks
+from pdcore.addresses import Endpoint
+from pdcore.errors import describe
 from router.request.bodies import Parts
 
 log = logging.getLogger(__name__)
@@ -26,12 +25,33 @@ log = logging.getLogger(__name__)
 CLOSING_FROM_S, CLOSING_UNTIL_S = 3.0, 7.0
 """Engines close a connection after 5 idle seconds, so one of about that age is not used. An older
 one must belong to a server that waits longer, as a native worker does."""
-IDLE_S = 50.0
 STALE_WITHIN_S = 1.0
 """A close within this time of a request probably crossed it on the wire, and is not a crash."""
 MAX_REPLY_BYTES = 512 * 2**20
+SILENT_S = 4.0
+"""A path is taken to be cut when a worker's kernel has acknowledged nothing for this long."""
+LARGE_REQUEST_BYTES = 2**16
+"""A larger request can fill the socket of a worker that is only busy, which the kernel times as
+silence too. Its connection therefore gets three times as long."""
 
-Break = Literal["unreachable", "stale", "lost", "garbled", "ours"]
+USUAL_HEADERS = frozenset(
+    spelling
+    for name in (
+        b"content-type",
+        b"content-length",
+        b"transfer-encoding",
+        b"date",
+        b"server",
+        b"connection",
+        b"cache-control",
+        b"x-request-id",
+    )
+    for spelling in (name, name.title())
+)
+"""Most replies have only these headers, none of which the router needs to read."""
+SILENCES = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
+
+Break = Literal["unreachable", "stale", "lost", "silent", "garbled", "ours"]
 """Why a leg has no whole reply. `ours` is the router's own fault, such as its file limit."""
 
 
@@ -42,7 +62,17 @@ class Leg:
     as it arrives; without that, or with another status, it is collected.
     """
 
-    __slots__ = ("_pieces", "_size", "broke", "connection", "on_data", "on_end", "status", "why")
+    __slots__ = (
+        "_pieces",
+        "_size",
+        "broke",
+        "connection",
+        "headers",
+        "on_data",
+        "on_end",
+        "status",
+        "why",
+    )
 
     def __init__(
         self, on_end: Callable[["Leg"], None], on_data: Callable[[bytes], None] | None = None
@@ -51,6 +81,8 @@ class Leg:
         self.on_data = on_data
         self.connection: Connection | asyncio.Task[None] | None = None
         self.status, self.why = 0, ""
+        self.headers: dict[bytes, bytes] = {}
+        """The reply's headers, named in lower case unless all of them are in USUAL_HEADERS."""
         self.broke: Break | None = None
         self._pieces: list[bytes] = []
         self._size = 0
@@ -98,18 +130,50 @@ def discard(_: object) -> None:
     pass
 
 
+def _gunzipped(leg: Leg, sink: Callable[[bytes], None]) -> Callable[[bytes], None]:
+    """A proxy in front of a worker may compress replies, although the router does not ask it to."""
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+
+    def inflate(data: bytes) -> None:
+        try:
+            while leg.is_open and (plain := inflater.decompress(data, 2**20)):
+                data = inflater.unconsumed_tail
+                sink(plain)
+        except zlib.error as error:
+            leg.end("garbled", f"its reply is not compressed as it says: {error}")
+
+    return inflate
+
+
+def notice_silence(connection: socket.socket, seconds: float) -> None:
+    """Have the kernel probe an idle connection, and fail one whose peer acknowledges nothing."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        every = min(max(1, int(seconds / 4)), 3600)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, every)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, every)
+        milliseconds = min(int(seconds * 1000), 2**31 - 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
 class Connection(asyncio.Protocol):
     """The methods that start with `on_` are the parser's callbacks."""
 
-    __slots__ = ("_closes", "_leg", "_origin", "_parser", "_reused", "_sink", "_transport", "since")
+    __slots__ = (
+        *("_closes", "_headers", "_leg", "_origin", "_parser", "_reused", "_silent_s", "_sink"),
+        *("_transport", "on_header", "since"),
+    )
     _transport: asyncio.Transport
 
     def __init__(self, origin: "Origin") -> None:
         self._origin = origin
+        self._headers: dict[bytes, bytes] = {}
+        self.on_header = self._headers.__setitem__  # a method of ours would cost a call each
         self._parser = httptools.HttpResponseParser(self)
         self._leg: Leg | None = None
         self._sink: Callable[[bytes], None] = discard
         self._reused = self._closes = False
+        self._silent_s = 0.0
         self.since = 0.0
         """When it last became idle, or busy."""
 
@@ -120,8 +184,12 @@ class Connection(asyncio.Protocol):
         self._leg, leg.connection, self.since = leg, self, monotonic()
         if self._transport.is_closing():
             self.connection_lost(None)
-        else:
-            self._transport.writelines(request)
+            return
+        is_large = sum(map(len, request)) > LARGE_REQUEST_BYTES
+        if (silent_s := self._origin.silent_s * (3 if is_large else 1)) != self._silent_s:
+            self._silent_s = silent_s
+            notice_silence(self._transport.get_extra_info("socket"), silent_s)
+        self._transport.writelines(request)
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -139,6 +207,12 @@ class Connection(asyncio.Protocol):
         leg.status = self._parser.get_status_code()
         self._closes = not self._parser.should_keep_alive()
         self._sink = (leg.status == 200 and leg.on_data) or leg.collect
+        leg.headers = self._headers.copy()
+        self._headers.clear()
+        if not leg.headers.keys() <= USUAL_HEADERS:
+            leg.headers = {name.lower(): value for name, value in leg.headers.items()}
+            if leg.headers.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate"):
+                self._sink = _gunzipped(leg, self._sink)
 
     def on_body(self, data: bytes) -> None:
         self._sink(data)
@@ -155,12 +229,19 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         status = self._leg.status if self._leg else 0
-        if status and self._closes and error is None:  # a reply may end with its connection
-            self._break(None, "")
+        if isinstance(error, OSError) and error.errno in SILENCES:
+            self._origin.on_trouble(True)
+            self._break("silent", f"the path from the router to it is silent ({describe(error)})")
+        elif status and self._closes and error is None and not self._has_length():
+            self._break(None, "")  # such a reply ends with its connection
         elif not status and self._reused and monotonic() - self.since < STALE_WITHIN_S:
             self._break("stale", "it closed an idle connection just as that was used")
         else:
             self._break("lost", "it closed the connection" + (f" ({error})" if error else ""))
+
+    def _has_length(self) -> bool:
+        names = {name.lower() for name in self._leg.headers} if self._leg else set()
+        return not names.isdisjoint((b"content-length", b"transfer-encoding"))
 
     def _break(self, broke: Break | None, why: str) -> None:
         leg = self._leg
@@ -182,7 +263,7 @@ class Connection(asyncio.Protocol):
 class Origin:
     """One server, its key and its idle connections."""
 
-    __slots__ = ("endpoint", "head", "idle", "key", "pools", "prefix")
+    __slots__ = ("endpoint", "head", "idle", "key", "on_trouble", "pools", "prefix", "silent_s")
 
     def __init__(self, endpoint: Endpoint, key: SecretStr | None = None) -> None:
         self.endpoint, self.key, self.prefix = endpoint, key, endpoint.prefix.encode()
@@ -191,6 +272,9 @@ class Origin:
             self.head += b"authorization: Bearer %b\r\n" % key.get_secret_value().encode()
         self.idle: dict[Connection, None] = {}
         """Oldest first."""
+        self.silent_s = SILENT_S
+        self.on_trouble: Callable[[bool], None] = discard
+        """This is called when the network fails a connection, with whether it was by silence."""
         self.pools = False
         """Whether idle connections are kept. It is false if no sweep would close them."""
 
@@ -217,103 +301,3 @@ class Origin:
     def close_idle(self, before: float = math.inf) -> None:
         while self.idle and (oldest := next(iter(self.idle))).since < before:
             oldest.abort()
-
-
-class Upstreams:
-    """Sends legs, on an idle connection if there is one."""
-
-    MOST_NOTICES = 4096
-
-    def __init__(self, tasks: Tasks, tls: Callable[[], ssl.SSLContext], connect_s: float) -> None:
-        self.origins: dict[str, Origin] = {}
-        """By worker id."""
-        self._tasks, self._tls, self._connect_s = tasks, tls, connect_s
-        self._notices, self._resolver = 0, Resolver()
-
-    def update(self, worker_id: str, url: str, key: SecretStr | None) -> None:
-        known = self.origins.get(worker_id)
-        if known is None or known.key != key:
-            self.remove(worker_id)
-            self.origins[worker_id] = origin = Origin(Endpoint.parse(url), key)
-            origin.pools = True
-
-    def remove(self, worker_id: str) -> None:
-        if origin := self.origins.pop(worker_id, None):
-            origin.pools = False
-            origin.close_idle()
-
-    def sweep(self, now: float) -> None:
-        for origin in self.origins.values():
-            if origin.idle:
-                origin.close_idle(now - IDLE_S)
-
-    def send(self, origin: Origin, leg: Leg, request: Parts, fresh: bool = False) -> None:
-        if not fresh and (connection := origin.take_idle(monotonic())):
-            connection.send(leg, request)
-        else:
-            leg.connection = self._tasks.start(self._connect(origin, leg, request), "connect")
-
-    async def _connect(self, origin: Origin, leg: Leg, request: Parts) -> None:
-        try:
-            async with asyncio.timeout(self._connect_s):
-                connection = await self._open(origin)
-        except OSError as error:
-            leg.connection = None
-            if error.errno in OWN_LIMITS:
-                leg.end("ours", f"the router is at a limit of its own: {describe(error)}")
-            else:
-                leg.end("unreachable", f"cannot connect: {describe(error)}")
-        else:
-            connection.send(leg, request)
-
-    async def _open(self, origin: Origin) -> Connection:
-        host, port = origin.endpoint.host, origin.endpoint.port
-        if is_address(host):
-            return await self._dial(origin, host)
-        *others, last = await self._resolver.resolve(host, port, socket.AF_UNSPEC)
-        for found in others:
-            try:
-                return await self._dial(origin, found["host"])
-            except OSError as error:
-                if isinstance(error, ssl.SSLError):  # it was reached, and this is the cause
-                    raise
-        return await self._dial(origin, last["host"])
-
-    async def _dial(self, origin: Origin, address: str) -> Connection:
-        endpoint = origin.endpoint
-        tls, name = (self._tls(), endpoint.host) if endpoint.scheme == "https" else (None, None)
-        _, connection = await asyncio.get_running_loop().create_connection(
-            lambda: Connection(origin), address, endpoint.port, ssl=tls, server_hostname=name
-        )
-        return connection
-
-    async def fetch(
-        self, origin: Origin, path: str, body: bytes | None = None, *, timeout: float
-    ) -> Leg:
-        """A GET or, with a body, a POST. It does not raise: see the leg's `status` and `why`."""
-        ended = asyncio.Event()
-        leg = Leg(lambda _: ended.set())
-        method, parts = (b"GET", []) if body is None else (b"POST", [body])
-        try:
-            self.send(origin, leg, origin.request(method, path.encode(), b"", [*parts]), fresh=True)
-            async with asyncio.timeout(timeout):
-                await ended.wait()
-        except TimeoutError:
-            leg.end("lost", f"no reply within {timeout:g} s")
-        finally:
-            leg.close()
-        leg.status = 0 if leg.broke else leg.status
-        return leg
-
-    def notify(self, origin: Origin, path: str, body: bytes) -> None:
-        """A POST that nobody waits for. Workers' own timeouts cover one that is lost."""
-
-        async def post() -> None:
-            try:
-                await self.fetch(origin, path, body, timeout=self._connect_s)
-            finally:
-                self._notices -= 1
-
-        if self._notices < self.MOST_NOTICES:
-            self._notices += 1
-            self._tasks.start(post(), f"POST {path}")
