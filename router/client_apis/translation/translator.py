@@ -48,6 +48,8 @@ class BlockTranslator(ReplyTranslator, BlockWriter):
         if not chunk.choices:
             raise MalformedReply("its reply has no choices")
         self.answer.take(chunk, writer)
+        if self.answer.finish_reason == "abort":
+            raise _aborted()
         self.answer.end(writer)
         return encode(self.result())
 
@@ -64,6 +66,8 @@ class BlockTranslator(ReplyTranslator, BlockWriter):
         return self._flush()
 
     def end(self) -> bytes:
+        if self.answer.finish_reason == "abort":
+            return self.error(_aborted())
         self._begin()
         self.answer.end(self)
         self.write_ending()
@@ -88,6 +92,11 @@ class BlockTranslator(ReplyTranslator, BlockWriter):
         events = b"".join(self.unsent)
         self.unsent.clear()
         return events
+
+
+def _aborted() -> ApiError:
+    """Neither API has a stop reason for this, and any other would pass the answer off as whole."""
+    return ApiError(499, "aborted", "the request was aborted at its worker")
 
 
 class _Unstreamed(BlockWriter):

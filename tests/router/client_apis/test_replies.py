@@ -290,6 +290,17 @@ def test_a_failure_in_mid_stream_is_an_error_event(api):
 
 
 @each_api
+def test_an_answer_that_was_aborted_at_its_worker_is_an_error(api):
+    translator = read(api, stream=True).translator
+    stream = translator.events(event({"content": "a"}) + event(finish="abort")) + translator.end()
+    events = checked_events(api, stream)
+    assert [event["error"]["code"] for event in events if "error" in event] == ["aborted"]
+    assert events[-1]["type"] in ("error", "response.failed")
+    with pytest.raises(ApiError, match="aborted"):
+        whole(api, {"content": "a"}, "abort")
+
+
+@each_api
 @pytest.mark.parametrize(
     "reply",
     [
