@@ -13,28 +13,29 @@ from router.request.bodies import Body
 class ReplyTranslator(ABC):
     """Turns one request's chat reply into the client's API. Its methods raise MalformedReply.
 
-    It never sees a retry or a resume, only the one stream that a chat client would get.
+    It never sees a retry or a resume, only the one stream that a chat client would get. An API
+    that is never streamed needs only `whole`.
     """
 
     @abstractmethod
     def whole(self, reply: bytes) -> bytes:
         """The JSON for a reply that was not streamed."""
 
-    @abstractmethod
     def events(self, events: bytes) -> bytes:
         """What to send for one or more whole chat events. It may be nothing."""
+        return b""
 
-    @abstractmethod
     def end(self) -> bytes:
         """The events that close a stream that has succeeded."""
+        return b""
 
-    @abstractmethod
     def error(self, error: ApiError) -> bytes:
         """The events that close a stream that has failed after its status was sent."""
+        return b""
 
-    @abstractmethod
     def keep_alive(self) -> bytes:
         """Something harmless to send while the stream is idle, even before its first event."""
+        return b""
 
     def streams_error(self, error: ApiError) -> bool:
         """Whether to send this failure as a stream's events even if no status has been sent."""

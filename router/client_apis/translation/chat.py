@@ -103,12 +103,12 @@ class ChatRequest:
         fields = self._prompt(messages_field) | self.options
         if stream:
             fields |= {"stream": True, "stream_options": {"include_usage": True}}
-        return _as_body(fields)
+        return _as_body(Route.CHAT, fields)
 
     def body_to_count(self, messages_field: str) -> Body:
         """Only what shapes the prompt, for a worker's /tokenize."""
         options = {name: self.options[name] for name in _PROMPT_OPTIONS if name in self.options}
-        return _as_body(self._prompt(messages_field) | options)
+        return _as_body(Route.TOKENIZE, self._prompt(messages_field) | options)
 
     def _prompt(self, messages_field: str) -> dict[str, Any]:
         if not (messages := self.conversation.messages()):
@@ -117,6 +117,6 @@ class ChatRequest:
         return {"messages": messages, **tools}
 
 
-def _as_body(fields: dict[str, Any]) -> Body:
+def _as_body(route: Route, fields: dict[str, Any]) -> Body:
     encoded = {name: Raw(msgspec.json.encode(value)) for name, value in fields.items()}
-    return Body(Route.CHAT, encoded)
+    return Body(route, encoded)

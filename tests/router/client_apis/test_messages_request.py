@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from router.client_apis.messages.api import MESSAGES
+from pdcore.errors import ApiError
+from router.client_apis.messages.api import COUNT_TOKENS, MAX_BODY_BYTES, MESSAGES
+from router.stream.events import MalformedReply
 from tests.router.client_apis.translating import HELLO, chat_of, read, refusal
 
 LOOK = {"name": "look", "description": "Looks.", "input_schema": {"type": "object"}}
@@ -143,7 +145,18 @@ def test_tokens_are_counted_on_the_prompt_that_would_be_sent():
     sent = chat_of(MESSAGES, **fields)
     del sent["max_tokens"]
     raw = json.dumps(HELLO[MESSAGES] | fields | {"max_tokens": None, "temperature": 0}).encode()
-    assert json.loads(b"".join(MESSAGES.counting_body(raw, {}).parts())) == sent
+    request = COUNT_TOKENS.read(raw, {})
+    assert (request.body.route, json.loads(b"".join(request.body.parts()))) == ("/tokenize", sent)
+    assert request.translator.whole(b'{"tokens": [4, 5], "count": 2}') == b'{"input_tokens":2}'
+    with pytest.raises(MalformedReply):
+        request.translator.whole(b'{"count": [2]}')
+
+
+def test_a_body_beyond_anthropics_own_limit_is_refused_unread():
+    with pytest.raises(ApiError) as caught:
+        MESSAGES.read(bytes(MAX_BODY_BYTES + 1), {})
+    status, reply = MESSAGES.error_reply(caught.value)
+    assert (status, json.loads(reply)["error"]["type"]) == (413, "request_too_large")
 
 
 PDF = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
