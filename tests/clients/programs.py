@@ -63,7 +63,7 @@ async def run_agent(program, *arguments, folder, environment):
         start_new_session=True,
     )
     try:
-        output, log = await asyncio.wait_for(process.communicate(), 120)
+        output, log = await asyncio.wait_for(process.communicate(), 50)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -22,6 +22,9 @@ class Image:
 Part = Text | Image
 Message = dict[str, Any]
 
+_EMPTY_ANSWER = {"role": "assistant", "content": Raw(b'""')}
+"""At the end of a conversation this asks for nothing, but a template would close it as a turn."""
+
 
 @dataclass(slots=True)
 class _AssistantTurn:
@@ -133,7 +136,8 @@ class Conversation:
 
     def messages(self) -> list[Message]:
         system = [{"role": "system", "content": paragraphs(self._system)}] if self._system else []
-        return system + [message for turn in self._turns for message in turn.messages()]
+        messages = system + [message for turn in self._turns for message in turn.messages()]
+        return messages[:-1] if messages[-1:] == [_EMPTY_ANSWER] else messages
 
     def _add_images(self, parts: list[Part]) -> None:
         """Chat has images only in user messages."""

@@ -85,6 +85,8 @@ def test_what_claude_code_changes_between_turns_does_not_change_the_prompt():
 def test_a_last_assistant_message_is_continued():
     chat = chat_of(MESSAGES, messages=[user(text("Hi")), {"role": "assistant", "content": "{"}])
     assert (chat["continue_final_message"], chat["add_generation_prompt"]) == (True, False)
+    empty = chat_of(MESSAGES, messages=[user(text("Hi")), {"role": "assistant", "content": ""}])
+    assert empty == chat_of(MESSAGES)
 
 
 def test_a_tool_can_be_added_in_the_conversation():
