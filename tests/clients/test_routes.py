@@ -6,7 +6,7 @@ import pytest
 
 from tests.clients.scripted import ScriptedModel
 from tests.router.client_apis.test_errors import LIMIT_REFUSALS, PROMPT_REFUSALS
-from tests.router.puppets import MODEL
+from tests.router.puppets import DONE, MODEL, chunk, event, hold
 
 HELLO = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}]}
 
@@ -32,9 +32,9 @@ async def test_keys_counts_and_refusals(stage):
         with pytest.raises(anthropic.AuthenticationError) as caught:
             await theirs.with_options(api_key="wrong").messages.count_tokens(**HELLO)
         assert caught.value.body["error"]["type"] == "authentication_error"
-        with pytest.raises(anthropic.NotFoundError) as caught:
-            await theirs.messages.create(**HELLO | {"model": "other"}, max_tokens=9)
-        assert caught.value.body["error"]["type"] == "not_found_error"
+        with pytest.raises(anthropic.BadRequestError) as caught:
+            await theirs.messages.create(**HELLO, max_tokens=9, container="container_1")
+        assert caught.value.body["error"]["message"].startswith("container: ")
         with pytest.raises(openai.BadRequestError) as caught:
             await ours.responses.create(model=MODEL, input="Hi", previous_response_id="resp_1")
         assert caught.value.param == "previous_response_id"
@@ -66,7 +66,7 @@ async def test_a_limit_beyond_the_context_is_lowered_and_a_prompt_beyond_it_is_r
         assert caught.value.code == "context_length_exceeded"
         stream = await ours.responses.create(model=MODEL, input="Hi", stream=True)
         with pytest.raises(openai.APIError) as caught:
-            [event async for event in stream]
+            [got async for got in stream]
         assert caught.value.code == "context_length_exceeded"
 
 
@@ -84,3 +84,18 @@ async def test_a_conversation_keeps_to_one_decode_under_a_policy_that_goes_by_ke
                 decode = call.headers["x-pdgate-decode"]
                 assert chosen.setdefault(name, decode) == decode
     assert len(set(chosen.values())) > 1
+
+
+async def test_openais_stream_helper_takes_keep_alives_before_and_inside_an_item(stage):
+    await stage.start("--keep-alive-interval-secs", 0.05)
+    stage.script("decode", hold)
+    client, seen = clients(stage)[0], []
+    async with client, client.responses.stream(model=MODEL, input="Hi") as stream:
+        decode = await stage.next_leg("decode")
+        async for got in stream:
+            seen.append(got.type.removeprefix("response."))
+            if seen == ["created", "in_progress", "in_progress"]:
+                decode.say("o")
+            elif seen[-2:] == ["output_text.delta", "in_progress"]:
+                decode.end(event(chunk("k", "stop", chat=True)) + DONE)
+        assert (await stream.get_final_response()).output_text == "ok"
