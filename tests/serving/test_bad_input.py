@@ -59,8 +59,7 @@ async def test_a_refusal_names_its_field(shared, body, status, param, words):
 
 async def test_malformed_json_is_refused(shared):
     both = b'{"prompt": "%b", "messages": [{"role": "user", "content": "%b"}]}'
-    not_text = [both % (bad, bad) for bad in (b"\xff", b"\\ud800")]
-    for raw in (b"", b'{"prompt": "a"', b"[]", *not_text):
+    for raw in (b"", b'{"prompt": "a"', b"[]", both % (b"\xff", b"\xff")):
         for path in (COMPLETIONS, CHAT):
             error = error_of(await shared.router.request("POST", path, content=raw), 400)
             assert "JSON" in error["message"] or "UTF-8" in error["message"]

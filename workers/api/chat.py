@@ -1,12 +1,13 @@
 """Turns a chat body into its prompt, its grammar and the options for parsing its answer."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from pdcore.errors import ApiError, bad_request
 from workers.api.limits import TextBudget, parse_json_object, prompt_overflow, text_limit
 from workers.api.schemas import ChatBody
-from workers.api.template import PromptTooLong
+from workers.api.template import ChatTemplate, PromptTooLong
 from workers.api.text import Text
 from workers.grammar.spec import Grammar, OneOf, Reasoning
 from workers.output.calls import Tool
@@ -54,17 +55,26 @@ def _render(body: ChatBody, text: Text, context_length: int) -> str:
     if template is None:
         message = "messages: this model has no chat template; use /v1/completions"
         raise bad_request(message, "messages")
-    messages, budget = (
-        [message.for_template() for message in body.messages],
-        TextBudget(context_length),
-    )
+    messages = [message.for_template() for message in body.messages]
+    budget = TextBudget(context_length)
     budget.spend(tools, "tools")
     budget.spend(body.chat_template_kwargs, "chat_template_kwargs")
     budget.spend(messages, "messages")
     _complete_history(messages)
     messages, tools = text.tools.prepare(messages, tools)
     variables = _variables(body) | {"tools": tools or None}
-    limit = text_limit(context_length)
+    if effort := body.reasoning_effort:
+        # Agents always send an effort, and a template may refuse a name that it does not know.
+        with suppress(ApiError):
+            with_effort = {"reasoning_effort": effort} | variables
+            return _apply(template, body, messages, with_effort, context_length)
+    return _apply(template, body, messages, variables, context_length)
+
+
+def _apply(
+    template: ChatTemplate, body: ChatBody, messages: list[Json], variables: Json, context: int
+) -> str:
+    limit = text_limit(context)
     try:
         if not body.continue_final_message:
             return template.render(messages, variables, body.add_generation_prompt, limit)
@@ -73,7 +83,7 @@ def _render(body: ChatBody, text: Text, context_length: int) -> str:
             raise bad_request(message, "continue_final_message")
         return template.render_unfinished(messages, variables, limit)
     except PromptTooLong:
-        raise prompt_overflow("messages", None, context_length) from None
+        raise prompt_overflow("messages", None, context) from None
 
 
 def _complete_history(messages: list[Json]) -> None:
@@ -105,7 +115,7 @@ def _variables(body: ChatBody) -> Json:
     switches.append(effort != "none" if effort else None)
     thinks = next((switch for switch in switches if isinstance(switch, bool)), None)
     variables: Json = {} if thinks is None else dict.fromkeys(_THINKING_SWITCHES, thinks)
-    return variables | ({"reasoning_effort": effort} if effort else {}) | given
+    return variables | given
 
 
 def _reasoning(body: ChatBody, prompt: str, markers: Reasoning | None) -> Reasoning | None:

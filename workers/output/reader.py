@@ -14,6 +14,8 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], object]
 
+_MAX_DEPTH = 128
+"""Deeper JSON may exhaust the stack of a parser, ours or the client's."""
 _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[^\s<>\[\]{}]*")
 _JSON_SCALAR = re.compile(r"[\w.+-]*")
@@ -135,6 +137,9 @@ class Reader:
                 else:
                     quoted = character == '"'
                     depth += (character in "{[") - (character in "}]")
+                if depth > _MAX_DEPTH:
+                    emit(self._read(at))
+                    raise MalformedCall
                 if not depth and not quoted:
                     emit(last := self._read(at))
                     return "".join([*pieces, last, self._read(1)])

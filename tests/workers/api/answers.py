@@ -15,11 +15,29 @@ def events_of(response):
 
 
 def text_of(choice):
-    return (
-        choice["text"]
-        if "text" in choice
-        else choice.get("delta", choice.get("message"))["content"]
-    )
+    if "text" in choice:
+        return choice["text"]
+    return choice.get("delta", choice.get("message")).get("content") or ""
+
+
+def message_of(events):
+    """Chat chunks, or one whole reply, as the one message that a client makes of them."""
+    message = {"reasoning": "", "content": "", "calls": {}, "finish": None, "usage": None}
+    for event in events:
+        assert "error" not in event, event
+        if usage := event.get("usage"):
+            message["usage"] = usage["prompt_tokens"], usage["completion_tokens"]
+        for choice in event["choices"]:
+            part = choice.get("delta", choice.get("message"))
+            assert part.get("reasoning") == part.get("reasoning_content")
+            message["reasoning"] += part.get("reasoning", "")
+            message["content"] += text_of(choice)
+            message["finish"] = choice["finish_reason"]
+            for at, call in enumerate(part.get("tool_calls", ())):
+                first = [call.get("id"), call["function"].get("name"), ""]
+                known = message["calls"].setdefault(call.get("index", at), first)
+                known[2] += call["function"]["arguments"]
+    return message | {"calls": list(message["calls"].values())}
 
 
 def joined(events):

@@ -116,13 +116,12 @@ async def test_the_field_and_its_limit_are_named(http, backend, path, change, pa
     ("content", "status", "code"),
     [
         (b'{"prompt": ', 400, "invalid_json"),
-        (b'{"prompt": "\\ud800"}', 400, "invalid_json"),
         (b'{"prompt": "\xff"}', 400, "invalid_json"),
         (b"[" * 50_000, 400, "invalid_json"),
         (b'{"prompt": "a", "model": "other"}', 404, "model_not_found"),
         (b" " * (BODY_LIMIT + 1), 413, "body_too_large"),
     ],
-    ids=["cut", "surrogate", "latin-1", "deep", "model", "large"],
+    ids=["cut", "latin-1", "deep", "model", "large"],
 )
 async def test_a_body_that_cannot_be_served_gets_json(http, content, status, code):
     reply = await http.post(COMPLETIONS, content=content)

@@ -295,3 +295,31 @@ async def test_one_leg_lists_a_scored_prompt_of_one_token(backend, role, listed)
     async with edge(backend, role) as http:
         reply = await http.post(GENERATE, json=body | {"sampling_params": {"max_new_tokens": 1}})
     assert reply.json()["meta_info"]["input_token_logprobs"] == listed
+
+
+async def test_half_an_emoji_is_served_as_a_replacement_character(http, backend):
+    raw = rb'{"messages": [{"role": "user", "content": "a\ud83d \ud83d\ude42"}], "max_tokens": 1}'
+    assert (await http.post(CHAT, content=raw)).status_code == 200
+    assert "a\ufffd 🙂" in tiny_text().vocabulary.decode(backend.jobs[0].prompt)
+
+
+async def test_a_seed_of_minus_one_is_random(http, backend):
+    for _ in range(2):
+        await http.post(COMPLETIONS, json={"prompt": "a", "seed": -1, "max_tokens": 1})
+    assert len({job.sampling.seed for job in backend.jobs}) == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "matched"),
+    [
+        ({"stop": "<|im_start|>"}, "a", "<|im_start|>"),
+        ({"stop": "<|im_start|>c"}, "ab", "<|im_start|>c"),
+        ({"stop": "<|im_start|>c", "no_stop_trim": True}, "ab<|im_start|>c", "<|im_start|>c"),
+        ({"stop": "<|im_start|>d"}, "abc", EOS),
+        ({"stop": "<|"}, "abc", EOS),
+    ],
+)
+async def test_a_special_token_matches_as_a_stop_string(http, backend, fields, text, matched):
+    backend.script = [*ids_of("a<|im_start|>b<|im_start|>c"), EOS]
+    (choice,) = (await http.post(COMPLETIONS, json={"prompt": "x"} | fields)).json()["choices"]
+    assert (choice["text"], choice["matched_stop"]) == (text, matched)

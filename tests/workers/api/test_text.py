@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pdcore.errors import ApiError, FatalError
-from testing.models import DEFAULT_MODEL
+from testing.models import DEFAULT_MODEL, tiny_model
 from tests.workers.api.folders import STYLES, VOCAB_SIZE, write_folder
 from workers.api.text import load_text
 from workers.api.transcript import StopRules, Transcript
@@ -122,3 +123,8 @@ def test_a_broken_folder_gives_one_clear_line(tmp_path, name, content, named):
 def test_the_edge_imports_neither_torch_nor_transformers():
     check = "import sys, workers.api.routes; assert not {'torch', 'transformers'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_an_end_token_that_only_config_json_names_counts():
+    folder = tiny_model(eos_token_id=[2, 7], generation={"eos_token_id": 2})
+    assert load_text(Path(folder), 320).end_ids == {2, 7}
