@@ -23,6 +23,7 @@ from tests.serving.cases import (
 from tests.serving.counters import counting
 from tests.serving.stall import stall_after
 from tests.workers.api.answers import COMPLETIONS, events_of
+from tests.workers.api.edge import ids_of
 
 
 @pytest.fixture(scope="module")
@@ -123,3 +124,16 @@ async def test_samples_with_no_seed_differ(shared):
     body = GREEDY | {"n": 4, "temperature": 2, "top_k": -1, "ignore_eos": True}
     choices = (await ask(shared.router, body))["choices"]
     assert len({tuple(choice["token_ids"]) for choice in choices}) == 4
+
+
+async def test_an_answer_that_ends_on_a_stop_string_is_counted_as_finished(shared):
+    async def counts():
+        name, outcomes = "pdgate_engine_requests_total", ("finished", "cancelled")
+        return [await shared.decode.metric(name, outcome=outcome) for outcome in outcomes]
+
+    finished, cancelled = await counts()
+    forced = {"logit_bias": {ids_of("a")[0]: 100}, "stop": "aaa"}
+    answer = await shared.complete("Hello", max_tokens=50, **forced)
+    assert (answer.finish_reason, len(answer.tokens)) == ("stop", 3)
+    await shared.decode.at_rest()
+    assert await counts() == [finished + 1, cancelled]

@@ -1,0 +1,131 @@
+"""Whatever a format's grammar lets a model write, the parser reads as valid calls."""
+
+import random
+from pathlib import Path
+
+import jsonschema
+import pytest
+from tokenizers import Tokenizer
+
+from pdcore.errors import ApiError
+from testing.models import EOS, tiny_model
+from tests.workers.output.parsing import parse
+from tests.workers.output.test_parser import each_format
+from workers.api.vocabulary import Vocabulary
+from workers.grammar.compiler import Compiler, next_mask
+from workers.grammar.messages import Tokens
+from workers.grammar.spec import Grammar
+from workers.output.calls import Tool
+from workers.output.formats.qwen_xml import QwenXml
+from workers.output.parser import ParserOptions
+
+PROPERTIES = {
+    "free": {"type": "string", "description": "Any text"},
+    "unit": {"type": "string", "enum": ["c", "1"]},
+    "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+    "days": {"type": "integer", "minimum": 1, "maximum": 7},
+    "note": {"type": ["string", "null"], "maxLength": 3},
+    "flags": {"type": "array", "items": {"$ref": "#/$defs/flag"}, "maxItems": 2},
+}
+SCHEMA = {
+    "type": "object",
+    "properties": PROPERTIES,
+    "required": ["free", "code", "days", "flags"],
+    "additionalProperties": False,
+    "$defs": {"flag": {"type": "boolean"}},
+}
+LOOSE = {
+    "properties": {
+        "on": {"type": "boolean", "not": {"const": 1}},
+        "tags": {"type": "array", "items": {"enum": ["a"]}, "uniqueItems": True},
+        "name": {"type": "str", "format": "unheard-of"},
+    },
+    "required": ["on", "absent"],
+}
+TOOLS = [Tool("plan", SCHEMA, strict=True), Tool("plain"), Tool("loose", LOOSE)]
+PROMISED = {
+    "plan": SCHEMA,
+    "plain": {"const": {}},
+    "loose": {"properties": {"on": {"type": "boolean"}, "tags": {"items": {"const": "a"}}}},
+}
+
+
+class Writer:
+    """A model that writes at random within a grammar, and likes to close what it has opened."""
+
+    def __init__(self, added):
+        tokenizer = Tokenizer.from_file(str(Path(tiny_model()) / "tokenizer.json"))
+        tokenizer.add_special_tokens(added)
+        self.vocabulary = Vocabulary(tokenizer, tokenizer.get_vocab_size())
+        self.compiler = Compiler(Tokens(tokenizer.to_str(), self.vocabulary.size, [EOS]))
+
+    def ids(self, text):
+        return self.vocabulary.encode(text, False, 1000)
+
+    def write(self, pattern, start, seed):
+        draw, matcher = random.Random(seed), self.compiler.compile(Grammar(pattern, "tools"))
+        closers = [[EOS], *map(self.ids, ('"', "}", "]", "\n</parameter>"))]
+        ids = self.ids(start)
+        assert matcher.try_consume_tokens(ids) == len(ids)
+        while ids[-1:] != [EOS]:
+            assert len(ids) < 5000
+            mask = int.from_bytes(next_mask(matcher, []), "little")
+            more = draw.choice(closers)
+            if matcher.validate_tokens(more) < len(more) or not mask >> more[0] & 1:
+                more = [draw.choice([t for t in range(self.vocabulary.size) if mask >> t & 1])]
+            matcher.consume_tokens(more)
+            ids += more
+        return self.vocabulary.decode(ids[:-1])
+
+
+@each_format
+@pytest.mark.parametrize("markers", ["as tokens", "spelled"])
+@pytest.mark.parametrize("choice", ["required", "named", "auto"])
+def test_every_call_that_a_grammar_allows_is_valid(call_format, markers, choice):
+    writer = Writer(list(call_format.markers) if markers == "as tokens" else [])
+    pattern, start = call_format.only_calls(TOOLS, single=False), ""
+    if choice == "named":
+        pattern = call_format.only_calls(TOOLS[:1], single=True)
+    elif choice == "auto":
+        pattern = call_format.text_and_calls(TOOLS, single=False)
+        start = "{" if call_format.first_openers else f"So.{call_format.openers[0]}"
+    options = ParserOptions(None, call_format, {tool.name: tool for tool in TOOLS}, enforced=True)
+    names = []
+    for seed in range(12):
+        parsed = parse(options, [output := writer.write(pattern, start, seed)])
+        assert len(parsed.calls) == len(parsed.streamed) > 0, output
+        assert choice == "auto" or not parsed.text, output
+        for name, arguments in parsed.calls:
+            jsonschema.validate(arguments, PROMISED[name])
+            names.append(name)
+    assert names == ["plan"] * 12 if choice == "named" else len(set(names)) > 1
+
+
+@each_format
+def test_a_grammar_allows_the_calls_that_the_model_was_trained_on_and_plain_text(call_format):
+    writer = Writer(list(call_format.markers))
+    call = call_format.write("loose", {"on": True, "tags": ["a"]})
+    for pattern, text in [
+        (call_format.only_calls(TOOLS, single=False), call),
+        (call_format.text_and_calls(TOOLS, single=False), call),
+        (call_format.text_and_calls(TOOLS, single=False), "It is {1}\n"),
+    ]:
+        matcher, ids = writer.compiler.compile(Grammar(pattern, "tools")), writer.ids(text)
+        assert matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting(), text
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"anyOf": [SCHEMA]}, "may only list"),
+        ({"required": ["absent"]}, "may only list"),
+        (
+            {"properties": {str(n): {"$ref": "#/$defs/a"} for n in range(99)}}
+            | {"$defs": {"a": {"description": "x" * 99_000}}},
+            "over the limit",
+        ),
+    ],
+)
+def test_a_strict_schema_that_xml_cannot_enforce_is_refused(schema, words):
+    with pytest.raises(ApiError, match=words):
+        QwenXml().only_calls([Tool("f", schema, strict=True)], single=True)
