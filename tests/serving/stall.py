@@ -3,15 +3,15 @@
 import asyncio
 
 
-def stall_after(tokens):
-    """Run in a node process before it starts. `tokens` is a count, or gives one for a job."""
+def stall_after(tokens=None):
+    """Run in a node process before it starts. Without `tokens`, a request's rid is the count."""
     from workers.api.replies import EventStream
 
     progress = EventStream._progress
 
     async def stalling(stream, sample):
         await progress(stream, sample)
-        limit = tokens(sample.job) if callable(tokens) else tokens
+        limit = tokens or int(sample.job.rid)
         if len(sample.tokens) == limit and not sample.transcript.finish:
             await asyncio.Event().wait()
 

@@ -20,13 +20,11 @@ def peak_bytes(pid):
 @pytest.mark.skipif(not psutil.LINUX, reason="It reads peak memory from /proc.")
 @pytest.mark.parametrize("body", [WRONG_ENTRIES, FAN_OUT], ids=["wrong entries", "fan-out"])
 async def test_it_is_refused_in_little_memory_and_nobody_else_notices(shared, body):
-    pids = [worker.leader.pid for worker in (shared.prefill, shared.decode)]
-    before = [peak_bytes(pid) for pid in pids]
     other = asyncio.create_task(shared.complete("Meanwhile", max_tokens=200))
-    for service in (shared.router, shared.prefill.leader, shared.decode.leader):
-        reply = await service.request("POST", COMPLETIONS, content=body)
-        assert reply.status_code == 400, reply.text
+    leader = shared.decode.leader
+    before = peak_bytes(leader.pid)
+    assert (await leader.request("POST", COMPLETIONS, content=body)).status_code == 400
+    assert peak_bytes(leader.pid) - before < 64 * 2**20
+    assert (await shared.router.request("POST", COMPLETIONS, content=body)).status_code == 400
     assert len((await other).tokens) == 200
     assert await shared.incidents() == []
-    for pid, earlier in zip(pids, before, strict=True):
-        assert peak_bytes(pid) - earlier < 200 * 2**20

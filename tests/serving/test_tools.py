@@ -1,7 +1,6 @@
 """An answer with reasoning, text and two calls survives a killed decode and preemption."""
 
 import asyncio
-import functools
 import json
 
 import httpx
@@ -61,8 +60,7 @@ async def test_a_killed_decode_changes_nothing(tmp_path, model):
     with Cluster(tmp_path, model) as cluster:
         router = cluster.add_router()
         cluster.add_worker("prefill", *FLAGS)
-        stall = functools.partial(stall_after, lambda job: int(job.rid))
-        doomed = cluster.add_worker("decode", *FLAGS, prepare=stall)
+        doomed = cluster.add_worker("decode", *FLAGS, prepare=stall_after)
         spare = cluster.add_worker("decode", *FLAGS, start=False)
         await cluster.ready(*cluster.workers[:2])
         async with httpx.AsyncClient(base_url=router.url, timeout=120, trust_env=False) as http:

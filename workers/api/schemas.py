@@ -70,7 +70,7 @@ def _listed(value: object) -> object:
 
 
 def _is_ids(value: object) -> bool:
-    return isinstance(value, list) and all(type(item) is int for item in value)
+    return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
 def _as_prompts(value: Any) -> list[Prompt]:
