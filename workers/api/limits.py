@@ -5,10 +5,13 @@ and the leader's loop needs that lock for every token and heartbeat. These bound
 call short, and the memory that it takes in proportion to the body.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from pdcore.bodies import as_utf8, parse_object
 from pdcore.errors import ApiError, bad_request
+from workers.grammar.fields import FIELDS, read_grammar
+from workers.grammar.spec import MAX_GRAMMAR_BYTES, Grammar, refusal
 
 MAX_JSON_VALUES = 2**21
 MAX_JSON_PARTS = 2**19
@@ -20,6 +23,8 @@ MAX_DEPTH = 64
 """The nesting of what a chat template is given, which may indent every value by its depth."""
 MAX_PROMPT_TOKENS = 2**22
 """The sum over a request's choices, since the engine copies and hashes each choice's prompt."""
+MAX_BATCH_CHARS = 2**24
+"""The sum over a list of prompts, since text with few tokens takes as long to tokenize."""
 MAX_PROMPT_SCORES = 2**21
 CHARS_PER_TOKEN = 32
 """Real text has about four, so text with more than this for each token of context cannot fit."""
@@ -64,6 +69,20 @@ def _check_counts(raw: bytes) -> None:
 
 def _too_complex(what: str) -> ApiError:
     return bad_request(f"the body's JSON has {what}", code="body_too_complex")
+
+
+def read_bounded_grammar(fields: Mapping[str, object]) -> Grammar | None:
+    """Read a body's structured output. A huge schema is refused before it is written as text."""
+    for name in sorted(FIELDS & fields.keys()):
+        size, pending = 0, [fields[name]]
+        while pending:
+            value = pending.pop()
+            size += len(value) if isinstance(value, str | list | dict) else 0
+            if size > MAX_GRAMMAR_BYTES:
+                raise refusal(name, f"it is over the limit of {MAX_GRAMMAR_BYTES} bytes")
+            if isinstance(value, list | dict):
+                pending += [*value, *value.values()] if isinstance(value, dict) else value
+    return read_grammar(fields)
 
 
 def overflow(param: str, problem: str, limit: int) -> ApiError:

@@ -8,11 +8,11 @@ from typing import ClassVar
 from pdcore.bodies import validate
 from workers.api.chat import plan_chat
 from workers.api.forms import ANY_LENGTH, Form, Json
+from workers.api.limits import read_bounded_grammar
 from workers.api.samples import Delta, GenerationRequest, Sample
 from workers.api.schemas import ChatBody, CompletionBody, OpenAIBody
 from workers.api.text import Text
 from workers.api.transcript import Utf8Decoder
-from workers.grammar.fields import read_grammar
 from workers.messages import Token
 from workers.output.calls import Call, CallDelta
 
@@ -95,7 +95,7 @@ class CompletionForm(_OpenAIForm):
     def __init__(self, fields: Json, text: Text, model_name: str) -> None:
         self.body = validate(CompletionBody, fields)
         super().__init__(self.body, text, model_name)
-        self._grammar = read_grammar(fields)
+        self._grammar = read_bounded_grammar(fields)
         self._echoes: dict[int, str] = {}
 
     @property
@@ -180,7 +180,7 @@ class ChatForm(_OpenAIForm):
     def __init__(self, fields: Json, text: Text, model_name: str) -> None:
         self.body = validate(ChatBody, fields)
         super().__init__(self.body, text, model_name)
-        self._grammar = read_grammar(fields)
+        self._grammar = read_bounded_grammar(fields)
 
     def ask(self, context_length: int = ANY_LENGTH) -> GenerationRequest:
         body = self.body

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from pdcore.errors import ApiError, bad_request
 from workers.api.limits import (
+    MAX_BATCH_CHARS,
     MAX_PROMPT_SCORES,
     MAX_PROMPT_TOKENS,
     overflow,
@@ -194,6 +195,10 @@ def _check(ask: GenerationRequest, text: Text) -> None:
     if choices > MAX_CHOICES:
         problem = f"prompts times n is {choices}, over the limit of {MAX_CHOICES} choices"
         raise _refusal(ask.prompt_field, problem)
+    if len(ask.prompts) > 1 and sum(map(len, ask.prompts)) > MAX_BATCH_CHARS:
+        raise _refusal(
+            ask.prompt_field, f"the prompts are over {MAX_BATCH_CHARS} characters in all"
+        )
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
         raise _refusal("min_tokens", f"must not be over max_tokens ({options.max_tokens})")
     _check_ids("logit_bias", options.logit_bias, text)

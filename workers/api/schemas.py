@@ -311,6 +311,15 @@ class ChatBody(OpenAIBody):
                 implied["reasoning_effort"] = effort
         return implied | given if implied else given
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _few_calls(cls, messages: object) -> object:
+        if isinstance(messages, list):
+            lists = (message.get("tool_calls") for message in messages if isinstance(message, dict))
+            if sum(len(calls) for calls in lists if isinstance(calls, list)) > MAX_MESSAGES:
+                raise ValueError(f"must have at most {MAX_MESSAGES} tool calls in all")
+        return messages
+
     @field_validator("tool_choice")
     @classmethod
     def _known_choice(cls, choice: object) -> object:

@@ -10,10 +10,10 @@ from msgspec.json import encode
 from pdcore.bodies import validate
 from pdcore.errors import bad_request
 from workers.api.forms import ANY_LENGTH, Form, Json
+from workers.api.limits import read_bounded_grammar
 from workers.api.samples import GenerationRequest, Sample
 from workers.api.schemas import GenerateBody
 from workers.api.text import Text
-from workers.grammar.fields import read_grammar
 from workers.messages import Token
 
 
@@ -37,7 +37,7 @@ class GenerateForm(Form):
         if body.resume:
             body.resume.sent_chars = 0
         super().__init__(body, text, model_name)
-        self._grammar = read_grammar(fields.get("sampling_params") or {})
+        self._grammar = read_bounded_grammar(fields.get("sampling_params") or {})
         self._field = "input_ids" if body.text is None else "text"
         self._prompts = getattr(body, self._field)
         self._is_batch = self._prompts == fields[self._field] or body.sampling_params.n > 1

@@ -69,7 +69,7 @@ LISTS = "rid bootstrap_host bootstrap_port bootstrap_room stop stop_token_ids me
         *({name: WRONG} for name in LISTS.split()),
         {"logit_bias": {f"x{i}": [] for i in range(100_000)}},
         {"resume": {"output_ids": WRONG}},
-        {"messages": [{"role": "assistant", "tool_calls": WRONG}]},
+        {"messages": [{"role": "assistant", "tool_calls": WRONG[:9999]}]},
     ],
     ids=lambda fields: next(iter(fields)),
 )
@@ -116,6 +116,20 @@ async def test_a_fan_out_is_bounded_as_a_whole(http, backend, fields, words):
     backend.context = 10**5, 10**5
     error = await refusal(http, COMPLETIONS, {"prompt": "x" * 33_000} | fields)
     assert words in error["message"] and not backend.jobs
+
+
+def test_what_adds_up_over_a_list_is_refused_before_its_entries_are_read():
+    calls = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 1000}
+    with pytest.raises(ValidationError, match="at most 16384 tool calls"):
+        ChatBody.model_validate({"messages": [calls] * 17})
+    with pytest.raises(ApiError, match="guided_json: it is over the limit"):
+        limits.read_bounded_grammar({"guided_json": {"enum": [["abc"]] * 300_000}})
+
+
+async def test_a_list_of_prompts_is_bounded_before_it_is_tokenized(http, monkeypatch):
+    monkeypatch.setattr("workers.api.samples.MAX_BATCH_CHARS", 100)
+    error = await refusal(http, COMPLETIONS, {"prompt": ["", "a" * 51, "b" * 50]})
+    assert "over 100 characters in all" in error["message"]
 
 
 async def test_too_much_for_a_template_is_never_rendered(http, monkeypatch):
