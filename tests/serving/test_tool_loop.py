@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+from pathlib import Path
 
 import anthropic
 import openai
@@ -60,6 +62,13 @@ def test_chat(url, strict):
         messages = [QUESTION, choice.message.to_dict(), answer]
         [choice] = client.chat.completions.create(messages=messages, tools=tools, **GREEDY).choices
     assert "17" in choice.message.content and choice.finish_reason == "stop"
+
+
+def test_the_example_in_the_manual(url, capsys):
+    page = (Path(__file__).parents[2] / "docs/tools.md").read_text()
+    [source] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(source.replace("http://127.0.0.1:30000", url), {})
+    assert "17" in capsys.readouterr().out
 
 
 def test_responses(url):

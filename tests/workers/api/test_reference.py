@@ -62,7 +62,7 @@ def test_every_field_is_listed_with_its_names_default_and_limits(schema, heading
 
 def test_the_limits_are_listed():
     table = " ".join(limit for _, limit in rows("Limits"))
-    bounds = {n: v for n, v in vars(limits).items() if n.isupper() and not n.startswith("_")}
+    bounds = {n: v for n, v in vars(limits).items() if type(v) is int and not n.startswith("_")}
     assert len(bounds) > 5
     for name, value in (bounds | {"MAX_LOOKUPS": template.MAX_LOOKUPS}).items():
         assert re.search(rf"\b{value:,}\b", table), name
