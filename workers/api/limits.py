@@ -16,8 +16,9 @@ from workers.grammar.spec import MAX_GRAMMAR_BYTES, Grammar, refusal
 MAX_JSON_VALUES = 2**21
 MAX_JSON_PARTS = 2**19
 """Lists, objects and keys, which cost far more than other values."""
-MAX_JSON_FRACTIONS = 2**14
-"""Numbers with a point or an exponent, some of which are very slow to round."""
+MAX_JSON_STRINGS = 2**19
+MAX_SLOW_NUMBERS = 2**14
+"""Numbers with a point, an exponent or 19 digits, which can be very slow to convert."""
 MAX_DIGITS = 100
 MAX_DEPTH = 64
 """The nesting of what a chat template is given, which may indent every value by its depth."""
@@ -45,7 +46,7 @@ def parse_json_object(raw: bytes) -> dict[str, Any]:
 
 def _check_counts(raw: bytes) -> None:
     """Count the punctuation outside strings, one slice at a time."""
-    values = parts = fractions = quotes = 0
+    values = parts = slow_numbers = quotes = 0
     escape = b""
     for start in range(0, len(raw), _SLICE_BYTES):
         piece = (escape + raw[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
@@ -55,11 +56,12 @@ def _check_counts(raw: bytes) -> None:
         quotes += len(runs) - 1
         values += outside.count(b",")
         parts += sum(map(outside.count, (b"[", b"{", b":")))
-        fractions += outside.count(b"0.")
+        slow_numbers += outside.count(b"0.") + outside.count(b"0" * 19)
         for count, limit, what in (
             (values, MAX_JSON_VALUES, "values"),
             (parts, MAX_JSON_PARTS, "lists, objects and keys"),
-            (fractions, MAX_JSON_FRACTIONS, "numbers with a point or an exponent"),
+            (quotes // 2, MAX_JSON_STRINGS, "strings"),
+            (slow_numbers, MAX_SLOW_NUMBERS, "numbers with a point, an exponent or 19 digits"),
         ):
             if count > limit:
                 raise _too_complex(f"more than {limit} {what}")

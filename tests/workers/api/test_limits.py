@@ -47,10 +47,12 @@ def test_punctuation_inside_strings_is_not_counted_wherever_a_slice_ends(value, 
     [
         (b"1", limits.MAX_JSON_VALUES + 2, "values"),
         (b"[]", limits.MAX_JSON_PARTS, "lists"),
-        (b"5e-324", limits.MAX_JSON_FRACTIONS + 1, "point or an exponent"),
+        (b'""', limits.MAX_JSON_STRINGS, "strings"),
+        (b"5e-324", limits.MAX_SLOW_NUMBERS + 1, "an exponent"),
+        (b"7" * 19, limits.MAX_SLOW_NUMBERS + 1, "19 digits"),
         (b"7" * 101, 200, "100 digits"),
     ],
-    ids=["values", "lists", "fractions", "digits"],
+    ids=["values", "lists", "strings", "fractions", "long", "digits"],
 )
 def test_a_costly_body_is_refused_unparsed(entry, count, words, monkeypatch):
     monkeypatch.delattr(limits, "parse_object")
