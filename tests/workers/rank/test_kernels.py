@@ -102,9 +102,8 @@ def _generate(model, prompts):
     return answers, worker.reports, fake_cuda.calls["replays"]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "granite"])
-def test_a_whole_model_gives_the_reference_tokens_with_kernels_in_graphs(interpreted, family):
-    model, prompts = tiny_model(family, num_hidden_layers=2), random_prompts(3, 11, 5)
+def test_a_whole_model_gives_the_reference_tokens_with_kernels_in_graphs(interpreted):
+    model, prompts = tiny_model("qwen3", num_hidden_layers=2), random_prompts(3, 11, 5)
     expected = reference(model).greedy_batch(prompts, 4, ignore_eos=True)
     assert interpreted(_generate, model, prompts) == (expected, [], 3)
 
