@@ -5,8 +5,11 @@ The yardstick is an aiohttp server that reads the same heartbeats and does nothi
 
 import argparse
 import asyncio
+import collections
 import contextlib
+import io
 import itertools
+import json
 import random
 import statistics
 import subprocess
@@ -47,7 +50,7 @@ def heartbeat(number, port, ranks):
 
 class Nodes(contextlib.AbstractAsyncContextManager):
     def __init__(self, port, beats):
-        self.sent, self._port = 0, port
+        self.sent, self.longest, self._port = 0, 0.0, port
         self.tasks = {key: asyncio.create_task(self._beat(body)) for key, body in beats}
 
     async def _beat(self, template):
@@ -57,9 +60,11 @@ class Nodes(contextlib.AbstractAsyncContextManager):
             for sequence in itertools.count(1):
                 body = template.replace(b"%d" % MARK, b"%d" % sequence)
                 head = b"PUT /ranks HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
+                started = time.monotonic()
                 writer.write(head + body)
                 reply = await reader.readuntil(b"}")
                 self.sent += 1
+                self.longest = max(self.longest, time.monotonic() - started)
                 await asyncio.sleep(float(reply.rpartition(b":")[2][:-1]))
 
     async def __aexit__(self, *_):
@@ -106,6 +111,39 @@ async def measure(nodes, processes, seconds):
     return costs[0]
 
 
+def costly_requests(nowhere):
+    """The largest heartbeat that is accepted, bodies that are refused late, and the listings."""
+    fields = json.loads(heartbeat(-1, nowhere, 256)[1])
+    links = [{"peer": f"{n}:1", "state": "broken", "reason": "x" * 900} for n in range(4096)]
+    bodies = [
+        fields | {"links": links, "state": "starting"},
+        fields | {"ranks": [[]] * 48_000},
+        fields | {"ranks": [0] * 2_000_000},
+    ]
+    puts = [("PUT", "/ranks", json.dumps(body, separators=",:").encode()) for body in bodies]
+    return [*puts, ("GET", "/status", None), ("GET", "/workers", None)]
+
+
+async def flood(nodes, http, port, server, requests, seconds):
+    """Four clients for each request send it again and again."""
+
+    async def client(method, path, body):
+        while time.monotonic() < end:
+            data = body and io.BytesIO(body)
+            async with http.request(method, f"http://127.0.0.1:{port}{path}", data=data) as reply:
+                await reply.read()
+                statuses[reply.status] += 1
+            memory.append(server.memory_info().rss)
+
+    nodes.longest, end = 0.0, time.monotonic() + seconds
+    statuses, memory = collections.Counter(), []
+    await asyncio.gather(*(client(*request) for request in requests * 4))
+    print(
+        f"under a flood, the slowest heartbeat took {nodes.longest:.2f} s, and the registry held "
+        f"{max(memory) / 2**20:.0f} MiB; replies by status: {dict(statuses)}"
+    )
+
+
 async def time_kills(nodes, http, router):
     times = []
     for worker_id in list(nodes.tasks)[:10]:
@@ -128,7 +166,7 @@ async def main(workers, ranks, seconds):
             process("pdgate", "bootstrap", "--port", registry) as ours,
             process("pdgate", "router", "--port", router, *follows) as follower,
         ):
-            await until(lambda: settled(http, router))  # before that, it probes for itself
+            await until(lambda: settled(http, router))  # Until then it probes for itself.
             async with Nodes(registry, beats) as nodes:
                 cost = await measure(nodes, {"registry": ours, "router": follower}, seconds)
                 assert await get(http, router, "/incidents") == '{"incidents":[]}', "a false alarm"
@@ -138,6 +176,10 @@ async def main(workers, ranks, seconds):
                     print(
                         f"GET {path:<9}{time.monotonic() - started:.3f} s, {size / 2**20:.1f} MiB"
                     )
+                await flood(nodes, http, registry, ours, costly_requests(nowhere), seconds)
+                incidents = json.loads(await get(http, registry, "/incidents"))["incidents"]
+                dead = [each for each in incidents if not each["worker"].endswith("/-1")]
+                print(f"{len(dead) - 10} live workers were found dead")
         interval = 1.0 if workers > 200 else 0.5
         with process("benchmarks.registry.yardstick", bare, interval) as server:
             await until(lambda: get(http, bare, "/"))

@@ -17,6 +17,8 @@ from pdcore.addresses import Endpoint, join_host_port
 
 HEALTH_ROUTES = ("/health_generate", "/health", "/v1/models")
 """The first that an engine has is used. Only the first goes through its scheduler."""
+SIDE_TIMEOUT_S = 2.0
+"""The deadline of calls that add to a verdict but cannot fail it."""
 GENERATION_S = 0.9
 """SGLang's check takes a second, so a 503 that comes sooner means that it did not try."""
 RESTART_SAMPLES = 12
@@ -27,8 +29,9 @@ _GENERATE, _COMPLETE = "/health_generate", "/v1/completions"
 
 
 async def run_probe(probe: Probe, settings: TableSettings, caller: Caller) -> ProbeResult:
+    visit = Visit(probe, settings, caller, min(SIDE_TIMEOUT_S, probe.timeout / 2))
     try:
-        return await _run(Visit(probe, settings, caller))
+        return await _run(visit)
     except Concluded as early:
         return early.result
     except CallError as error:

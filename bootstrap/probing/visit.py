@@ -10,8 +10,6 @@ from bootstrap.settings import TableSettings
 from bootstrap.state.probe_results import Probe, ProbeResult, Verdict
 from pdcore.auth import CLUSTER_CHALLENGE, bearer
 
-SIDE_TIMEOUT_S = 2.0
-"""The deadline of calls that add to a verdict but cannot fail it."""
 ABSENT = (404, 405, 501)
 """The statuses of a route that the engine does not have."""
 
@@ -26,9 +24,11 @@ class Concluded(Exception):
 class Visit:
     """Calls the address that a probe is for."""
 
-    def __init__(self, probe: Probe, settings: TableSettings, caller: Caller) -> None:
+    def __init__(
+        self, probe: Probe, settings: TableSettings, caller: Caller, side_timeout: float
+    ) -> None:
         self.probe, self.settings, self.caller = probe, settings, caller
-        self.side_timeout = min(SIDE_TIMEOUT_S, probe.timeout / 2)
+        self.side_timeout = side_timeout
         self._date = ""
         engine_key = probe.spec.api_key or settings.engine_key()
         self._headers = bearer(settings.cluster_token if probe.native else engine_key)

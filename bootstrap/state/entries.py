@@ -3,7 +3,7 @@
 import typing
 from typing import Any
 
-from bootstrap.records import Dialect, Node, Worker
+from bootstrap.records import Dialect, Heartbeat, Node, Worker
 from bootstrap.specs import Listing, Source, WorkerSpec
 from bootstrap.state.leases import Lease, all_ranks, ended_by, stopped
 from bootstrap.state.probe_health import ProbeHealth
@@ -64,6 +64,18 @@ class Entry:
             if listing.hold:
                 return _held(worker, listing)
         return worker
+
+    def as_native_follower(self, beat: Heartbeat) -> Worker:
+        """The record of this address, once a native follower has answered there."""
+        return Worker(
+            id=self.id,
+            url=self.url,
+            role=beat.worker.role,
+            state="follower",
+            dialect="native",
+            node_rank=beat.node_rank,
+            metadata={"engine": "pdgate", "leader_url": beat.worker.url},
+        )
 
     def _native(self, lease: Lease, now: float) -> Worker:
         worker = lease.worker(now)

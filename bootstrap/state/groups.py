@@ -1,13 +1,63 @@
-"""What one listed address implies about another: whose follower it is, and its dialect."""
+"""How listed addresses relate: aliases of one worker, followers, and shared dialects."""
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
-from bootstrap.records import Role
+from bootstrap.records import Role, Worker
 from bootstrap.state.entries import Entry
+from pdcore.addresses import Endpoint
 
 ASSUMED = "dialect_assumed"
 """In a worker's metadata: the engine did not report its KV connector, so it was guessed."""
+
+
+class Aliases:
+    """Native workers that are listed under another URL than the one that they advertise."""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self._entries = entries
+        self._listed_as: dict[str, str] = {}
+        """Maps a worker's own id to the id under which it is listed."""
+
+    def __bool__(self) -> bool:
+        return bool(self._listed_as)
+
+    def add(self, alias: Entry, own_id: str) -> None:
+        if self._listed_as.get(own_id) != alias.id:
+            self.forget(alias)
+            self._listed_as[own_id] = alias.id
+
+    def forget(self, alias: Entry) -> None:
+        self._listed_as = {own: key for own, key in self._listed_as.items() if key != alias.id}
+
+    def find(self, worker_id: str) -> Entry | None:
+        return self._entries.get(worker_id) or self._entries.get(self._listed_as.get(worker_id, ""))
+
+    def resolve(self, worker_id: str) -> str:
+        entry = self.find(worker_id)
+        return (self.twin(entry) or entry).id if entry else worker_id
+
+    def of(self, entry: Entry) -> list[Entry]:
+        """The entries that list this worker under another URL."""
+        alias = self._entries.get(self._listed_as.get(entry.id, ""))
+        return [alias] if alias and alias.lease and alias.lease.told.url == entry.url else []
+
+    def twin(self, entry: Entry) -> Entry | None:
+        """The same worker under its own URL, if this entry lists it under another."""
+        lease = entry.lease
+        if lease is None or lease.told.url == entry.url:
+            return None
+        twin = self._entries.get(Endpoint.parse(lease.told.url).worker_id)
+        if twin is None or twin.lease is None:
+            return None
+        return twin if twin.lease.told.boot_id == lease.told.boot_id or not lease.alive else None
+
+    def with_shown_peers(self, worker: Worker) -> Worker:
+        """The record, with each link naming its prefill by the id under which that is shown."""
+        links = tuple(
+            link.model_copy(update={"peer_id": self.resolve(link.peer_id)}) for link in worker.links
+        )
+        return worker.model_copy(update={"links": links})
 
 
 class Groups:

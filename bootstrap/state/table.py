@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, HeartbeatReply, Worker, wall_time
 from bootstrap.specs import Listing, Source, WorkerSpec
 from bootstrap.state.entries import Entry, wrong_role
-from bootstrap.state.groups import Groups
+from bootstrap.state.groups import Aliases, Groups
 from bootstrap.state.incidents import Incidents
 from bootstrap.state.leases import LEASE_S, POLL_S, PROBE_S, Lease, worker_of
 from bootstrap.state.lost_models import LostModels
@@ -46,10 +46,9 @@ class Table:
         self._rules, self._wall = rules, wall
         self._entries: dict[str, Entry] = {}
         self._schedule = Schedule()
-        self._groups = Groups(lambda url: self._find(Endpoint.parse(url).worker_id))
+        self._aliases = Aliases(self._entries)
+        self._groups = Groups(lambda url: self._aliases.find(Endpoint.parse(url).worker_id))
         self._regroup = False
-        self._listed_as: dict[str, str] = {}
-        """Maps a native worker's own id to the id of another URL under which it is listed."""
         self._forget_at: dict[str, float] = {}
 
     def heartbeat(self, beat: Heartbeat, now: float) -> HeartbeatReply:
@@ -145,7 +144,7 @@ class Table:
         if "kubernetes" in entry.listings:
             message = f"Kubernetes would list {entry.url} again: drain it, or delete its pod"
             raise ApiError(409, "worker_discovered", message)
-        return [each.id for each in (entry, *self._aliases(entry))]
+        return [each.id for each in (entry, *self._aliases.of(entry))]
 
     def remove(self, worker_id: str, now: float) -> None:
         entries = [self._entries[key] for key in self.removable(worker_id)]
@@ -191,8 +190,7 @@ class Table:
 
     def resolve(self, worker_id: str) -> str:
         """The id under which a worker is shown, given any that it has."""
-        entry = self._find(worker_id)
-        return (self._twin(entry) or entry).id if entry else worker_id
+        return self._aliases.resolve(worker_id)
 
     def tick(self, now: float) -> list[Probe]:
         for worker_id in [key for key, at in self._forget_at.items() if at <= now]:
@@ -231,9 +229,6 @@ class Table:
             entry = self._entries[worker_id] = Entry(worker_id, url, self._rules, now)
         return entry
 
-    def _find(self, worker_id: str) -> Entry | None:
-        return self._entries.get(worker_id) or self._entries.get(self._listed_as.get(worker_id, ""))
-
     def _require(self, worker_id: str) -> Entry:
         entry = self._entries.get(self.resolve(worker_id))
         if entry is None or entry.id not in self.workers:
@@ -245,16 +240,13 @@ class Table:
         self._schedule.forget(entry.id)
         self._forget_at.pop(entry.id, None)
         self.unprobed.discard(entry.id)
-        self._forget_alias(entry)
+        self._aliases.forget(entry)
         self._regroup = True
         for follower in entry.followers.values():
             follower.leader = None  # Its probe may report before the next regroup.
         self.workers.show(entry.id, None)
-        for alias in self._aliases(entry):
+        for alias in self._aliases.of(entry):
             self._publish(alias, now)
-
-    def _forget_alias(self, entry: Entry) -> None:
-        self._listed_as = {own: key for own, key in self._listed_as.items() if key != entry.id}
 
     def _probe(self, entry: Entry, now: float) -> Probe:
         if lease := entry.lease:
@@ -317,16 +309,15 @@ class Table:
         if lease and other_start and lease.heard > probe.started:
             return  # A heartbeat from a later start arrived during the probe.
         if beat.node_rank == 0 and (entry.listings or beat.worker.id == entry.id):
-            if beat.worker.id != entry.id and self._listed_as.get(beat.worker.id) != entry.id:
-                self._forget_alias(entry)
-                self._listed_as[beat.worker.id] = entry.id
+            if beat.worker.id != entry.id:
+                self._aliases.add(entry, beat.worker.id)
             self._renew(entry, beat, now, pushed=False)
         elif lease and (lease.alive or not entry.listings):
             stranger = ProbeResult("refused", "another node answers at its address")
             lease.miss(stranger, probe.started, now, self._wall())
         else:
             self._check(
-                entry, ProbeResult("follower", described=_native_follower(entry, beat)), now
+                entry, ProbeResult("follower", described=entry.as_native_follower(beat)), now
             )
 
     def _check(self, entry: Entry, result: ProbeResult, now: float) -> None:
@@ -375,20 +366,6 @@ class Table:
         entry.incident = Incident(worker=entry.url, boot_id=boot_id, at=self._wall(), cause=cause)
         self.incidents.record(entry.incident, native=False)
 
-    def _aliases(self, entry: Entry) -> list[Entry]:
-        alias = self._entries.get(self._listed_as.get(entry.id, ""))
-        return [alias] if alias and alias.lease and alias.lease.told.url == entry.url else []
-
-    def _twin(self, entry: Entry) -> Entry | None:
-        """The same native worker under its own URL, if this entry lists it under another."""
-        lease = entry.lease
-        if lease is None or lease.told.url == entry.url:
-            return None
-        twin = self._entries.get(Endpoint.parse(lease.told.url).worker_id)
-        if twin is None or twin.lease is None:
-            return None
-        return twin if twin.lease.told.boot_id == lease.told.boot_id or not lease.alive else None
-
     def _publish(self, entry: Entry, now: float) -> None:
         worker = entry.worker(now)
         if worker.state == "dead" and not entry.listings:
@@ -397,35 +374,17 @@ class Table:
             self._forget_at.setdefault(entry.id, now + stay)
         else:
             self._forget_at.pop(entry.id, None)
-        if entry.deleted or self._twin(entry):
+        if entry.deleted or self._aliases.twin(entry):
             self.workers.show(entry.id, None)
             return
         if entry.lease and worker.incident:
             self.incidents.record(worker.incident, native=True, inferred=worker.unheard)
         if worker.url != entry.url:
             worker = worker.model_copy(update={"url": entry.url})
-        if self._listed_as:
-            worker = self._with_listed_peers(worker)
-            for alias in self._aliases(entry):
-                if self._twin(alias):
+        if self._aliases:
+            worker = self._aliases.with_shown_peers(worker)
+            for alias in self._aliases.of(entry):
+                if self._aliases.twin(alias):
                     self.workers.show(alias.id, None)
         self.lost.listed(worker)
         self.workers.show(entry.id, worker)
-
-    def _with_listed_peers(self, worker: Worker) -> Worker:
-        links = tuple(
-            link.model_copy(update={"peer_id": self.resolve(link.peer_id)}) for link in worker.links
-        )
-        return worker.model_copy(update={"links": links})
-
-
-def _native_follower(entry: Entry, beat: Heartbeat) -> Worker:
-    return Worker(
-        id=entry.id,
-        url=entry.url,
-        role=beat.worker.role,
-        state="follower",
-        dialect="native",
-        node_rank=beat.node_rank,
-        metadata={"engine": "pdgate", "leader_url": beat.worker.url},
-    )
