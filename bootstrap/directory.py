@@ -28,7 +28,7 @@ class Directory:
     `on_change(worker_id, worker)` is called on the loop whenever a record changes, its load
     included, and with None when a worker is gone. `api_key` is the router's key for clients:
     with no cluster token, the registry's routes want it from other machines. `exclusions` gives
-    the router's open breakers, which `/status` and the metrics take into account.
+    what the router cannot use, which `/status` and the metrics take into account.
     """
 
     def __init__(

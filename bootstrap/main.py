@@ -20,6 +20,7 @@ from pdcore.serving import (
     metrics_response,
     serving,
     stop_signal,
+    survive_hangup,
 )
 from pdcore.tls import server_tls
 
@@ -49,6 +50,7 @@ def build_app(registry: Registry, settings: RegistrySettings) -> web.Application
 async def run(settings: RegistrySettings) -> None:
     tls = server_tls(settings.tls_cert_path, settings.tls_key_path)
     stop, listener = stop_signal(), listen(settings.host, settings.port)
+    survive_hangup()
     registry = Registry(settings, Journal().note)
     async with registry, serving(build_app(registry, settings), listener, tls):
         # Records replace one another without cycles, so frequent collections would find nothing.

@@ -10,12 +10,12 @@ from bootstrap.records import Record, Role, Worker
 
 _MOST_NAMED = 4
 _LONGEST_REASON = 300
-_BREAKER_IS_OPEN = "failed too often, and its breaker is open"
+_EXCLUDED = "this router cannot reach it"
 
 
 @dataclass(frozen=True, slots=True)
 class Exclusions:
-    """What a router keeps traffic from, because its breaker is open."""
+    """The workers and links that a router cannot use, although the registry lists them as ready."""
 
     workers: Set[str] = frozenset()
     """Worker ids."""
@@ -68,7 +68,8 @@ def _judge(name: str, workers: list[Worker], excluded: Exclusions) -> ModelStatu
     else:
         lacking = "decode" if prefills else "prefill" if decodes else "worker"
         culprits = [worker for worker in out if not usable[worker.role]]
-        note = f"no {lacking} is ready" + _why_out(culprits)
+        unlisted = "" if lacking == "worker" else f" (no {lacking} worker is registered)"
+        note = f"no {lacking} is ready{_why_out(culprits) or unlisted}"
     if any(decode.capabilities.prefills_for_itself for decode in decodes):
         return ModelStatus(name=name, serving=True, note=f"{note}; decodes prefill for themselves")
     return ModelStatus(name=name, serving=False, note=note)
@@ -76,8 +77,8 @@ def _judge(name: str, workers: list[Worker], excluded: Exclusions) -> ModelStatu
 
 def sidelined(workers: Collection[Worker], excluded: Exclusions = NO_EXCLUSIONS) -> dict[str, str]:
     """Workers that are ready but get no traffic. The result maps each one's id to the reason."""
-    broken = (w.id for w in workers if w.routable and w.id in excluded.workers)
-    return unpaired(workers) | dict.fromkeys(broken, f"it {_BREAKER_IS_OPEN}")
+    cut_off = (w.id for w in workers if w.routable and w.id in excluded.workers)
+    return unpaired(workers) | dict.fromkeys(cut_off, _EXCLUDED)
 
 
 def unpaired(workers: Iterable[Worker]) -> dict[str, str]:
@@ -125,7 +126,8 @@ def _why_unpaired(prefills: list[Worker], decodes: list[Worker]) -> str:
         example = f"{pair[0].url} to {pair[1].url}"
         return f"every link from a prefill to a decode has failed, such as {example}"
     prefill, decode = (f"{w.url} has {_kind(w)}" for w in (prefills[0], decodes[0]))
-    return f"no prefill and decode can exchange KV: {prefill}, but {decode}"
+    why = "since they differ in dialect or KV format"
+    return f"no prefill and decode can exchange KV, {why}: {prefill}, but {decode}"
 
 
 def _why_out(workers: list[Worker]) -> str:
@@ -140,7 +142,7 @@ def _why_out(workers: list[Worker]) -> str:
 def _condition(worker: Worker) -> str:
     who = worker.url if worker.role == "both" else f"{worker.role} {worker.url}"
     if worker.routable:
-        return f"{who} {_BREAKER_IS_OPEN}"
+        return f"{who} is ready, but {_EXCLUDED}"
     reason = "" if worker.reason == worker.shown_state else worker.reason[:_LONGEST_REASON]
     return f"{who} is {worker.shown_state}" + (reason and f": {reason}")
 

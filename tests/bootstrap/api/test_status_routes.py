@@ -16,14 +16,14 @@ async def serves(server):
     return status["serving"]
 
 
-async def test_a_routers_breakers_count(start):
+async def test_what_a_router_cannot_reach_counts(start):
     engine = await start(Scripted(sglang("null")))
     router = await start(RouterSide("--worker-urls", engine.url))
     await router.shows(engine.url, "ready")
     assert await serves(router)
     router.excluded = Exclusions({id_of(engine.url)})
     assert not await serves(router)
-    assert "breaker is open" in (await router.call("GET", f"/workers/{engine.url}")).text
+    assert "router cannot reach it" in (await router.call("GET", f"/workers/{engine.url}")).text
 
 
 async def test_a_crashed_model_outlasts_its_workers_at_a_router_that_follows(start):

@@ -55,14 +55,14 @@ def test_a_model_is_served_exactly_if_some_worker_or_pair_can_take_a_request(wor
     assert models_of(workers, Exclusions(out, cut)) == ((result,) if workers else ())
 
 
-def test_an_open_breaker_is_named():
+def test_what_a_router_excludes_is_named():
     world = World()
     world.list(P, engine(P))
     world.list(D, engine(D, "decode"))
     world.run(1)
     [model] = status(world, workers={id_of(D)}).models
     assert (
-        model.note == f"no decode is ready (decode {D} failed too often, and its breaker is open)"
+        model.note == f"no decode is ready (decode {D} is ready, but this router cannot reach it)"
     )
     [model] = status(world, links={(id_of(P), id_of(D))}).models
     assert (model.serving, f"such as {P} to {D}" in model.note) == (False, True)
