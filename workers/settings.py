@@ -88,14 +88,16 @@ class EngineSettings(Settings):
         description="Peers linked at once. An idle link gives way to a new one.",
     )
     rank_timeout: Seconds = Field(
-        default=3, ge=1, description="Seconds of silence after which a rank, node or link is lost."
+        default=3,
+        ge=1,
+        description="Seconds of silence or stall after which a rank, node or link is lost.",
     )
     watchdog_timeout: Seconds = Field(
         default=15, description="Seconds that a rank may spend on one layer before it is stuck."
     )
     link_timeout: Seconds = Field(
         default=20,
-        description="Seconds for a build or transfer of a link; on a CPU, long steps aside.",
+        description="Seconds for a link's build or transfer. On a CPU, progress extends it.",
     )
     room_timeout: Seconds = Field(
         default=30, description="Seconds that a leg waits for the other leg to arrive."

@@ -9,6 +9,7 @@ from testing.simulation.world import Broken, Pipe, Process
 from workers import messages as m
 
 VOCABULARY = 50
+PROGRESS_INTERVAL_S = 0.25
 
 
 def extend(digest, token):
@@ -34,6 +35,10 @@ class Pair:
 
     def __init__(self):
         self.ends, self.closed = {}, False
+        self.muted = False
+        """Its packets are lost in silence: nothing arrives, and nobody gets an error."""
+        self.seconds = 0.0
+        """How long a transfer takes, beyond the latency."""
         self.posted = {"prefill": deque(), "decode": deque()}
 
 
@@ -182,7 +187,12 @@ class Rank(Process):
 
     def _begin(self, link):
         self._blocked_on = link if self.serial else None
+        self.later(PROGRESS_INTERVAL_S, self.moved, link, link.jobs[-1])
         self._work(link)
+
+    def moved(self, link, job):
+        if link.jobs and link.jobs[0] is job and not link.ended:
+            self.report(m.Moving(link.number, getattr(job, "sequence", 0)))
 
     def _work(self, link):
         """Post the first job to its pairs, and report it when all have met."""
@@ -205,14 +215,15 @@ class Rank(Process):
     def _post(self, link, route, job):
         pair = link.pairs[route]
         pair.ends[link.side] = (self, link)
-        if pair.closed:
+        if pair.closed and not pair.muted:
             self._fail_link(link, "connection closed by peer")
         elif route not in link.posted:
             link.posted.add(route)
             pair.posted[link.side].append(job)
             if all(pair.posted.values()):
                 jobs = pair.posted["prefill"].popleft(), pair.posted["decode"].popleft()
-                self.world.after(self.world.latency(), _meet, pair, route, *jobs)
+                seconds = pair.seconds if isinstance(job, m.Transfer) else 0.0
+                self.world.after(self.world.latency(), _move, pair, route, *jobs, seconds)
 
     def met(self, link, route, error=""):
         if error:
@@ -251,13 +262,18 @@ class Rank(Process):
 def close_pair(pair):
     if not pair.closed:
         pair.closed = True
-        for rank, link in pair.ends.values():
+        for rank, link in () if pair.muted else pair.ends.values():
             rank.later(rank.world.latency(), rank.pair_closed, link)
 
 
-def _meet(pair, route, sent, awaited):
+def _move(pair, route, sent, awaited, seconds_left):
     (sender, source), (receiver, target) = pair.ends["prefill"], pair.ends["decode"]
-    if pair.closed:
+    if pair.closed or pair.muted:
+        return
+    if seconds_left > 0:
+        receiver.later(0, receiver.moved, target, awaited)
+        seconds_left -= PROGRESS_INTERVAL_S
+        receiver.world.after(PROGRESS_INTERVAL_S, _move, pair, route, sent, awaited, seconds_left)
         return
     error = ""
     if isinstance(sent, m.Transfer):

@@ -11,16 +11,21 @@ from workers.engine.pages import digest
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Sequence
 from workers.handoff import protocol
-from workers.handoff.links import LINK_IDLE, Link, LinkEnd, Phase, Wires, unexpected
+from workers.handoff.links import CLEAN_ENDS, LinkEnd, Wires, unexpected
 from workers.handoff.protocol import Hello, LinkError, LinkMessage, Offer, Piece
 from workers.handoff.rooms import Room, room_in_use
+from workers.handoff.state import Link, Phase
 from workers.messages import Op, Part, Scatter
 from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 MAX_PEERS = 1024
+MAX_REASON, MAX_ALL_REASONS = 4000, 200_000
+"""Requests name the prefills, and must not grow a heartbeat past the registry's limit."""
 RETRY_S, LONGEST_REST_S = 0.5, 120.0
+LONGEST_REDIAL_S = 10.0
+"""The longest wait after a refusal. A full prefill may have an idle link to close by then."""
 FORGET_S = 60.0
 """A broken link is no longer redialled once no leg has asked for it for this long."""
 
@@ -41,6 +46,8 @@ class _Peer:
     retry_at: float = 0.0
     failed_builds: int = 0
     """How many builds have failed since the link was last up."""
+    failed_dials: int = 0
+    """How many dials since then were refused, or went to an address that has never answered."""
     offers: deque[Offer] = field(default_factory=deque)
     """The offers that wait for the staging buffers."""
 
@@ -90,8 +97,15 @@ class DecodeEnd(LinkEnd):
         self.send(self.links[room.link or 0], protocol.Claim(room.id, room.moved))
 
     def statuses(self) -> tuple[LinkStatus, ...]:
+        longest = min(MAX_REASON, MAX_ALL_REASONS // max(len(self._peers), 1))
         return tuple(
-            LinkStatus(peer=key, peer_id=p.worker_id, state=p.state, epoch=p.epoch, reason=p.reason)
+            LinkStatus(
+                peer=key,
+                peer_id=p.worker_id,
+                state=p.state,
+                epoch=p.epoch,
+                reason=p.reason[:longest],
+            )
             for key, p in self._peers.items()
         )
 
@@ -111,21 +125,21 @@ class DecodeEnd(LinkEnd):
     def _link_up(self, link: Link) -> None:
         super()._link_up(link)
         peer = self._peer_of[link.number]
-        peer.state, peer.reason, peer.failed_builds = "up", "", 0
+        peer.state, peer.reason, peer.failed_builds, peer.failed_dials = "up", "", 0, 0
         for room in self.rooms.open.values():
             if room.link == link.number:
                 self._join(link, room)
 
     def _link_down(self, link: Link, error: ApiError, now: float) -> None:
         peer = self._peer_of.pop(link.number)
-        if error.code == LINK_IDLE:  # This is no failure, so the prefill is forgotten.
+        if error.code in CLEAN_ENDS:  # This is no failure, so the prefill is forgotten.
             super()._link_down(link, error, now)
             del self._peers[join_host_port(peer.host, peer.port)]
             return
         if peer.state != "broken":  # Logging each retry would bury the first cause.
             super()._link_down(link, error, now)
-        if peer.state != "broken" or link.peer:
-            peer.reason = error.message[:4000]
+        if peer.state != "broken" or link.peer or link.refused:
+            peer.reason = error.message[:MAX_REASON]
         rest = RETRY_S
         if peer.state == "up":
             peer.wanted_at = now
@@ -133,6 +147,10 @@ class DecodeEnd(LinkEnd):
             # A build keeps other links waiting at both ends, so retries back off.
             peer.failed_builds += 1
             rest = max(rest, now - peer.dialled_at) * 2 ** min(peer.failed_builds - 1, 8)
+        elif link.refused or not peer.worker_id:
+            # A known prefill that cannot be reached is probably restarting, and gets no back-off.
+            rest = min(rest * 2 ** min(peer.failed_dials, 8), LONGEST_REDIAL_S)
+            peer.failed_dials += 1
         peer.link, peer.state, peer.retry_at = None, "broken", now + min(rest, LONGEST_REST_S)
         peer.offers.clear()
 
@@ -227,8 +245,10 @@ class DecodeEnd(LinkEnd):
     def _commit(self, link: Link, room: Room, first: protocol.First) -> None:
         if self.rooms.on_link(room.id, link.number) is None:
             raise LinkError(f"room {room.id} had two last pieces")
-        if not 0 <= first.token.id < self.scheduler.limits.vocab_size:
-            raise LinkError(f"the first token of room {room.id} is not in the vocabulary")
+        vocabulary = range(self.scheduler.limits.vocab_size)
+        for token in (first.token, *first.scores):
+            if token.id not in vocabulary or any(other not in vocabulary for other, _ in token.top):
+                raise LinkError(f"a token of room {room.id} is not in the vocabulary")
         self.rooms.advance(room, "commit")
         self.counts["handoffs"] += 1
         self.send(link, protocol.Commit(room.id))

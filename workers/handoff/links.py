@@ -1,11 +1,10 @@
 """What both ends of a link do alike: greet, build, carry transfers and close."""
 
-import enum
+import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import Protocol
 
 from bootstrap.records import LinkState
@@ -16,11 +15,14 @@ from workers.handoff import protocol
 from workers.handoff.layout import routes
 from workers.handoff.protocol import Fault, Hello, LinkError, LinkMessage, Offer
 from workers.handoff.rooms import Room, Rooms, RoomState
+from workers.handoff.stalls import BUILD
+from workers.handoff.state import Link, Phase
 from workers.messages import (
     Connect,
     Disconnect,
     LinkFailed,
     LinkReport,
+    Moving,
     Op,
     Order,
     StorePut,
@@ -36,6 +38,8 @@ CAUSE_GRACE_S = 1.0
 IDLE_S = 10.0
 """At --max-links, a link that has been unused for this long is closed to admit a new one."""
 LINK_IDLE = "link_idle"
+CLEAN_ENDS = (LINK_IDLE, "draining")
+"""The error codes with which a link closes when nothing has gone wrong."""
 
 
 class Wires(Protocol):
@@ -49,46 +53,6 @@ class Wires(Protocol):
 
     def hang_up(self, link: int) -> None:
         """Close a link's connection once its queued messages have been written."""
-
-
-class Phase(enum.Enum):
-    """The stages of a link, in order."""
-
-    GREETING = enum.auto()
-    GREETED = enum.auto()
-    ASKED = enum.auto()
-    BUILDING = enum.auto()
-    UP = enum.auto()
-    FAILING = enum.auto()
-    """The groups are closed, and the link waits `CAUSE_GRACE_S` to learn the first cause."""
-
-
-@dataclass(eq=False, slots=True)
-class Link:
-    """One epoch of a link, as one leader sees it."""
-
-    number: int
-    epoch: int
-    name: str
-    """The peer's address, for messages."""
-    heard_at: float
-    deadline: float
-    """When the present phase, or the transfer under way, must have ended."""
-    phase: Phase = Phase.GREETING
-    peer: Hello | None = None
-    piece_tokens: int = 0
-    heads: int = 0
-    """How many (layer, KV head) pairs are sent for each token, counting every copy."""
-    awaited: set[int] = field(default_factory=set)
-    """The ranks that have yet to report on the build or the transfer."""
-    peer_built: bool = False
-    sequence: int = 0
-    offer: Offer | None = None
-    """The offer that occupies the staging buffers."""
-    trouble: str = ""
-    behind: int = 0
-    """How many batches were planned before the link's latest op, which must wait for them."""
-    used_at: float = 0.0
 
 
 class LinkEnd(ABC):
@@ -113,7 +77,7 @@ class LinkEnd(ABC):
         self.links: dict[int, Link] = {}
         self.rooms = Rooms()
         self.counts: Counter[str] = Counter()
-        self._numbered = 0
+        self._numbered, self._work_order = 0, itertools.count()
         self._pinged_at = -math.inf
 
     @abstractmethod
@@ -136,7 +100,7 @@ class LinkEnd(ABC):
         log.info("link to %s is up, epoch %d", peer, link.epoch)
 
     def _link_down(self, link: Link, error: ApiError, now: float) -> None:
-        log.log(logging.INFO if error.code == LINK_IDLE else logging.WARNING, "%s", error.message)
+        log.log(logging.INFO if error.code in CLEAN_ENDS else logging.WARNING, "%s", error.message)
 
     def take_ops(self) -> list[Op]:
         """Hand over the waiting ops. They must run before any batch that is made later."""
@@ -147,33 +111,43 @@ class LinkEnd(ABC):
     # Events
 
     def received(self, number: int, data: bytes, now: float) -> None:
+        """Take one frame from a link's peer. A bad one closes the link, and raises nothing."""
         if (link := self.links.get(number)) is None:
             return
         link.heard_at = now
         try:
-            epoch, message = protocol.decode(data)
-            if self.side == "prefill" and link.phase is Phase.GREETING:
-                link.epoch = epoch
-            if isinstance(message, protocol.Bye):
-                self.drop(link, message.fault.error(), now)
-            elif isinstance(message, protocol.Trouble):
-                self._troubled(link, message.text, now)
-            elif isinstance(message, protocol.Ping):
-                if message.queued:
+            if (error := self._read(link, data, now)) is None:
+                return
+        except LinkError as trouble:
+            error = self.broken(link, str(trouble))
+        link.refused = link.phase is Phase.GREETING
+        self.drop(link, error, now)
+
+    def _read(self, link: Link, data: bytes, now: float) -> ApiError | None:
+        """Act on a frame. If the peer is closing the link, return its reason."""
+        epoch, message = protocol.decode(data)
+        if self.side == "prefill" and link.phase is Phase.GREETING:
+            link.epoch = epoch
+        match message:
+            case protocol.Bye(fault):
+                return fault.error()
+            case protocol.Trouble(text):
+                self._troubled(link, text, now)
+            case protocol.Ping(queued, begun):
+                link.stall.peer_began(begun, now)
+                if queued:
                     self._allow_more_time(link, now)
-            elif link.phase is Phase.FAILING:
-                pass
-            elif epoch != link.epoch:
-                raise LinkError(f"a message of epoch {epoch} came in epoch {link.epoch}")
-            else:
+            case _ if link.phase is not Phase.FAILING:
+                if epoch != link.epoch:
+                    raise LinkError(f"a message of epoch {epoch} came in epoch {link.epoch}")
                 link.used_at = now
                 self._dispatch(link, message, now)
-        except LinkError as error:
-            self.drop(link, self.broken(link, str(error)), now)
+        return None
 
     def _dispatch(self, link: Link, message: LinkMessage, now: float) -> None:
         match message, link.phase:
             case protocol.Key(), Phase.BUILDING | Phase.UP:
+                link.stall.moved_at = now
                 self.wires.to_ranks(StorePut(link.number, message.key, message.value))
             case protocol.Built(), Phase.BUILDING:
                 link.peer_built = True
@@ -188,23 +162,33 @@ class LinkEnd(ABC):
         link = self.links.get(report.link)
         if link is None or link.phase is Phase.FAILING:
             return
-        if isinstance(report, StorePut):
-            self.send(link, protocol.Key(report.key, report.value))
-        elif isinstance(report, LinkFailed):
-            trouble = f"{self.side} rank {rank}: {report.error}"[:2000]
-            self.send(link, protocol.Trouble(trouble))
-            self._troubled(link, trouble, now)
-        else:
-            link.awaited.remove(rank)
-            if not link.awaited:
-                self._all_reported(link, now)
+        match report:
+            case StorePut():
+                self.send(link, protocol.Key(report.key, report.value))
+            case LinkFailed():
+                self._fail(link, f"{self.side} rank {rank}: {report.error}"[:2000], now)
+            case Moving():
+                # It comes from another thread of the rank, and may be later than the work's end.
+                if report.sequence == link.stall.work and rank in link.awaited:
+                    link.stall.rank_moved(rank, now)
+                    self._allow_more_time(link, now)
+            case _:
+                link.stall.rank_moved(rank, now)
+                link.awaited.remove(rank)
+                if not link.awaited:
+                    self._all_reported(link, now)
+
+    def _fail(self, link: Link, trouble: str, now: float) -> None:
+        """Abort the link's groups at both ends, which frees their ranks and their other links."""
+        self.send(link, protocol.Trouble(trouble))
+        self._troubled(link, trouble, now)
 
     def _troubled(self, link: Link, trouble: str, now: float) -> None:
-        if link.phase is Phase.FAILING:  # Both ends failed at once, so keep both reports.
+        if link.phase is not Phase.FAILING:
+            link.phase, link.deadline, link.trouble = Phase.FAILING, now + CAUSE_GRACE_S, trouble
+            self.ops.append(Disconnect(link.number))
+        elif trouble != link.trouble:  # Both ends failed at once, so keep both reports.
             link.trouble = f"{link.trouble[:2000]}; {trouble}"
-            return
-        link.phase, link.deadline, link.trouble = Phase.FAILING, now + CAUSE_GRACE_S, trouble
-        self.ops.append(Disconnect(link.number))
 
     def _all_reported(self, link: Link, now: float) -> None:
         if link.phase is Phase.BUILDING:
@@ -221,19 +205,38 @@ class LinkEnd(ABC):
         if link := self.links.get(number):
             self.drop(link, self.broken(link, link.trouble or reason), now)
 
+    # Time
+
     def tick(self, now: float) -> None:
         ping = now - self._pinged_at >= PING_INTERVAL_S
         self._pinged_at = now if ping else self._pinged_at
         for link in list(self.links.values()):
             if queued := self.scheduler.batches_recorded < link.behind:
                 self._allow_more_time(link, now)
+            just_begun = not self._is_held_up(link) and link.stall.try_to_begin(now)
+            self._fail_if_stalled(link, now)
             if trouble := self._overdue(link, now):
                 self.drop(link, self.broken(link, trouble), now)
-            elif ping:
-                self.send(link, protocol.Ping(queued))
+            elif ping or (just_begun and link.working):
+                self.send(link, protocol.Ping(queued or link.stall.has_news, link.stall.begun))
+                link.stall.has_news = False
         for room in [r for r in self.rooms.open.values() if now >= r.expires]:
             if room.state is RoomState.ALONE:
                 self.leave(room, self._expired(room))
+
+    def _is_held_up(self, link: Link) -> bool:
+        """On NCCL, posted work may not start until another link's earlier work has ended."""
+        if not (self.serial and link.working):
+            return False
+        return any(x.working and x.stall.order < link.stall.order for x in self.links.values())
+
+    def _fail_if_stalled(self, link: Link, now: float) -> None:
+        building, limit = link.phase is Phase.BUILDING, self.settings.rank_timeout
+        # NCCL takes seconds to connect, shows no progress meanwhile, and cannot be interrupted.
+        if link.working and not (building and self.serial) and link.stall.stalled_for(now) >= limit:
+            self.counts["links_stalled"] += 1
+            what = "building it" if building else "a transfer"
+            self._fail(link, f"{what} made no progress on the KV path for {limit:g} s", now)
 
     def _expired(self, room: Room) -> ApiError:
         waited = f"{self.settings.room_timeout:g} s"
@@ -244,17 +247,19 @@ class LinkEnd(ABC):
         return ApiError(504, "room_expired", message, owner="router")
 
     def _allow_more_time(self, link: Link, now: float) -> None:
-        """Extend the deadline while the link waits for a long step, which the watchdog bounds.
+        """Extend the deadline of work that is moving, or that waits for a long step.
 
         NCCL gets no extension: its steps are short, and the deadline is what frees a blocked rank.
         """
+        link.stall.moved_at = now
         if link.phase in (Phase.BUILDING, Phase.UP) and not self.serial:
             link.deadline = max(link.deadline, now + self.settings.link_timeout)
 
     def _overdue(self, link: Link, now: float) -> str:
         # A peer needs `rank_timeout` to notice a lost rank, and gets time to report that.
         if now - link.heard_at >= self.settings.rank_timeout + CAUSE_GRACE_S:
-            return link.trouble or f"the {self.other} was silent for {now - link.heard_at:.1f} s"
+            silence = f"was silent on the control path for {now - link.heard_at:.1f} s"
+            return link.trouble or f"the {self.other} {silence}"
         if now < link.deadline:
             return ""
         what = "a transfer" if link.phase is Phase.UP else "building it"
@@ -279,6 +284,8 @@ class LinkEnd(ABC):
         if peer.kv_format != self.me.kv_format or peer.layout.shape != self.me.layout.shape:
             ours = f"the {self.side} has KV of {self.me.kv_format}"
             raise LinkError(f"{ours}, the {self.other} of {peer.kv_format}")
+        if len({peer.template_fingerprint, self.me.template_fingerprint} - {""}) > 1:
+            raise LinkError("their chat templates differ, so they would make different prompts")
         if sum(other.peer is not None for other in self.links.values()) >= self.settings.max_links:
             self._close_an_idle_link(now)
         link.peer, link.phase = peer, Phase.GREETED
@@ -306,7 +313,7 @@ class LinkEnd(ABC):
         pairs = routes(layouts["prefill"], layouts["decode"])
         link.heads = sum(len(range(*pair.layers)) * len(range(*pair.kv_heads)) for pair in pairs)
         link.phase = Phase.BUILDING
-        timeout = self._await_ranks(link, now)
+        timeout = self._await_ranks(link, BUILD, now)
         self.ops.append(Connect(link.number, self.side, pairs, link.piece_tokens, timeout))
 
     def _check_built(self, link: Link) -> None:
@@ -316,12 +323,14 @@ class LinkEnd(ABC):
             self._link_up(link)
 
     def post(self, link: Link, offer: Offer, now: float) -> None:
-        timeout = self._await_ranks(link, now)
+        timeout = self._await_ranks(link, offer.sequence, now)
+        if not self.serial:  # A slow transfer goes on for as long as it moves.
+            timeout += self.settings.request_timeout
         self.ops.append(
             Transfer(link.number, link.epoch, offer.sequence, offer.manifest, offer.tokens, timeout)
         )
 
-    def _await_ranks(self, link: Link, now: float) -> float:
+    def _await_ranks(self, link: Link, work: int, now: float) -> float:
         """Start waiting for every rank, and return the timeout that the ranks get.
 
         That is only a last resort, since a rank cannot tell that its peer is in a long step.
@@ -329,6 +338,7 @@ class LinkEnd(ABC):
         settings = self.settings
         link.awaited, link.behind = set(range(self.me.layout.size)), self.scheduler.batches_made
         link.deadline = now + settings.link_timeout
+        link.stall.start(work, next(self._work_order), link.awaited)
         longest_step = 0 if self.serial else settings.watchdog_timeout * self.me.layout.layers
         return settings.link_timeout + longest_step
 
@@ -353,7 +363,7 @@ class LinkEnd(ABC):
             self.ops.append(Disconnect(link.number))
         for room in [room for room in self.rooms.open.values() if room.link == link.number]:
             self.close_room(room, error)
-        self.counts["links_broken"] += link.peer is not None and error.code != LINK_IDLE
+        self.counts["links_broken"] += link.peer is not None and error.code not in CLEAN_ENDS
         self._link_down(link, error, now)
 
     def shut(self, error: ApiError, now: float) -> None:

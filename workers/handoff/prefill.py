@@ -7,9 +7,10 @@ from workers.engine.pages import digest
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Sequence
 from workers.handoff import protocol
-from workers.handoff.links import Link, LinkEnd, Phase, Wires, unexpected
+from workers.handoff.links import LinkEnd, Wires, unexpected
 from workers.handoff.protocol import Fault, First, Hello, LinkError, LinkMessage, Offer, Piece
 from workers.handoff.rooms import Room, RoomState, room_in_use
+from workers.handoff.state import Link, Phase
 from workers.messages import Gather, Op, Part
 from workers.settings import WorkerSettings
 
@@ -18,6 +19,8 @@ ACCEPT_WAIT_S = 0.005
 """How long the next step waits for an `Accept`, so that the send need not wait for that step."""
 TURNS_SHARE = 0.25
 """The next step also waits up to this share of a step while other links send finished prompts."""
+LONGEST_TURN_S = 0.25
+"""On Gloo, a transfer that has lasted this long no longer keeps other links waiting."""
 
 
 class PrefillEnd(LinkEnd):
@@ -41,10 +44,8 @@ class PrefillEnd(LinkEnd):
     def hold_until(self, step_s: float) -> float:
         """The time before which no batch should be made, given how long the last one took."""
         batch, offered_at = self._first_offer
-        if batch == self.scheduler.batches_made:
-            for room in self._due():
-                if room.leg.first and not self.links[room.link or 0].offer:
-                    return max(self._accept_due, offered_at + TURNS_SHARE * step_s)
+        if batch == self.scheduler.batches_made and any(room.leg.first for room in self._due()):
+            return max(self._accept_due, offered_at + TURNS_SHARE * step_s)
         return self._accept_due
 
     def enter(self, sequence: Sequence, room: int, now: float) -> None:
@@ -122,31 +123,33 @@ class PrefillEnd(LinkEnd):
         """The staging buffers are free again, which the next `step` sees."""
 
     def step(self, now: float) -> None:
-        may_build = not (self.first_in(Phase.BUILDING) or (self.serial and self._is_busy()))
+        may_build = not (self.first_in(Phase.BUILDING) or (self.serial and self._is_busy(now)))
         if may_build and (link := self.first_in(Phase.ASKED)):
             self.send(link, protocol.Grant())
             self.build(link, now)
-        while not self._is_busy() and (due := self._due()):
+        while not self._is_busy(now) and (due := self._due()):
             self._offer(self.links[due[0].link or 0], due, now)
 
-    def _is_busy(self) -> bool:
-        """One transfer at a time, from its offer on; and on NCCL a build counts as one.
+    def _is_busy(self, now: float) -> bool:
+        """Allow one transfer at a time, counted from its offer. On NCCL a build counts as one.
 
         NCCL runs a device's work in turn, so with more, two prefills and two decodes could wait
-        for each other in a circle.
+        for each other in a circle. Gloo cannot deadlock, so there a slow link loses its turn.
         """
-        if self.serial and self.first_in(Phase.BUILDING):
-            return True
-        return any(link.offer and link.phase is Phase.UP for link in self.links.values())
+        sending = [link for link in self.links.values() if link.offer and link.phase is Phase.UP]
+        if self.serial:
+            return bool(sending or self.first_in(Phase.BUILDING))
+        return any(now - link.offered_at < LONGEST_TURN_S for link in sending)
 
     def _due(self) -> list[Room]:
-        """List the rooms that have something to send, oldest first."""
+        """List the rooms that have something to send and a free link, oldest first."""
         due = []
         for sequence in self.scheduler.holding:
             if sequence.leg and sequence.job.room:
                 room = self.rooms.open[sequence.job.room.room]
                 has_news = sequence.first or sequence.computed > room.moved
-                if has_news and self.links[room.link or 0].phase is Phase.UP:
+                link = self.links[room.link or 0]
+                if has_news and link.phase is Phase.UP and link.offer is None:
                     due.append(room)
         return due
 
@@ -172,6 +175,6 @@ class PrefillEnd(LinkEnd):
         if parts:
             self.ops.append(Gather(link.number, parts))
             link.offer, link.deadline = offer, now + self.settings.link_timeout
-            self._accept_due = now + ACCEPT_WAIT_S
+            link.offered_at, self._accept_due = now, now + ACCEPT_WAIT_S
             if self._first_offer[0] != self.scheduler.batches_made:
                 self._first_offer = self.scheduler.batches_made, now

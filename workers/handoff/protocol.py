@@ -10,6 +10,7 @@ import msgspec
 from pdcore.errors import ApiError, Incident, Owner
 from workers.engine.pages import digest
 from workers.handoff.layout import Layout
+from workers.handoff.stalls import NOT_BEGUN
 from workers.messages import Token
 
 VERSION = 1
@@ -43,7 +44,9 @@ class Fault(msgspec.Struct, frozen=True):
             incident = Incident.model_validate(self.incident) if self.incident else None
         except ValueError:
             raise LinkError("the peer sent a malformed incident") from None
-        return ApiError(self.status, self.code, self.message, owner=self.owner, incident=incident)
+        # Closed rooms remember their errors, so a peer must not choose their size.
+        code, message = self.code[:100], self.message[:8000]
+        return ApiError(self.status, code, message, owner=self.owner, incident=incident)
 
 
 # Building and ending a link
@@ -60,6 +63,8 @@ class Hello(Message, frozen=True):
     piece_tokens: Annotated[int, msgspec.Meta(ge=1)]
     serial: bool | None = None
     """Whether a link's work can block the sender's ranks. See `Loaded.serial`."""
+    template_fingerprint: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    """Empty from the first release, which links with any template."""
 
     def __post_init__(self) -> None:
         if self.serial is None:  # The first release only named its backend.
@@ -77,8 +82,8 @@ class Grant(Message, frozen=True):
 class Key(Message, frozen=True):
     """A key of the pair groups' store."""
 
-    key: str
-    value: bytes
+    key: Annotated[str, msgspec.Meta(max_length=500)]
+    value: Annotated[bytes, msgspec.Meta(max_length=2**16)]
 
 
 class Built(Message, frozen=True):
@@ -87,7 +92,9 @@ class Built(Message, frozen=True):
 
 class Ping(Message, frozen=True):
     queued: bool = False
-    """The sender's ranks have a step to finish before they come to the link's work."""
+    """The link's work needs more time: it has moved since the last ping, or waits for a step."""
+    begun: int = NOT_BEGUN
+    """The latest build or transfer that all of the sender's ranks have begun."""
 
 
 class Trouble(Message, frozen=True):
@@ -109,7 +116,7 @@ class Join(Message, frozen=True):
     """The decode has this room's leg, and holds nothing for it yet."""
 
     room: int
-    prompt_digest: bytes
+    prompt_digest: Annotated[bytes, msgspec.Meta(max_length=64)]
 
 
 class Meet(Message, frozen=True):
@@ -197,4 +204,4 @@ def decode(data: bytes) -> tuple[int, LinkMessage]:
     try:
         return _decoder.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise LinkError(f"the peer sent a malformed message: {error}") from None
+        raise LinkError(f"the peer sent a malformed message: {str(error)[:500]}") from None

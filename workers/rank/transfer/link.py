@@ -1,4 +1,4 @@
-"""One rank's end of a link: its staging buffers, and a thread that does all its waiting.
+"""One rank's end of a link: its staging buffers, a thread that waits and one that reports progress.
 
 Only plans touch pages, on the compute thread; transfers touch only staging buffers.
 """
@@ -10,15 +10,25 @@ from queue import SimpleQueue
 
 import torch
 
-from workers.messages import Connect, Connected, Gather, LinkFailed, Scatter, Transfer, Transferred
+from workers.messages import (
+    Connect,
+    Connected,
+    Gather,
+    LinkFailed,
+    Moving,
+    Scatter,
+    Transfer,
+    Transferred,
+)
 from workers.rank.device import Device
 from workers.rank.distributed.channel import describe_failure
 from workers.rank.distributed.store import Relay, RelayStore
 from workers.rank.node import start_thread
-from workers.rank.pool import Pool, slots_of
+from workers.rank.pool import KvPool, slots_of
 from workers.rank.transfer.staging import Staging
 
 LinkJob = Callable[[], None]
+PROGRESS_INTERVAL_S = 0.25
 
 
 class RankLink:
@@ -28,17 +38,20 @@ class RankLink:
     be blocking the plans ahead of that op. The copies in those plans are still made.
     """
 
-    def __init__(self, op: Connect, relay: Relay, device: Device, pool: Pool) -> None:
+    def __init__(self, op: Connect, relay: Relay, device: Device, pool: KvPool) -> None:
         self._relay, self._device = relay, device
         self._sending = op.side == "prefill"
         self._channel = device.channel(self._sending)
         self._buffers: list[Staging] = []
         self._failed, self._ended, self._issuing = False, threading.Event(), threading.Lock()
         self._jobs: SimpleQueue[LinkJob | None] = SimpleQueue()  # one build or transfer at a time
+        self._under_way: Connect | Transfer | None = None
+        self._reported_progress: tuple[int, int] | None = None
         start_thread(f"link-{op.link}", self._work)
+        start_thread(f"link-{op.link}-progress", self._watch)
         relay.mailbox.when_closed(self._end)
         self._attempt(lambda: self._allocate(op, pool))
-        self._begin(self._connect, then=self._connected)
+        self._begin(lambda: self._connect(op), then=self._connected)
 
     def copy(self, op: Gather | Scatter) -> None:
         """Copy KV between pages and the staging buffers."""
@@ -83,6 +96,23 @@ class RankLink:
                 pass
             self._channel.close()
 
+    def _watch(self) -> None:
+        """This needs a thread of its own, because a wait on Gloo cannot be polled."""
+        with self._device.aside(), torch.inference_mode():
+            while not self._ended.wait(PROGRESS_INTERVAL_S):
+                self._attempt(self._report_progress)
+
+    def _report_progress(self) -> None:
+        if (op := self._under_way) is None:
+            return
+        sequence = arrived = 0
+        if isinstance(op, Transfer):
+            sequence = op.sequence
+            arrived = 0 if self._sending else sum(b.arrived(op.tokens) for b in self._buffers)
+        if (sequence, arrived) != self._reported_progress:
+            self._reported_progress = sequence, arrived
+            self._relay.report(Moving(op.link, sequence))
+
     def _attempt(self, job: LinkJob) -> None:
         try:
             if not self._ended.is_set():
@@ -95,7 +125,7 @@ class RankLink:
                 self._relay.report(LinkFailed(self._relay.link, describe_failure(error)))
                 self._jobs.put(None)
 
-    def _allocate(self, op: Connect, pool: Pool) -> None:
+    def _allocate(self, op: Connect, pool: KvPool) -> None:
         rank = self._device.setup.shard.rank
         self._buffers = [
             Staging(route, op.piece_tokens, pool, self._device)
@@ -103,13 +133,15 @@ class RankLink:
             if rank == (route.prefill_rank if self._sending else route.decode_rank)
         ]
 
-    def _connect(self) -> None:
+    def _connect(self, op: Connect) -> None:
+        self._under_way = op
         for buffer in self._buffers:
             name = f"pair-{buffer.route.prefill_rank}-{buffer.route.decode_rank}"
             self._channel.connect(RelayStore(self._relay, name), buffer.words)
 
     def _connected(self) -> None:
         self._channel.wait(self._relay.deadline)
+        self._under_way = None
         self._relay.report(Connected(self._relay.link))
 
     def _post(self, op: Transfer) -> None:
@@ -119,9 +151,11 @@ class RankLink:
             else:
                 buffer.wipe(op)
         self._channel.post([buffer.frame_size(op.tokens) for buffer in self._buffers])
+        self._under_way = op
 
     def _finish(self, op: Transfer, deadline: float) -> None:
         self._channel.wait(deadline)
+        self._under_way = None
         for buffer in () if self._sending else self._buffers:
             buffer.check(op)
         self._relay.report(Transferred(op.link, op.sequence))
