@@ -26,7 +26,7 @@ _OPEN = ("/health", "/health_generate", "/ready", "/metrics")
 """These need no token, because Kubernetes and Prometheus have none."""
 _LEADER_ONLY = (
     *("/generate", "/v1/{rest:.*}", "/model_info", "/get_model_info", "/get_load"),
-    *("/abort_request", "/flush_cache", "/drain"),
+    *("/abort_request", "/flush_cache", "/drain", "/tokenize"),
 )
 
 
@@ -53,7 +53,7 @@ class _NodeRoutes:
         for path, handler in (
             ("/health", self.health),
             ("/ready", self.ready),
-            ("/health_generate", self.ready),
+            ("/health_generate", self.can_generate),
             ("/server_info", self.server_info),
             ("/get_server_info", self.server_info),
             ("/metrics", self.metrics),
@@ -68,14 +68,22 @@ class _NodeRoutes:
         ranks = [rank.model_dump() for rank in node.rank_statuses()]
         return json_response({"state": node.state, "age_s": round(node.age(), 3), "ranks": ranks})
 
-    async def ready(self, request: web.Request) -> web.Response:
+    async def can_generate(self, request: web.Request) -> web.Response:
         self._node.require("ready")
         return await self.health(request)
+
+    async def ready(self, request: web.Request) -> web.Response:
+        """Also fail if the registries refuse the node, so that a rollout stops at a wrong token."""
+        reply = await self.can_generate(request)
+        if reason := self._node.heartbeats.locked_out:
+            raise ApiError(503, "not_ready", reason)
+        return reply
 
     async def metrics(self, request: web.Request) -> web.Response:
         return metrics_response(self._metrics.registry)
 
     async def server_info(self, request: web.Request) -> web.Response:
+        self._node.polled_at = self._node.clock()
         settings, beat = self._node.settings, self._node.heartbeat()
         flags = {"disaggregation_mode", "disaggregation_bootstrap_port", "model_path", "page_size"}
         flags |= {"tp_size", "pp_size", "nnodes", "node_rank", "dist_init_addr", "dtype"}
@@ -164,15 +172,16 @@ class _LeaderRoutes:
         return json_response(route_table(self._leader.heartbeat(), request.query))
 
     async def link(self, request: web.Request) -> web.WebSocketResponse:
-        # A draining prefill may hold legs whose link has yet to be built.
-        socket = await accept(
-            request,
-            self._leader.settings.cluster_token,
-            protocol.VERSION,
-            lambda: self._leader.require("ready", "draining"),
-        )
+        token = self._leader.settings.cluster_token
+        socket = await accept(request, token, protocol.VERSION, self._require_engine)
         await self._leader.running().serve_link(request, socket)
         return socket
+
+    def _require_engine(self) -> None:
+        # A draining prefill may hold legs whose link has yet to be built.
+        self._leader.require("ready", "draining")
+        if stopped := self._leader.running().engine.stopped:
+            raise ApiError(503, "draining", stopped.message)
 
 
 def leader_apps(leader: Leader) -> tuple[web.Application, web.Application, web.Application]:

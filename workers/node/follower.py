@@ -35,7 +35,7 @@ class Follower(Node):
 
     async def start(self) -> None:
         settings = self.settings
-        model = await Model.open(settings)
+        model = await self.open_model()
         deadline = self.clock() + settings.dist_timeout
         while not self._started:
             if self.clock() >= deadline:
@@ -66,16 +66,25 @@ class Follower(Node):
 
     def _received(self, model: Model, data: bytes) -> None:
         self._heard_at = self.clock()
-        match protocol.from_leader.decode(data):
-            case protocol.Ordered(order):
+        try:
+            self._dispatch(model, protocol.decode(protocol.from_leader, data))
+        except protocol.NodeMessageError as error:
+            if self._started:
+                self._lose_leader("exception", f"its node broke the protocol: {error}")
+            else:
+                self._wire.close(f"it broke the protocol: {error}")
+
+    def _dispatch(self, model: Model, message: protocol.FromLeader) -> None:
+        match message:
+            case protocol.Ordered(order) if self._started:
                 self.ranks.send(order)
             case protocol.Status(heartbeat):
-                self._follow(Heartbeat.model_validate_json(heartbeat))
-            case protocol.Start(setup):
+                self._follow(protocol.parse(Heartbeat, heartbeat))
+            case protocol.Start(setup) if not self._started:
                 self._started = True
                 self.ranks.set_up(setup, model, self.rank_host)
             case protocol.Refuse(reason):
-                self.refuse(FatalError(f"the leader refused this node: {reason}"))
+                self.refuse(FatalError(f"the leader refused this node: {reason[:2000]}"))
 
     def _follow(self, leader: Heartbeat) -> None:
         self.leader = leader

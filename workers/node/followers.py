@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 from typing import Protocol
 
-import msgspec
 from aiohttp import web
 
 from pdcore.errors import Cause, CauseKind
@@ -85,14 +84,16 @@ class Followers:
     def _received(self, follower: _Follower, data: bytes) -> None:
         follower.silent_since = None
         try:
-            self._dispatch(follower, protocol.from_follower.decode(data))
-        except (msgspec.DecodeError, ValueError) as error:
+            self._dispatch(follower, protocol.decode(protocol.from_follower, data))
+        except protocol.NodeMessageError as error:
             self._leave(follower, "exception", f"broke the protocol: {error}")
 
     def _dispatch(self, follower: _Follower, message: protocol.FromFollower) -> None:
         if follower.node_rank is None:
             if isinstance(message, protocol.Join):
                 self._join(follower, message)
+            return
+        if not self._started:  # Until then, a follower can only join or leave.
             return
         own = self._settings.ranks_of(follower.node_rank)
         match message:
@@ -102,9 +103,14 @@ class Followers:
                 self._leader.lost(rank, error, last_words)
             case protocol.Drain():
                 self._leader.drain()
-            case protocol.Quit(cause) if self._started:
-                self._leader.watchdog.blame(Cause.model_validate_json(cause))
-                self._leader.judge()
+            case protocol.Quit(cause):
+                self._quit(protocol.parse(Cause, cause))
+
+    def _quit(self, cause: Cause) -> None:
+        if cause.rank not in (None, *range(self._settings.tp_size * self._settings.pp_size)):
+            raise protocol.NodeMessageError(f"this worker has no rank {cause.rank}")
+        self._leader.watchdog.blame(cause)
+        self._leader.judge()
 
     def _join(self, follower: _Follower, join: protocol.Join) -> None:
         if reason := self._objection(join):
@@ -128,6 +134,8 @@ class Followers:
             return "; ".join(differences)
         if not 0 < join.node_rank < self._settings.nnodes:
             return f"a worker of {self._settings.nnodes} nodes has no follower {join.node_rank}"
+        if len(join.pids) != (ranks := self._settings.ranks_per_node):
+            return f"node {join.node_rank} has {len(join.pids)} ranks, and needs {ranks}"
         if join.node_rank in self._joined or self._started:
             return f"another node has joined with --node-rank {join.node_rank}"
         return ""

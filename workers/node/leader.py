@@ -35,6 +35,11 @@ log = logging.getLogger(__name__)
 
 CONSEQUENCES_S = 0.5
 """How long a failed worker listens for the ranks that failed because of the first."""
+POLLED_WITHIN_S, LINGER_S = 3.0, 2.0
+"""A worker that is being polled drains for at least `LINGER_S`.
+
+A poller that never saw it draining would take the closed port for a crash.
+"""
 
 
 class Leader(Node):
@@ -62,15 +67,15 @@ class Leader(Node):
         self.decider: Decider | None = None
         self.open_requests = 0
         """Replies still being written. The engine may have finished with them already."""
-        self._told_at = 0.0
+        self._told_at = self._linger_until = 0.0
 
     # Starting
 
     async def start(self) -> None:
         settings = self.settings
+        self.model = model = await self.open_model()
         for rank, pid in zip(settings.ranks_of(0), self.ranks.pids, strict=True):
             self.watchdog.started(rank, pid)
-        self.model = model = await Model.open(settings)
         await self._until(lambda: len(self.followers) == settings.nnodes - 1)
         self.followers.send(protocol.Start(model.setup()))
         self.ranks.set_up(model.setup(), model, self.rank_host)
@@ -78,6 +83,7 @@ class Leader(Node):
         loaded = [self.loaded[rank] for rank in range(model.layout.size)]
         facts = {
             "fingerprint": model.checkpoint.fingerprint,
+            "template_fingerprint": model.template_fingerprint,
             "kv_format": model.kv_format(loaded),
             "max_model_len": model.max_model_len,
         }
@@ -116,6 +122,7 @@ class Leader(Node):
             layout=model.layout,
             piece_tokens=settings.handoff_piece_tokens,
             serial=loaded.serial,
+            template_fingerprint=identity.template_fingerprint,
         )
         return Decider(self, me, Scheduler(pool, limits), self._to_ranks)
 
@@ -169,7 +176,8 @@ class Leader(Node):
             engine = self.decider.engine
             with self.decider.turn():
                 engine.tick(now)
-            if engine.stopped and (not self.open_requests or now >= engine.drain_deadline):
+            finished = not self.open_requests and now >= self._linger_until
+            if engine.stopped and (finished or now >= engine.drain_deadline):
                 self.enter("stopped")
 
     def _tell_followers(self) -> None:
@@ -198,7 +206,9 @@ class Leader(Node):
             self.enter("stopped")
         elif self.state == "ready":
             log.info("draining, for at most %g s", self.settings.drain_timeout)
-            self.decider.engine.drain(self.clock())
+            self.decider.engine.drain(now := self.clock())
+            if now - self.polled_at < POLLED_WITHIN_S:
+                self._linger_until = now + LINGER_S
             self.enter("draining")
             self._tell_followers()
 

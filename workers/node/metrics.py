@@ -100,6 +100,9 @@ def _of_node(node: Node) -> Iterator[Metric]:
     ready = {rank.rank for rank in node.rank_statuses() if rank.state == "ready"}
     ranks = {str(rank): int(rank in ready) for rank in own}
     yield _by("rank", "pdgate_node_rank_ready", "1 for each ready rank of this node.", ranks)
+    accepted = {url: int(node.heartbeats.accepted_by(url)) for url in node.settings.registry}
+    text = "1 for each registry that accepted this node's last heartbeat."
+    yield _by("registry", "pdgate_node_registered", text, accepted)
 
 
 def _of_engine(engine: Engine) -> Iterator[Metric]:
@@ -130,6 +133,7 @@ def _of_handoff(engine: Engine, head_bytes: int) -> Iterator[Metric]:
         ("handoffs", counts.get("handoffs", 0), "Rooms committed."),
         ("links_built", counts.get("links_built", 0), "Links that came up."),
         ("links_broken", counts.get("links_broken", 0), "Links that ended after a greeting."),
+        ("links_stalled", counts.get("links_stalled", 0), "Links that this end found stalled."),
     ):
         yield CounterMetricFamily(f"pdgate_kv_{name}", text, value)
     rooms = len(engine.end.rooms.open) if engine.end else 0

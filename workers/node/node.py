@@ -3,17 +3,19 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from bootstrap.client import Heartbeats
 from bootstrap.records import Heartbeat, NodeState, RankStatus
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError, Cause, FatalError, Incident, describe
 from pdcore.tasks import AwakeClock, Tasks
 from workers.messages import Report
+from workers.node.model import Model
+from workers.node.network.heartbeats import ThreadedHeartbeats
 from workers.node.network.hosts import advertised_host, rank_host
 from workers.node.processes.ranks import LocalRanks
 from workers.settings import WorkerSettings
@@ -34,12 +36,12 @@ class Node(ABC):
         self.clock = AwakeClock()
         self.tasks = Tasks(on_error=self.crashed)
         self.ranks = LocalRanks(settings, self, self.tasks)
-        self.heartbeats = Heartbeats(
-            settings.registry, settings.cluster_token, self.heartbeat, self.drain
-        )
+        self.sequence: Iterator[int] = itertools.count(1)
+        self.heartbeats = ThreadedHeartbeats(settings, self.heartbeat, self.sequence, self.drain)
         self.state: NodeState = "starting"
         self.incident: Incident | None = None
-        self.sequence: Iterator[int] = itertools.count(1)
+        self.polled_at = -math.inf
+        """When `/server_info` was last read, as a registry does if it gets no heartbeats."""
         self._ended = asyncio.Event()
         self._refusal: FatalError | None = None
 
@@ -84,7 +86,6 @@ class Node(ABC):
         """Run until the node has drained or failed. Raises FatalError if it cannot start."""
         async with self.heartbeats, self.tasks:
             try:
-                await self.ranks.start()
                 starting = self.tasks.start(self._start(), "start")
                 self.tasks.start(self._keep_ticking(), "tick")
                 await self._ended.wait()
@@ -101,6 +102,12 @@ class Node(ABC):
             await self.start()
         except FatalError as error:
             self.refuse(error)
+
+    async def open_model(self) -> Model:
+        """Check the flags against the model, and only then start the ranks."""
+        model = await Model.open(self.settings)
+        await self.ranks.start()
+        return model
 
     async def _keep_ticking(self) -> None:
         while True:

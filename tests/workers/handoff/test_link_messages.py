@@ -6,12 +6,13 @@ import random
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from testing.simulation.checker import pages_are_conserved
 from testing.simulation.ranks import VOCABULARY
 from testing.simulation.scenario import START_S, Cluster
+from tests.workers.damage import damaged
 from workers import messages
 from workers.handoff import protocol
 from workers.handoff.layout import Layout
@@ -27,7 +28,7 @@ def any_message(rng, rooms=(1,), sequence=1):
     return rng.choice(
         [
             protocol.Hello("http://a:1", "id", "boot", "gloo", Layout(2, 4, 2), 16),
-            *(protocol.Ask(), protocol.Grant(), protocol.Built(), protocol.Ping()),
+            *(protocol.Ask(), protocol.Grant(), protocol.Built(), protocol.Ping(True, sequence)),
             *(protocol.Key("k", b"v"), protocol.Trouble("t"), protocol.Bye(fault)),
             *(protocol.Join(room, b"x"), protocol.Meet(room), protocol.Commit(room)),
             *(protocol.Claim(room, rng.randrange(60)), protocol.Leave(room, fault)),
@@ -75,7 +76,13 @@ def test_no_message_out_of_turn_breaks_an_engine():
     assert dropped > 50
 
 
-def interrupt(seed):
+@settings(max_examples=60)
+@given(st.integers(0, 1000), st.randoms(use_true_random=False))
+def test_no_damaged_message_breaks_an_engine_or_its_heartbeat(seed, rng):
+    interrupt(seed, lambda frame: damaged(rng, frame))
+
+
+def interrupt(seed, change=lambda frame: frame):
     """Say something at random on each link of a busy simulated cluster, in whatever phase."""
     cluster, rng, dropped = Cluster(seed), random.Random(seed), 0
     for number in range(12):
@@ -86,9 +93,11 @@ def interrupt(seed):
         for link in list(engine.end.links.values()):
             for _ in range(3):
                 message = any_message(rng, [*engine.end.rooms.open, 99], link.sequence + 1)
-                engine.end.received(link.number, protocol.encode(link.epoch, message), now)
+                engine.end.received(link.number, change(protocol.encode(link.epoch, message)), now)
                 engine.step(now)
             dropped += link.number not in engine.end.links
+        engine.tick(now)
+        worker.heartbeat().model_dump_json()
         pages_are_conserved(engine.scheduler)
         for sequence in engine.scheduler.live:
             assert all(0 <= token < VOCABULARY for token in sequence.tokens)

@@ -73,11 +73,11 @@ class _RankProcess:
         self.transport: asyncio.WriteTransport | None = None
         self.exit: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.dismissed = False
+        threading.Thread(target=self._reap, args=(self.exit.get_loop(),), daemon=True).start()
 
     async def connect(self) -> None:
         channel = _Channel(lambda report: self._listener.reported(self.number, report))
         loop = asyncio.get_running_loop()
-        threading.Thread(target=self._reap, args=(loop,), daemon=True).start()
         self.transport, _ = await loop.create_unix_connection(lambda: channel, sock=self._socket)
 
     def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -89,7 +89,9 @@ class _RankProcess:
         self._stderr.setblocking(False)
         with self._stderr:
             while True:
-                data = await asyncio.get_running_loop().sock_recv(self._stderr, 65536)
+                # Small reads with a pause keep a flood of output from holding the loop.
+                await asyncio.sleep(0)
+                data = await asyncio.get_running_loop().sock_recv(self._stderr, 4096)
                 for line in self._words.add(data, time.monotonic()):
                     log.warning("rank %d wrote: %s", self.number, line)
                 if not data:
