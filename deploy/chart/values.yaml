@@ -1,7 +1,7 @@
 # No image is published: build both from deploy/docker, and push them where your cluster pulls.
 images:
-  router: pdgate-router:0.1.0
-  worker: pdgate-worker:0.1.0
+  router: pdgate-router:0.2.0
+  worker: pdgate-worker:0.2.0
   pullPolicy: IfNotPresent
   pullSecrets: []
 

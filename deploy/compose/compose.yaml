@@ -10,7 +10,7 @@ x-pdgate: &pdgate
 
 x-worker: &worker
   <<: *pdgate
-  image: pdgate-worker:0.1.0
+  image: pdgate-worker:0.2.0
   build: {context: ../.., dockerfile: deploy/docker/worker.Dockerfile}
   shm_size: 2gb
   volumes: ["models:/models"]
@@ -22,7 +22,7 @@ x-worker: &worker
 services:
   router:
     <<: *pdgate
-    image: pdgate-router:0.1.0
+    image: pdgate-router:0.2.0
     build: {context: ../.., dockerfile: deploy/docker/router.Dockerfile}
     command: router --host 0.0.0.0
     environment:

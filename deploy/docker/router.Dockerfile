@@ -1,5 +1,5 @@
 # The router, the registry and `pdgate status`, without torch. From the repository's root:
-#   docker build -f deploy/docker/router.Dockerfile -t pdgate-router:0.1.0 .
+#   docker build -f deploy/docker/router.Dockerfile -t pdgate-router:0.2.0 .
 FROM python:3.11-slim AS build
 COPY . /src
 RUN python -m venv /opt/pdgate \

@@ -1,5 +1,5 @@
 # A worker for NVIDIA GPUs, which also runs on a CPU. From the repository's root:
-#   docker build -f deploy/docker/worker.Dockerfile -t pdgate-worker:0.1.0 .
+#   docker build -f deploy/docker/worker.Dockerfile -t pdgate-worker:0.2.0 .
 # torch's wheels bring CUDA, NCCL and Triton; the container runtime adds the driver.
 FROM python:3.11-slim AS build
 COPY constraints.txt /src/
