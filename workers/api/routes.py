@@ -34,7 +34,7 @@ _FORMS: dict[str, FormType] = {
 }
 _NO_MODEL = ("", "unknown")
 """sglang-router sends these as the model when the client named none."""
-LARGE_BODY_BYTES = 2**20
+LARGE_BODY_BYTES = 2**18
 MAX_UNREAD_BYTES = 2**30
 """The most bytes of bodies that may wait to be tokenized. A single larger body is let in."""
 
