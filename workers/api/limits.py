@@ -11,7 +11,8 @@ from typing import Any
 from pdcore.bodies import as_utf8, parse_object
 from pdcore.errors import ApiError, bad_request
 from workers.grammar.fields import FIELDS, read_grammar
-from workers.grammar.spec import MAX_GRAMMAR_BYTES, Grammar, refusal
+from workers.grammar.limits import MAX_GRAMMAR_BYTES
+from workers.grammar.spec import Grammar, refusal
 
 MAX_JSON_VALUES = 2**21
 MAX_JSON_PARTS = 2**19

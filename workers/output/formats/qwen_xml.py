@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
+from workers.grammar.limits import MAX_GRAMMAR_BYTES
 from workers.grammar.spec import (
-    MAX_GRAMMAR_BYTES,
     Concat,
     Exact,
     Json,
