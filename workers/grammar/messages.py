@@ -44,6 +44,8 @@ class Release(Message, frozen=True):
 class Started(Message, frozen=True):
     """Sent before the grammar is read, so that a failed start is not blamed on the grammar."""
 
+    pid: int
+
 
 class Mask(Message, frozen=True):
     """The tokens that may come next, in the form of `Chunk.mask`."""

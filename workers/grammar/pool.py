@@ -5,7 +5,10 @@ follows from its tokens alone, so a lost process is replaced by sending the toke
 """
 
 import asyncio
+import contextlib
 import logging
+import os
+import signal
 import socket
 from collections import OrderedDict
 from collections.abc import Callable
@@ -44,6 +47,8 @@ class _Process:
     owed: dict[int, None] = field(default_factory=dict)
     """The keys that it has yet to answer, in the order in which it will."""
     silent_s: float = 0.0
+    pid: int | None = None
+    """Known from when it has started until it has ended."""
     started: bool = False
     compiled: bool = False
 
@@ -125,6 +130,9 @@ class GrammarPool:
         del self._processes[process.grammar]
         self._idle.pop(process, None)
         process.task.cancel()
+        if process.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
 
     async def _run(self, process: _Process) -> None:
         try:
@@ -137,6 +145,7 @@ class GrammarPool:
         except (OSError, asyncio.IncompleteReadError) as error:
             if not process.started:
                 log.warning("a grammar process did not start: %s", describe(error))
+            process.pid = None
             self._replace(process)
         finally:
             if process.writer:
@@ -154,8 +163,9 @@ class GrammarPool:
         return reader
 
     def _answered(self, process: _Process, answer: Started | Mask | Refused) -> None:
-        process.started, process.silent_s = True, 0.0
+        process.silent_s = 0.0
         if isinstance(answer, Started):
+            process.started, process.pid = True, answer.pid
             return
         process.compiled = True
         del process.owed[answer.key]

@@ -6,13 +6,12 @@ the leader closes.
 """
 
 import contextlib
+import ctypes
 import os
 import resource
-import select
 import signal
 import socket
 import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,13 +44,13 @@ def serve_forks(control: socket.socket, tokens: Tokens) -> None:
             if os.fork() == 0:
                 try:
                     control.close()
-                    _confine(channel)
+                    _confine()
                     _serve_grammar(channel, compiler)
                 finally:
                     os._exit(0)
 
 
-def _confine(channel: socket.socket) -> None:
+def _confine() -> None:
     """Bound what this child can take from the rest of the machine."""
     die_with_parent()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A crash's words would garble the leader's log.
@@ -60,27 +59,15 @@ def _confine(channel: socket.socket) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
     with contextlib.suppress(OSError):  # If memory runs out, Linux should kill this before a rank.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    # Python's signal handlers cannot run during a call into the library, but threads can.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGVTALRM])
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    threading.Thread(target=_yield_once_slow, daemon=True).start()
-    threading.Thread(target=_exit_on_hang_up, args=(channel,), daemon=True).start()
-
-
-def _yield_once_slow() -> None:
-    signal.sigwait([signal.SIGVTALRM])
-    os.setpriority(os.PRIO_PROCESS, os.getpid(), 19)
-
-
-def _exit_on_hang_up(channel: socket.socket) -> None:
-    poll = select.poll()
-    poll.register(channel, select.POLLHUP)
-    poll.poll()
-    os._exit(0)
+    # A Python handler could not run during a long call into the library. So C's `nice` is itself
+    # the handler: its argument is the signal's number, 26, which gives the lowest priority.
+    libc = ctypes.CDLL(None)
+    libc.signal(signal.SIGVTALRM, libc.nice)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # By default it ends the process.
 
 
 def _serve_grammar(channel: socket.socket, compiler: Compiler | str) -> None:
-    channel.sendall(frame(Started()))
+    channel.sendall(frame(Started(os.getpid())))
     start: LLMatcher | str = "no grammar was given"
     matchers: dict[int, LLMatcher] = {}
     for order in _read(channel):
