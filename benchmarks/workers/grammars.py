@@ -111,13 +111,11 @@ async def main():
         for _ in range(options.rounds):
             for name, schemas in CASES.items():
                 rates[name].append(await rate(services.session, url, schemas, options.tokens))
-        plain = statistics.median(rates["Plain"])
-        rows = [
-            [name, *(f"{f(values):.0f}" for f in (statistics.median, min, max))]
-            + [f"{statistics.median(values) / plain:.2f}"]
-            for name, values in rates.items()
-        ]
-        print_table([f"{SEQUENCES} sequences", "Tokens/s", "Least", "Most", "Of plain"], rows)
+        plain, rows = statistics.median(rates["Plain"]), []
+        for name, values in rates.items():
+            median, spread = statistics.median(values), f"{min(values):.0f} to {max(values):.0f}"
+            rows.append([name, f"{median:.0f}", spread, f"{median / plain:.2f}"])
+        print_table([f"{SEQUENCES} sequences", "Tokens/s", "Range", "Of plain"], rows)
         print()
         head = ["Beside", "Plain stream's longest gap, ms", "Constrained stream's, ms"]
         print_table(head, await pauses(services.session, url))
