@@ -30,7 +30,7 @@ def _schema(rng, depth):
     parts = [_schema(rng, depth - 1) for _ in range(rng.randint(1, 3))]
     properties = dict(zip(rng.sample(_NAMES, len(parts)), parts, strict=True))
     least = rng.randint(0, 2)
-    tagged = [_object({"kind": {"const": n}, "value": part}) for n, part in enumerate(parts)]
+    tagged = [_object({"kind": {"const": str(n)}, "value": part}) for n, part in enumerate(parts)]
     return rng.choice(
         [
             _object(properties),

@@ -18,7 +18,7 @@ _MAX_PROBLEM_CHARS = 500
 _PLAINER = {
     "NoExtensionBias": "no token can continue the answer",
     ". Enable 'coerce_one_of' option to approximate oneOf with anyOf": (
-        " unless the options exclude each other; use anyOf"
+        " unless a type or a constant string tells the options apart; use anyOf"
     ),
     "<non-verbose/>": "",
 }
