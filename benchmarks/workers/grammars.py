@@ -76,7 +76,7 @@ async def pauses(session, url):
     async def longest_beside(schemas):
         start = time.perf_counter()
         errors = await asyncio.gather(*(stream(session, url, s, 64, Timing(0)) for s in schemas))
-        assert all(error["code"] == "invalid_grammar" for error in errors), errors
+        assert {error["code"] for error in errors} <= {"invalid_grammar", "overloaded"}, errors
         await more_tokens(2 if schemas else 30)
         gaps = [max(b - a for a, b in pairwise(t.arrivals) if b > start) for t in timings]
         return [f"{gap * 1e3:.0f}" for gap in gaps]
@@ -91,8 +91,8 @@ async def pauses(session, url):
         rows = [["Nothing", *await longest_beside([])]]
         rows += [[name, *await longest_beside([schema])] for name, schema in hostile.items()]
         rows.append(["All of those at once", *await longest_beside(hostile.values())])
-        slow = [hostile["nested repeats"] | {"title": str(number)} for number in range(8)]
-        rows.append(["8 different nested repeats at once", *await longest_beside(slow)])
+        slow = [hostile["nested repeats"] | {"title": str(number)} for number in range(32)]
+        rows.append(["32 different nested repeats at once", *await longest_beside(slow)])
         for task in streams:
             task.cancel()
     return rows

@@ -159,7 +159,19 @@ def test_a_resume_that_breaks_the_grammar_is_refused_on_both_legs():
     assert [(error.status, error.code) for error in replies] == [(400, "invalid_grammar")]
 
 
-def test_prompt_masks_keep_their_sequences_in_every_batch():
+def test_an_error_that_comes_between_masks_ends_only_its_sequence():
+    fleet = Fleet()
+    worker = add(fleet, delay=lambda _: 0, token_s=0.01)
+    doomed, other = send(ENDLESS, worker), send(ENDLESS, worker)
+    fleet.wait(0.1)
+
+    worker.engine.masked(0, error := refusal("f", "it is too slow"), worker._turn())
+    settle(fleet, worker)
+
+    assert (doomed[-1], len(other)) == (error, 50)
+
+
+def test_quick_masks_keep_their_sequences_in_every_batch():
     fleet, rng = Fleet(), random.Random(0)
     worker = add(fleet, delay=lambda _: rng.uniform(0.0005, 0.003))
 

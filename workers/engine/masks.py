@@ -83,14 +83,14 @@ class Masks:
         self.source.flush()
 
     def received(self, key: int, result: bytes | ApiError, now: float) -> Sequence | None:
-        """Take the source's answer. Returns the sequence, unless it is no longer followed."""
-        if (sequence := self._sequences.get(key)) is None:
-            return None
+        """Take a mask, or an error, which can come unasked. Returns the sequence, if followed."""
+        if (sequence := self._sequences.get(key)) is None or isinstance(result, ApiError):
+            return sequence
         cursor = self._cursors[sequence]
         assert cursor.asked_at is not None
         cursor.slow, cursor.asked_at = now - cursor.asked_at > SLOW_S, None
         # A decode leg's first token can arrive from the prefill before the mask for it does.
-        if isinstance(result, bytes) and cursor.sent == len(sequence.tokens):
+        if cursor.sent == len(sequence.tokens):
             sequence.mask = result
         return sequence
 

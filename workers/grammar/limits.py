@@ -8,6 +8,8 @@ CPU_LIMIT_S = 3.0
 FULL_PRIORITY_S = 0.05
 """A process that takes more CPU time than this for either drops to the lowest priority."""
 MEMORY_LIMIT_BYTES = 2**30
+SLOW_PROCESSES = 4
+"""How many such processes may be stuck on one answer at once, which bounds their memory."""
 ANSWER_TIMEOUT_S = 60.0
 """A process that owes an answer and is silent for this long counts as crashed."""
 IDLE_PROCESSES = 16

@@ -26,6 +26,7 @@ from workers.messages import FRAME_LENGTH, frame
 
 log = logging.getLogger(__name__)
 
+_TICK_S = 0.25
 _answers = msgspec.msgpack.Decoder(Started | Mask | Refused)
 _TOO_COMPLEX = (
     "it is too complex to enforce: the grammar library crashed on it, or took over "
@@ -51,6 +52,7 @@ class _Process:
     """Known from when it has started until it has ended."""
     started: bool = False
     compiled: bool = False
+    refused: bool = False
 
 
 @dataclass(slots=True)
@@ -92,7 +94,7 @@ class GrammarPool:
         self._send(process, Release(key))
         if process.keys:
             return
-        if process.owed:  # Nobody wants this work, and it may be slow.
+        if process.owed or process.refused:  # It may be slow, or hold much memory, for nobody.
             self._end(process)
             return
         self._idle[process] = None
@@ -175,6 +177,7 @@ class GrammarPool:
         if isinstance(answer, Mask):
             self._deliver(answer.key, answer.bits)
         else:
+            process.refused = True
             problem = f"it cannot be enforced: {answer.problem}"
             self._deliver(answer.key, refusal(process.grammar.param, problem))
 
@@ -201,17 +204,38 @@ class GrammarPool:
                 self._deliver(key, ApiError(503, "grammar_unavailable", message))
 
     async def _watch(self) -> None:
-        """Replace frozen processes. Counting ticks leaves out time for which we were frozen."""
-        tick_s = limits.ANSWER_TIMEOUT_S / 60
+        """Counting ticks, and not reading a clock, leaves out time for which we were frozen."""
         try:
             while True:
-                await asyncio.sleep(tick_s)
-                for process in list(self._processes.values()):
-                    process.silent_s = process.silent_s + tick_s if process.owed else 0.0
-                    if process.silent_s >= limits.ANSWER_TIMEOUT_S:
-                        log.warning("a grammar process was silent for %.0f s", process.silent_s)
-                        if not process.started:
-                            self._forks.stop()
-                        self._replace(process)
+                await asyncio.sleep(_TICK_S)
+                for process in self._processes.values():
+                    process.silent_s = process.silent_s + _TICK_S if process.owed else 0.0
+                self._shed_slow()
+                self._replace_frozen()
         finally:
             self._forks.stop()
+
+    def _shed_slow(self) -> None:
+        slow = [p for p in self._processes.values() if p.silent_s > _TICK_S and _is_demoted(p)]
+        message = "the worker is busy with other grammars that are as slow as this one"
+        for process in slow[limits.SLOW_PROCESSES :]:
+            self._end(process)
+            for key in process.keys:
+                del self._outputs[key]
+                error = ApiError(429, "overloaded", message, headers={"Retry-After": "1"})
+                self._deliver(key, error)
+
+    def _replace_frozen(self) -> None:
+        for process in list(self._processes.values()):
+            if process.silent_s >= limits.ANSWER_TIMEOUT_S:
+                log.warning("a grammar process was silent for %.0f s", process.silent_s)
+                if not process.started:
+                    self._forks.stop()
+                self._replace(process)
+
+
+def _is_demoted(process: _Process) -> bool:
+    """Whether it has lowered its own priority, as it does after `limits.FULL_PRIORITY_S`."""
+    with contextlib.suppress(ProcessLookupError):
+        return bool(process.pid and os.getpriority(os.PRIO_PROCESS, process.pid) == 19)
+    return False

@@ -62,7 +62,7 @@ class EngineBackend:
     @contextlib.asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
         decider, steps, sequence = self._leader.running(), _Steps(), None
-        decider.engine.masks.source = self._grammars
+        decider.engine.masks.source = self._grammars  # The engine is made after this object.
         try:
             with decider.turn() as now:
                 sequence = decider.engine.submit(job, steps.put, now)

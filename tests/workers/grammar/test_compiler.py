@@ -1,5 +1,7 @@
 """What each kind of pattern accepts, and why a grammar is refused."""
 
+import json
+import random
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,8 @@ from tokenizers import Tokenizer
 
 from pdcore.errors import ApiError
 from testing.models import EOS, tiny_model
+from tests.workers.api.folders import STYLES, VOCAB_SIZE, write_folder
+from workers.api.text import load_text
 from workers.grammar.compiler import Compiler, GrammarError, next_mask
 from workers.grammar.fields import ANY_OBJECT, read_grammar
 from workers.grammar.messages import Tokens
@@ -172,3 +176,21 @@ def test_a_finished_answer_allows_each_end_token_and_padding_is_never_allowed():
 
     assert [token for token in range(PADDED_SIZE) if allows(done, token)] == [0, EOS]
     assert not any(allows(free, t) for t in range(TOKENIZER.get_vocab_size(), PADDED_SIZE))
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_masks_agree_with_the_text_that_each_kind_of_tokenizer_gives(tmp_path, style):
+    text, rng = load_text(write_folder(tmp_path, style), VOCAB_SIZE), random.Random(0)
+    compiler = Compiler(Tokens(text.vocabulary.to_json(), VOCAB_SIZE, sorted(text.end_ids)))
+    free = {"type": "string", "minLength": 9, "maxLength": 9}
+    schema = {"type": "array", "prefixItems": [{"const": "the é 日"}, free], "items": False}
+    start = compiler.compile(Grammar(Json.of(schema | {"minItems": 2}, ""), ""))
+
+    for _ in range(10):
+        matcher, output = start.deep_copy(), []
+        while not text.end_ids.intersection(output):
+            mask = next_mask(matcher, output[-1:])
+            output.append(rng.choice([t for t in range(VOCAB_SIZE) if allows(mask, t)]))
+
+        fixed, nine = json.loads(b"".join(map(text.vocabulary.piece, output[:-1])))
+        assert (fixed, len(nine)) == ("the é 日", 9)

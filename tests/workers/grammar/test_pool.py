@@ -88,6 +88,15 @@ async def test_a_slow_grammar_loses_its_priority_while_others_go_on_and_ends_wit
     await until(lambda: client.server.children() == [bystander], "its process to end")
 
 
+async def test_only_a_few_slow_grammars_run_at_once(client, monkeypatch):
+    monkeypatch.setattr(limits, "SLOW_PROCESSES", 1)
+    first, second = (client.ask(key, Grammar(SLOW.answer, str(key))) for key in range(2))
+
+    assert (await second).status == 429
+    assert not first.done()
+    await until(lambda: len(client.server.children()) == 1, "the second to be killed")
+
+
 def niceness(client):
     with contextlib.suppress(psutil.NoSuchProcess):
         return [child.nice() for child in client.server.children()]
