@@ -15,6 +15,9 @@ from router.stream.events import MalformedReply, value_of
 from router.stream.relay import Amend
 from router.upstream import Leg
 
+DEFAULT_LIMIT = 16
+"""OpenAI's `max_tokens` for a completion that names none."""
+
 
 class Legs(Protocol):
     """An attempt as a dialect sees it. Once it has failed, every wait raises its `Failure`."""
@@ -54,13 +57,20 @@ class Legs(Protocol):
     def on_abandon(self, action: Callable[[], object]) -> None:
         """Run `action` if the attempt does not succeed, just before its legs are closed."""
 
+    def on_close(self, action: Callable[[], object]) -> None:
+        """Run `action` when the attempt ends, in whatever way, after that of `on_abandon`."""
+
     def leg(self, role: LegRole) -> Leg | None:
         """The leg of this role, or None if it was not sent."""
 
-    def notify(self, role: LegRole, path: str, body: object) -> None:
+    def notify(
+        self, role: LegRole, path: str, body: object, headers: Mapping[str, str] | None = None
+    ) -> None:
         """POST this as JSON to one of the two workers, without waiting."""
 
-    def notify_spare(self, path: str, body: object) -> None:
+    def notify_spare(
+        self, path: str, body: object, headers: Mapping[str, str] | None = None
+    ) -> None:
         """Like `notify`, but to another decode that pairs with this prefill, if there is one."""
 
     async def fetch(self, where: LegRole | Endpoint, path: str, body: object = None) -> Leg:
@@ -73,6 +83,9 @@ class Dialect:
     The body that it gets holds no reserved field and, for a hand-off, one prompt and one sample.
     It may raise `Failure`, `MalformedReply` or, for a request that it cannot take, `ApiError`.
     """
+
+    misread_by_tokenize: tuple[str, ...] = ()
+    """The fields of a chat request to which `/tokenize` gives another meaning."""
 
     async def hand_off(self, attempt: Legs) -> None:
         """Start a prefill leg and a decode leg, at once or in turn."""
@@ -98,15 +111,43 @@ class Dialect:
         """Whether the engine can go on from text. On chat, that takes `continue_final_message`."""
         return True
 
+    def continues_reasoning(self, attempt: Legs) -> bool:
+        """Whether the engine's parser knows that a prompt can end in the middle of a thought."""
+        return False
+
+    def appends_final_message(self, body: Body) -> bool:
+        """Whether the text to be continued is known to follow this chat's unchanged prompt.
+
+        Such an engine can resume even if it has no route that tokenizes a chat.
+        """
+        return False
+
+    def with_prompt_ids(self, attempt: Legs, ids: list[int]) -> dict[str, object]:
+        """The fields that make these ids a chat's prompt. Empty if the engine has none."""
+        return {}
+
+    def default_completion_limit(self, attempt: Legs) -> int | None:
+        """The limit of a completion with no `max_tokens`. None means the end of the context."""
+        return DEFAULT_LIMIT
+
     async def count_tokens(self, attempt: Legs, text: str) -> int | None:
         """The number of tokens in `text`, or None if the engine cannot count them."""
         ask = {"model": attempt.decode.model, "prompt": text, "add_special_tokens": False}
-        leg = await attempt.fetch("decode", "/tokenize", ask)
-        with contextlib.suppress(MalformedReply):
-            match value_of(leg.body) if leg.status == 200 else None:
-                case {"count": int(count)}:
-                    return count
-        return None
+        return count_in(await attempt.fetch("decode", "/tokenize", ask))
+
+
+def count_in(leg: Leg) -> int | None:
+    """The number of tokens in the reply of a route that tokenizes, if it gave one."""
+    with contextlib.suppress(MalformedReply):
+        match value_of(leg.body) if leg.status == 200 else None:
+            case {"count": int(count)}:
+                return count
+    return None
+
+
+def are_at_least(release: tuple[int, ...], *workers: Worker) -> bool:
+    """Whether every one of these engines is known to be of this release or a later one."""
+    return all((worker.release or ()) >= release for worker in workers)
 
 
 def message_of(attempt: Legs, role: LegRole, failed: Failure) -> str:

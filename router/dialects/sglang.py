@@ -1,14 +1,21 @@
 """SGLang, and native workers: both legs get the same body at once, and meet in a room."""
 
+import contextlib
+from collections import deque
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import msgspec
 
+from bootstrap.records import Worker
+from pdcore.errors import ApiError
 from router.client_apis.relayed import api_of
-from router.dialects.base import Dialect, Legs, link_failure, message_of
-from router.failures import Failure, Kind, LegRole
-from router.stream.events import Splitter, data_of, fields_of, value_of
+from router.dialects.base import Dialect, Legs, are_at_least, link_failure, message_of
+from router.dialects.request_names import RequestNames
+from router.failures import Failure, Kind, LegRole, failure
+from router.request.bodies import Body
+from router.stream.events import Splitter, data_of, fields_of, outcomes_of, value_of
 
 Scores = dict[str, list[object]]
 
@@ -18,6 +25,14 @@ _TRANSFER_FAILURES = (
     "Decode handshake failed",
     "Decode transfer failed",
 )
+_BARE_ABORT = "the engine aborted the request"
+"""`errors.read_failure` gives this message to an `abort` finish that names no cause."""
+
+# Each of these is the first release in which the behaviour has been seen.
+_STATES_CAUSES = (0, 5, 10)
+"""Before this, a chat or a completion can end with a bare `abort` whatever the cause."""
+_TAKES_BARE_IPV6 = (1, 0, 0)
+_CONTINUES_REASONING = (1, 0, 1)
 
 
 def _room_fields(attempt: Legs) -> dict[str, object]:
@@ -28,31 +43,41 @@ def _room_fields(attempt: Legs) -> dict[str, object]:
     }
 
 
-def _send_both(attempt: Legs, fields: dict[str, object]) -> None:
-    parts = attempt.body.parts(fields)
-    attempt.send_prefill(parts)
-    attempt.send_decode(parts)
-
-
 class Native(Dialect):
     """pdgate's own workers. They need no abort, since closing a leg cancels it at once."""
 
     async def hand_off(self, attempt: Legs) -> None:
-        _send_both(attempt, _room_fields(attempt))
+        parts = attempt.body.parts(_room_fields(attempt))
+        attempt.send_prefill(parts)
+        attempt.send_decode(parts)
 
 
 class SGLang(Dialect):
-    """SGLang, whose legs must be aborted by name."""
+    """SGLang notices a closed leg only after seconds, so its legs are aborted by name."""
+
+    misread_by_tokenize = ("add_generation_prompt", "add_special_tokens")
+
+    def __init__(self) -> None:
+        self._names = RequestNames()
+        self._aborted_once: deque[tuple[str, float]] = deque(maxlen=1024)
 
     async def alone(self, attempt: Legs) -> None:
         if attempt.call.unsplit == 1:
-            attempt.send_decode(attempt.body.parts(_name(attempt)))
+            names = self._name_legs(attempt, {"decode": attempt.decode})
+            attempt.send_decode(attempt.body.parts({"rid": names["decode"]}))
         else:  # the engine names each part of a batch itself, so one abort cannot end them all
             attempt.send_decode(attempt.body.parts(drop=["rid"]))
 
     async def hand_off(self, attempt: Legs) -> None:
-        body = attempt.body
-        _send_both(attempt, _room_fields(attempt) | _name(attempt))
+        body, fields, host = attempt.body, _room_fields(attempt), attempt.prefill_host
+        if ":" in host and not are_at_least(_TAKES_BARE_IPV6, attempt.prefill, attempt.decode):
+            fields["bootstrap_host"] = f"[{host}]"
+        names = self._name_legs(attempt, {"decode": attempt.decode, "prefill": attempt.prefill})
+        parts = body.parts(fields | {"rid": names["prefill"]})
+        attempt.send_prefill(parts)
+        if names["decode"] != names["prefill"]:
+            parts = body.parts(fields | {"rid": names["decode"]})
+        attempt.send_decode(parts)
         # A decode never has the prompt's logprobs: they are in the prefill's reply.
         if (api := api_of(body)).scores_prompt(body):
             first = await _first_prefill_document(attempt)
@@ -65,26 +90,92 @@ class SGLang(Dialect):
         message = message_of(attempt, role, failed)
         if failed.kind == Kind.FAILED and message.startswith(_TRANSFER_FAILURES):
             return link_failure(attempt, message)
+        if message == _BARE_ABORT and not attempt.has_token and _has_grammar(attempt.body):
+            return self._blame_grammar(attempt, failed)
         return failed
 
+    def is_deliberate_abort(self, attempt: Legs, data: bytes) -> bool:
+        """An abort for a failure has a status, or comes as an error. A deliberate one does not."""
+        outcomes = outcomes_of(data)
+        for outcome in outcomes:
+            if outcome.error or outcome.object == "error" or "error" in outcome.finishes:
+                return False
+        if not api_of(attempt.body).has_choices:
+            documents = value_of(data)
+            return not any(map(_has_status, documents if type(documents) is list else [documents]))
+        if are_at_least(_STATES_CAUSES, attempt.prefill, attempt.decode):
+            return True
+        # A failed hand-off comes before the decode's tokens, though after the prefill's one.
+        made = (outcomes[0].usage and outcomes[0].usage.completion_tokens) or 0
+        return attempt.has_token or made > 1
 
-def _name(attempt: Legs) -> dict[str, object]:
-    """An engine notices a closed leg only after seconds, so legs are aborted by name.
+    def continues_reasoning(self, attempt: Legs) -> bool:
+        return are_at_least(_CONTINUES_REASONING, attempt.decode)
 
-    The name is new for each attempt, as an early abort hits the next request of that name. It is
-    never the client's, as an abort hits every name that starts with it.
-    """
-    rid = f"{attempt.room:032x}"
-    attempt.on_abandon(partial(_abort, attempt, rid))
-    if attempt.body.asks_for("rid"):
-        attempt.amends.append(partial(_with_id, attempt.body.fields["rid"]))
-    return {"rid": rid}
+    def appends_final_message(self, body: Body) -> bool:
+        """It does, but takes a last assistant message for the user's unless told to continue it."""
+        if body.asks_for("continue_final_message"):
+            return True
+        last: list[msgspec.Raw] = body.get("messages", list[msgspec.Raw], [])[-1:]
+        return not any(bytes(fields_of(each).get("role", b"")) == b'"assistant"' for each in last)
+
+    def _blame_grammar(self, attempt: Legs, failed: Failure) -> Failure:
+        """An older release reports an invalid grammar and a failed transfer alike.
+
+        Unless the transfer is known to have succeeded, the request is tried once more.
+        """
+        prefill, request = attempt.leg("prefill"), (attempt.call.id, attempt.call.arrived)
+        in_doubt = prefill and (prefill.is_open or failed.owner == "prefill")
+        if in_doubt and request not in self._aborted_once:
+            self._aborted_once.append(request)
+            return Failure(Kind.BUSY, failed.owner, failed.error)
+        why = "the engine aborted the request at its start, as it does if a grammar is invalid"
+        return failure(Kind.FINAL, "client", 400, "invalid_request", why)
+
+    def _name_legs(self, attempt: Legs, workers: dict[LegRole, Worker]) -> dict[LegRole, str]:
+        """Each leg gets the client's `rid` if that is safe, so that an abort at the engine hits it.
+
+        Otherwise it gets a name that is new for this attempt.
+        """
+        names = dict.fromkeys(workers, f"{attempt.room:032x}")
+        claimed: dict[LegRole, tuple[str, str]] = {}
+        if attempt.body.asks_for("rid"):
+            with contextlib.suppress(ApiError):  # a rid that is no string is only echoed
+                rid = attempt.body.get("rid", str, "")
+                for role, worker in workers.items():
+                    if self._names.claim(worker.id, rid, monotonic()):
+                        names[role], claimed[role] = rid, (worker.id, rid)
+            if len(claimed) < len(workers):
+                attempt.amends.append(partial(_with_id, attempt.body.fields["rid"]))
+            attempt.on_close(partial(self._release, claimed))
+        attempt.on_abandon(partial(self._abort, attempt, names, claimed))
+        return names
+
+    def _abort(
+        self, attempt: Legs, names: dict[LegRole, str], claimed: dict[LegRole, tuple[str, str]]
+    ) -> None:
+        for role, name in names.items():
+            leg = attempt.leg(role)
+            if leg and leg.is_open:
+                attempt.notify(role, "/abort_request", {"rid": name})
+            if leg and (leg.is_open or leg.broke) and role in claimed:
+                self._names.release_aborted(*claimed.pop(role), monotonic())
+
+    def _release(self, claimed: dict[LegRole, tuple[str, str]]) -> None:
+        while claimed:
+            self._names.release(*claimed.popitem()[1])
 
 
-def _abort(attempt: Legs, rid: str) -> None:
-    for role in ("decode", "prefill"):
-        if (leg := attempt.leg(role)) and leg.is_open:
-            attempt.notify(role, "/abort_request", {"rid": rid})
+def _has_grammar(body: Body) -> bool:
+    match value_of(body.fields.get("response_format", b"null")):
+        case {"type": kind} if kind != "text":
+            return True
+    return any(map(body.asks_for, ("json_schema", "regex", "ebnf")))
+
+
+def _has_status(document: dict[str, Any]) -> bool:
+    reason = (document.get("meta_info") or {}).get("finish_reason")
+    return isinstance(reason, dict) and bool(reason.get("status_code"))
 
 
 def _with_id(rid: msgspec.Raw, data: bytes) -> bytes:

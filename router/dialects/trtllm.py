@@ -3,13 +3,14 @@
 import hashlib
 import hmac
 import json
+import re
 from typing import Any
 
 import msgspec
 
 from router.client_apis.relayed import RELAYED, api_of
-from router.dialects.base import Dialect, Legs, link_failure, message_of
-from router.failures import Failure, Kind, LegRole
+from router.dialects.base import Dialect, Legs, count_in, link_failure, message_of
+from router.failures import Failure, Kind, LegRole, failure
 from router.request.bodies import Body, Route
 from router.stream.events import MalformedReply, fields_of, value_of
 
@@ -17,10 +18,29 @@ Json = dict[str, Any]
 
 _UNFINISHED = ("length", "not_finished")
 _PROMPT_IDS = ("prompt_token_ids_b64", "prompt_token_ids")
+_OWN_FAILURE = re.compile(
+    r"(Generation failed: )?(Request \d+ timed out|Request timed out \(KV transfer\)"
+    r"|Disagg KV cache transfer|Error in kv cache transfer)"
+)
+"""The engine gives these the status 400, though the request is not at fault."""
+_TAGS = 2**12
+"""A transfer's tag is its id modulo this, and two transfers at once must not share one."""
 
 
 class TensorRtLlm(Dialect):
     """The engine refuses any key that it does not know, so the router adds as few as it can."""
+
+    def __init__(self) -> None:
+        self._transfers = 0
+
+    def default_completion_limit(self, attempt: Legs) -> int | None:
+        return None
+
+    async def count_tokens(self, attempt: Legs, text: str) -> int | None:
+        """The route always adds the tokenizer's special tokens, which are what it makes of ""."""
+        if (count := await _count(attempt, text)) is None:
+            return None
+        return count - (await _count(attempt, "") or 0)
 
     def continues_text(self, route: Route) -> bool:
         return not RELAYED[route].has_messages
@@ -30,7 +50,10 @@ class TensorRtLlm(Dialect):
 
     async def hand_off(self, attempt: Legs) -> None:
         body = _with_model(attempt)
-        context = {"request_type": "context_only", "disagg_request_id": attempt.room}
+        # The count starts at random, so that routers seldom use the same tags at once.
+        self._transfers = (self._transfers or attempt.room) + 1
+        number = attempt.room - attempt.room % _TAGS + self._transfers % _TAGS
+        context = {"request_type": "context_only", "disagg_request_id": number}
         put = {"stream": False, "disaggregated_params": context}
         attempt.send_prefill(body.parts(put, ["stream_options"]))
         reply = fields_of(await attempt.prefill_reply())
@@ -43,18 +66,28 @@ class TensorRtLlm(Dialect):
             choice.get("finish_reason") in _UNFINISHED
             or params.get("remote_tail_start") is not None
         ):
+            params["disagg_request_id"] = params.get("disagg_request_id") or number
             _send_generation(attempt, body, reply, params)
         else:
             _answer_from_context(attempt, reply, choice)
 
     def blame(self, attempt: Legs, role: LegRole, failed: Failure) -> Failure:
         """A failed transfer is a 400 or a 503; on a stream, a 200 that is cut at once."""
-        leg = attempt.leg(role)
-        if role == "decode" and leg and attempt.leg("prefill") and not attempt.has_token:
-            is_cut = failed.kind == Kind.LOST and attempt.body.stream and leg.status == 200
-            if is_cut or message_of(attempt, role, failed).startswith("Error in kv cache transfer"):
-                return link_failure(attempt, message_of(attempt, role, failed))
+        leg, message = attempt.leg(role), message_of(attempt, role, failed)
+        is_own = _OWN_FAILURE.match(message)
+        is_cut = failed.kind == Kind.LOST and role == "decode" and leg and leg.status == 200
+        is_cut = is_cut and attempt.body.stream
+        if attempt.leg("prefill") and not attempt.has_token and (is_own or is_cut):
+            return link_failure(attempt, message)
+        if is_own:
+            worker = attempt.prefill if role == "prefill" else attempt.decode
+            why = f"{role} {worker.url}: {message}"
+            return failure(Kind.FAILED, role, 502, f"{role}_failed", why)
         return failed
+
+
+async def _count(attempt: Legs, text: str) -> int | None:
+    return count_in(await attempt.fetch("decode", "/_internal/tokenize", {"prompt": text}))
 
 
 def _with_model(attempt: Legs) -> Body:
@@ -66,7 +99,6 @@ def _send_generation(attempt: Legs, body: Body, reply: Json, params: Json) -> No
     if params.get("ctx_request_id") is None:
         raise MalformedReply("its disaggregated_params have no ctx_request_id")
     params["request_type"] = "generation_only"
-    params["disagg_request_id"] = params.get("disagg_request_id") or attempt.room
     if "ctx_usage" in params:
         params["ctx_usage"] = reply.get("usage")
     put: Json = {"disaggregated_params": params}

@@ -1,6 +1,7 @@
 """A test that takes `fleet` runs for each dialect, against its fake and its real engine.
 
-`@pytest.mark.dialects(...)` narrows the dialects; with `real=False`, to their fakes.
+`@pytest.mark.dialects(...)` narrows the dialects; with `real=False`, to their fakes. With
+`agent=True`, the real engines serve a model that reasons and calls tools, as the fakes always can.
 """
 
 import ssl
@@ -22,10 +23,11 @@ def pytest_generate_tests(metafunc):
         return
     mark = metafunc.definition.get_closest_marker("dialects") or pytest.mark.dialects().mark
     dialects = mark.args or list(RECIPES)
-    kinds = [pytest.param((dialect, False), id=f"fake-{dialect}") for dialect in dialects]
+    kinds = [pytest.param((dialect, False, False), id=f"fake-{dialect}") for dialect in dialects]
     if mark.kwargs.get("real", True):
         runnable = (dialect for dialect in dialects if dialect not in NEEDS_A_GPU)
-        kinds += [pytest.param((d, True), id=f"real-{d}", marks=REAL) for d in runnable]
+        agent = mark.kwargs.get("agent", False)
+        kinds += [pytest.param((d, True, agent), id=f"real-{d}", marks=REAL) for d in runnable]
     metafunc.parametrize("fleet", kinds, indirect=True)
 
 
@@ -53,12 +55,12 @@ def _stop(running):
 
 @pytest.fixture
 def fleet(request, _fleets, tmp_path_factory):
-    dialect, real = kind = request.param
+    dialect, real, agent = kind = request.param
     if real and not _has_only_loopback():
         pytest.fail("real engines listen on every interface; run them with `make test-engines`")
     if kind not in _fleets:
         _stop(_fleets)
-        _fleets[kind] = Fleet(tmp_path_factory.mktemp(dialect), dialect, real)
+        _fleets[kind] = Fleet(tmp_path_factory.mktemp(dialect), dialect, real, agent=agent)
     yield _fleets[kind]
     for engine in _fleets[kind].engines:  # pytest shows this if the test failed
         print(f"--- {engine.log_path}, exit status {engine.status}\n{engine.log[-1000:]}")

@@ -19,6 +19,7 @@ import psutil
 from testing import models
 from testing.processes import Service
 from testing.waiting import free_port, until
+from tests.engines import agent_model
 from tests.engines.fakes import model
 from tests.engines.real.install import python_of
 from workers.checkpoint import open_checkpoint
@@ -114,6 +115,7 @@ class Engine(Service):
         self.program, self.side_port = self.dialect.split("-")[0], free_port()
         checkpoint = open_checkpoint(fleet.model).folder if self.real else MODEL
         recipe, variables = RECIPES[self.dialect](role, checkpoint, self.side_port)
+        recipe += agent_model.PARSERS[self.program] if fleet.agent else []
         name = f"{self.dialect}-{role}"
         super().__init__(fleet.folder, name, env=_COMMON | variables | (env or {}))
         arguments = [*map(str, [*recipe, *flags]), "--host", self.host, "--port", str(self.port)]
@@ -155,6 +157,15 @@ class Engine(Service):
             )
 
         await until(has, f"the {self.role} to be running {count} requests")
+
+    async def has_made_tokens(self):
+        """Waits for one request under `slowed`. A real engine starts it with a token."""
+
+        async def is_paused():
+            return self.real or (await self.get("/fake/paused")).json()
+
+        await self.has_running(1)
+        await until(is_paused, "the answer's tenth token")
 
     async def at_rest(self):
         async def holds_nothing():
@@ -205,9 +216,12 @@ class Engine(Service):
 class Fleet(contextlib.AbstractContextManager):
     """The engines of one dialect. A real one is slow to start, so tests share what still lives."""
 
-    def __init__(self, folder, dialect, real=False, model=models.DEFAULT_MODEL):
+    def __init__(self, folder, dialect, real=False, model=models.DEFAULT_MODEL, agent=False):
+        """With `agent`, real engines serve a model that reasons and calls tools."""
         self.folder, self.dialect, self.real, self.model = folder, dialect, real, model
-        self.engines, self._shared = [], []
+        self.engines, self._shared, self.agent = [], [], agent
+        if agent:
+            self.model = agent_model.write(folder / "model")
 
     @property
     def reference(self):
@@ -224,6 +238,11 @@ class Fleet(contextlib.AbstractContextManager):
         """An engine of the caller's own."""
         self.engines.append(Engine(self, role, *flags, env=env))
         return self.engines[-1].start()
+
+    async def older(self, version, roles=("prefill", "decode")):
+        """Ready fakes of the caller's own, which play an older release."""
+        engines = [self.start(role, env={"FAKE_VERSION": version}) for role in roles]
+        return await asyncio.gather(*(engine.ready() for engine in engines))
 
     async def get(self, prefills=1, decodes=1):
         """That many ready engines of each role, prefills first."""

@@ -1,11 +1,13 @@
 """Each engine behind a router that was given nothing but URLs."""
 
 import asyncio
+import json
 
 import openai
 import pytest
 
 from testing.waiting import until
+from tests.engines.fleet import MAX_MODEL_LEN, MODEL
 from tests.engines.front import CHAT, TEXT
 
 PROMPTS = [f"Day {day}. " + "We walked along the river. " * day + "Then" for day in range(1, 9)]
@@ -109,3 +111,37 @@ async def test_a_worker_that_does_both_is_routed_too(fleet, front):
     await router.serves(CHAT, stream=True)
     (await router.ask(PROMPTS[:2])).check(fleet.reference, PROMPTS[:2], 6)
     whole.kill()
+
+
+async def test_responses_and_messages_give_the_same_text_as_chat(fleet, front):
+    router = await front(*await fleet.get())
+    common = {"model": MODEL, "temperature": 0}
+    messages = common | {"messages": CHAT, "max_tokens": 12}
+    responses = common | {"input": CHAT, "max_output_tokens": 12}
+    chat = (await router.ask(CHAT, 12)).texts[0]
+    assert chat == fleet.reference.text(CHAT, 12)
+    assert (await router.post("/v1/messages", messages)).json()["content"][0]["text"] == chat
+    (item,) = (await router.post("/v1/responses", responses)).json()["output"]
+    assert item["content"][0]["text"] == chat
+
+    async def events(path, body, kind):
+        lines = (await router.post(path, body | {"stream": True})).text.split("\n")
+        found = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+        return [event["delta"] for event in found if event["type"] == kind]
+
+    deltas = await events("/v1/messages", messages, "content_block_delta")
+    assert "".join(delta["text"] for delta in deltas) == chat
+    assert "".join(await events("/v1/responses", responses, "response.output_text.delta")) == chat
+
+
+@pytest.mark.dialects("sglang", "vllm-nixl")
+async def test_messages_lowers_a_limit_that_cannot_fit_and_names_a_long_prompt(fleet, front):
+    router = await front(*await fleet.get())
+    first = fleet.reference.text(CHAT, 1)
+    body = {"model": MODEL, "temperature": 0, "messages": CHAT, "stop_sequences": [first]}
+    for limit in MAX_MODEL_LEN - 2, 32000:
+        reply = await router.post("/v1/messages", body | {"max_tokens": limit})
+        assert reply.status_code == 200, reply.text
+    long = [{"role": "user", "content": "word " * MAX_MODEL_LEN}]
+    reply = await router.post("/v1/messages", body | {"messages": long, "max_tokens": 5})
+    assert "prompt is too long" in reply.json()["error"]["message"]

@@ -1,13 +1,14 @@
 """What only SGLang's dialect has: `/generate`, failures inside a 200, and the prompt's logprobs."""
 
 import asyncio
+import itertools
 import json
 
 import pytest
 
-from testing.waiting import free_port, until
+from testing.waiting import free_port
 from tests.engines.fleet import MODEL
-from tests.engines.front import CHAT, TEXT, Answer
+from tests.engines.front import CHAT, TEXT
 
 pytestmark = pytest.mark.dialects("sglang")
 GREEDY = {"max_new_tokens": 4, "temperature": 0}
@@ -61,15 +62,27 @@ async def test_a_failed_transfer_is_never_a_200(fleet, front):
     await prefill.at_rest()
 
 
-async def test_an_answer_that_the_engine_aborts_is_not_taken_for_a_whole_one(fleet, front):
+@pytest.mark.parametrize("order", [{"rid": "rollout-7"}, {"abort_all": True}], ids=["rid", "all"])
+async def test_an_abort_at_the_engine_ends_the_request_with_its_partial_text(fleet, front, order):
     prefill, decode = await fleet.get()
-    router, answer = await front(prefill, decode), Answer()
-    async with decode.slowed():
-        requests = asyncio.gather(
-            router.serves(CHAT, 60, stream=True, answer=answer), router.serves(CHAT, 60)
-        )
-        await decode.has_running(2)
-        await until(lambda: len(answer.texts[0]) >= 10, "some tokens")
-        await decode.post("/abort_request", {"abort_all": True})
-    await requests
-    assert await router.metric("pdgate_router_attempt_failures_total", owner="decode") == 2
+    router, whole = await front(prefill, decode), fleet.reference.text(TEXT, 12, ignore_eos=True)
+    sampling = {"max_new_tokens": 1500, "temperature": 0, "ignore_eos": True}
+    generate = {"text": TEXT, "sampling_params": sampling, "return_logprob": True}
+    complete = {"model": MODEL, "prompt": TEXT, "max_tokens": 1500, "temperature": 0}
+    requests = {"/generate": generate, "/v1/completions": complete | {"ignore_eos": True}}
+    for (path, body), stream in itertools.product(requests.items(), (False, True)):
+        async with decode.slowed():
+            body = body | {"rid": "rollout-7", "stream": stream}
+            request = asyncio.create_task(router.post(path, body))
+            await decode.has_made_tokens()
+            await decode.post("/abort_request", order)
+            parts = documents(await request)
+        if path == "/generate":
+            text, finish = parts[-1]["text"], parts[-1]["meta_info"]["finish_reason"]["type"]
+        else:
+            text = "".join(part["choices"][0]["text"] for part in parts)
+            finish = parts[-1]["choices"][0]["finish_reason"]
+        assert finish == "abort" and text and text[: len(whole)] == whole[: len(text)]
+        await decode.at_rest()
+    assert await router.metric("pdgate_router_retries_total") == 0
+    assert not await router.blamed()

@@ -5,20 +5,25 @@ import zlib
 from dataclasses import dataclass
 
 ALPHABET = 'abcdefghijklmnopqrstuvwxyz"\\é日🙂'
+THINK, END_THINK, CALL, END, ANY = "\ue000\ue001\ue002\ue003\ue004"
+"""Tokens for the markers. In a script, ANY stands for a letter that depends on the KV."""
+_TAGS = {"<think>": THINK, "</think>": END_THINK}
 
 
-def encode(prompt, continue_final_message=False):
+def encode(prompt):
     """The ids of a text, of a list of ids or of a list of messages."""
     if isinstance(prompt, str):
+        for tag, token in _TAGS.items():
+            prompt = prompt.replace(tag, token)
         return [ord(character) for character in prompt]
     if isinstance(prompt[0], int):
         return list(prompt)
     text = "".join(f"<{message['role']}>{message['content']}</>" for message in prompt)
-    return encode(text.removesuffix("</>") if continue_final_message else text + "<assistant>")
+    return encode(text + "<assistant>")
 
 
 def decode(ids):
-    return "".join(map(chr, ids))
+    return "".join(map(chr, ids)).translate({ord(token): tag for tag, token in _TAGS.items()})
 
 
 def kv_of(ids, before=0):
@@ -33,7 +38,7 @@ class Output:
     """With those of a stop string, which `text` leaves out."""
 
 
-def generate(kv, limit, options):
+def generate(kv, limit, options, script=""):
     """Continues whatever `kv` is the KV of, be that the request's prompt or not."""
     stop = options.get("stop") or []
     stops = [stop] if isinstance(stop, str) else stop
@@ -41,7 +46,10 @@ def generate(kv, limit, options):
     text = ""
     while len(text) < limit:
         draw = noise.getrandbits(32) if options.get("temperature", 1) else 0
-        text += ALPHABET[(kv + draw) % len(ALPHABET)]
+        token = script[len(text) : len(text) + 1] or ANY
+        if token == END:
+            return Output(text, "stop", len(text) + 1)
+        text += ALPHABET[(kv + draw) % len(ALPHABET)] if token == ANY else token
         kv = kv_of(encode(text[-1]), kv)
         if ord(text[-1]) in (options.get("stop_token_ids") or ()):
             return Output(text[:-1], "stop", len(text))

@@ -3,8 +3,10 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import json
 import math
+import os
 import time
 import uuid
 from collections import Counter
@@ -12,7 +14,7 @@ from collections import Counter
 import aiohttp
 from aiohttp import web
 
-from tests.engines.fakes import model
+from tests.engines.fakes import chat, model
 from tests.engines.fakes.scheduler import Scheduler, start_rank
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -35,6 +37,16 @@ class Refusal(Exception):
         self.fields = {"message": message, "type": kind, "param": param, "code": status}
 
 
+def version(newest):
+    """The release that a fake plays, which `FAKE_VERSION` can make an older one."""
+    return os.environ.get("FAKE_VERSION", newest)
+
+
+def is_before(*release):
+    played = os.environ.get("FAKE_VERSION")
+    return bool(played) and tuple(map(int, played.split("."))) < release
+
+
 def parser():
     flags = argparse.ArgumentParser(allow_abbrev=False)
     for name in "--host", "--served-model-name", "--api-key":
@@ -49,30 +61,55 @@ def check_types(body):
             raise Refusal(400, f"1 validation error: body.{name}", "Bad Request")
 
 
+def render(body, appends):
+    try:
+        return chat.render(body, appends)
+    except ValueError as error:
+        raise Refusal(400, str(error)) from None
+
+
 class Job:
     """One generation request, and the shapes of its reply."""
 
-    def __init__(self, request, body, max_model_len):
+    APPENDS = False
+    """Whether a message to be continued bypasses the chat template."""
+    REASONING = "reasoning_content"
+    parser_ignores_prompt = False
+
+    def __init__(self, request, body, max_model_len, unlimited=False):
+        """With `unlimited`, a request that has no limit runs to the end of the context."""
         check_types(body)
         self.request, self.body, self.chat = request, body, request.path == CHAT
         self.id = f"{'chatcmpl' if self.chat else 'cmpl'}-{uuid.uuid4().hex}"
         self.created, self.streams = int(time.time()), bool(body.get("stream"))
         self.stream_options = body.get("stream_options") or {}
-        self.limit = body.get("max_completion_tokens") or body.get("max_tokens") or 16
         self.prompts = self._read_prompts()
-        self.made = 0
+        default = max_model_len - max(map(len, self.prompts)) if unlimited else 16
+        self.limit = body.get("max_completion_tokens") or body.get("max_tokens") or default
+        self.made, self.said = 0, ""
         self.response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         if max(map(len, self.prompts)) + self.limit > max_model_len:
-            raise Refusal(400, f"the model's maximum context length is {max_model_len} tokens")
+            given = max(map(len, self.prompts))
+            asked = f"{self.limit} in the completion)" if given < max_model_len else "no more)"
+            message = f"This model's maximum context length is {max_model_len} tokens"
+            raise Refusal(400, f"{message} ({given} in the messages, {asked}")
 
     def _read_prompts(self):
         given = self.body.get("messages" if self.chat else "prompt")
         if not given:
             raise Refusal(400, "1 validation error: no prompt", "Bad Request")
         if self.chat:
-            return [model.encode(given, self.body.get("continue_final_message"))]
+            return [render(self.body, self.APPENDS)]
         several = isinstance(given, list) and not isinstance(given[0], int)
         return [model.encode(prompt) for prompt in (given if several else [given])]
+
+    @functools.cached_property
+    def script(self):
+        return chat.script(self.body, self.prompts[0]) if self.chat else ""
+
+    @functools.cached_property
+    def parser(self):
+        return chat.Parser(self.body, self.prompts[0], self.REASONING, self.parser_ignores_prompt)
 
     def usage(self):
         given = sum(map(len, self.prompts))
@@ -106,6 +143,12 @@ class Job:
     async def send_text(self, index, text, finish=None, role=False):
         counts = self.stream_options.get("continuous_usage_stats")
         usage = {"usage": self.usage()} if counts else {}
+        if self.script and not role:
+            for delta in self.parser.deltas(text):
+                await self.send(self.envelope([self.choice(index, "") | {"delta": delta}]))
+            if not finish:
+                return
+            text, finish = "", "tool_calls" if self.parser.has_called else finish
         await self.send(self.envelope([self.choice(index, text, finish, role)], **usage))
 
     async def end(self, error=None):
@@ -131,7 +174,7 @@ def _close_late(connection):
 
 
 class Fake:
-    """`POST /fake/pause` and `GET /fake/requests` are for tests; the rest is the engine's."""
+    """The routes under `/fake` are for tests; the rest is the engine's."""
 
     OPEN_ROUTES = ("/health", "/ready", "/metrics", "/fake")
 
@@ -151,6 +194,7 @@ class Fake:
         self.peers = aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True))
         await self.start()
         extras = [web.post("/fake/pause", self._pause), web.get("/fake/requests", self._requests)]
+        extras += [web.get("/fake/paused", self._paused)]
         await self.listen(self.flags.port, [*self.routes(), *extras], self._front)
         await asyncio.Event().wait()
 
@@ -186,11 +230,19 @@ class Fake:
         return body
 
     async def tokenize(self, request):
-        ids = model.encode((await self.read(request))["prompt"])
+        body = await self.read(request)
+        ids = self.tokenize_chat(body) if "messages" in body else model.encode(body["prompt"])
         return web.json_response({"tokens": ids, "count": len(ids)})
+
+    async def detokenize(self, request):
+        text = model.decode((await self.read(request))["tokens"])
+        return web.json_response({self.DETOKENIZED: text})
 
     async def _requests(self, request):
         return web.json_response(self.requests)
+
+    async def _paused(self, request):
+        return web.json_response(self.counts["paused"])
 
     async def _pause(self, request):
         self._pause_after = (await request.json())["after"] or math.inf
@@ -208,9 +260,11 @@ class Fake:
         """Each token's text and finish reason, at one step for each."""
         for place in range(output.tokens):
             while place >= self._pause_after:
-                await asyncio.sleep(0.01)
+                with self.counting("paused"):
+                    await asyncio.sleep(0.01)
             await self.scheduler.step()
             job.made += 1
+            job.said += output.text[place : place + 1]
             last = place == output.tokens - 1
             yield output.text[place : place + 1], output.finish if last else None
 
@@ -223,7 +277,7 @@ class Fake:
 
     async def ask_peer(self, url, **query):
         """The JSON from another fake's side port, or None if it refuses or is gone."""
-        with contextlib.suppress(aiohttp.ClientError):
+        with contextlib.suppress(aiohttp.ClientError, ValueError):
             async with self.peers.get(url, params=query) as reply:
                 return await reply.json() if reply.ok else None
         return None

@@ -1,4 +1,7 @@
-"""SGLang 1.0.1. Its waits for a peer never end here, since the real ones last 300 s."""
+"""SGLang 1.0.1, or an older release.
+
+Its waits for a peer never end here, since the real ones last 300 s.
+"""
 
 import asyncio
 import os
@@ -17,8 +20,11 @@ from tests.engines.fakes.server import (
     Job,
     Refusal,
     constant,
+    is_before,
     parser,
     prometheus,
+    render,
+    version,
 )
 
 NO_TRANSFER_HOST = "2.2.2.2"  # a label that health checks use; never an address
@@ -61,6 +67,8 @@ class Room:
 
 
 class Sglang(Fake):
+    DETOKENIZED = "text"
+
     def __init__(self, flags):
         super().__init__(flags)
         self.mode, self.started, self.healthy = flags.disaggregation_mode, time.time(), True
@@ -92,9 +100,17 @@ class Sglang(Fake):
             web.get("/v1/loads", self.loads),
             web.get("/metrics", self.metrics),
             web.post("/tokenize", self.tokenize),
+            web.post("/detokenize", self.detokenize),
             web.post("/abort_request", self.abort),
             web.route("*", "/flush_cache", constant()),
         ]
+
+    def tokenize_chat(self, body):
+        if is_before(0, 5, 12):
+            raise Refusal(400, "1 validation error: body.prompt", "Bad Request")
+        if body.get("continue_final_message") and body.get("add_generation_prompt") is False:
+            raise Refusal(400, "continue_final_message needs add_generation_prompt")
+        return render(body, appends=True)
 
     async def health(self, request):
         try:
@@ -110,7 +126,12 @@ class Sglang(Fake):
 
     async def server_info(self, request):
         await self.scheduler.step()
-        fixed = {"version": "1.0.1", "pp_size": 1, "attn_dp_size": 1, "kv_cache_dtype": "auto"}
+        fixed = {
+            "version": version("1.0.1"),
+            "pp_size": 1,
+            "attn_dp_size": 1,
+            "kv_cache_dtype": "auto",
+        }
         fixed |= {"disaggregation_transfer_backend": "mooncake", "dist_init_addr": None}
         if address := self.flags.dist_init_addr:
             fixed["dist_init_addr"] = "{}:{}".format(*address)
@@ -199,15 +220,18 @@ class Sglang(Fake):
                 await self.scheduler.step()
                 kvs = [await self.hand_over(job, rank, i) for i in range(len(job.prompts))]
             limit = 1 if self.mode == "prefill" else job.limit
-            outputs = [model.generate(kv, limit, job.body) for kv in kvs]
+            outputs = [model.generate(kv, limit, job.body, job.script) for kv in kvs]
             with self.counting(("running", rank)):
+                job.is_running = True
                 await job.announce()
+                if job.body.get("regex") == "([" and self.mode != "prefill":
+                    raise Refusal(400, "Invalid grammar request")
                 await self.produce(job, outputs)
             return await job.end() if job.streams else web.json_response(job.whole(outputs))
         except Refusal as refusal:
             return await job.fail(refusal)
         except asyncio.CancelledError:
-            if job.made or self.mode == "null":
+            if job.made or job.is_running or self.mode == "null":
                 return await job.abort()
             phase = "Prefill bootstrap" if self.mode == "prefill" else "Decode transfer"
             return await job.fail(Refusal(500, f"{phase} failed: Aborted by AbortReq."))
@@ -225,6 +249,8 @@ class Sglang(Fake):
         named = job.body.get("disagg_prefill_dp_rank")
         if self.mode == "decode":
             port = job.body.get("bootstrap_port") or self.flags.disaggregation_bootstrap_port
+            if ":" in host and not is_before(1, 0):
+                host = f"[{host.strip('[]')}]"
             return await self.receive(f"http://{host}:{port}", number, named)
         if named is None and rank != number % self.flags.dp_size:
             raise Refusal(500, "Prefill bootstrap failed: follow_bootstrap_room conflict")
@@ -258,7 +284,8 @@ class Sglang(Fake):
 class OpenAiJob(Job):
     """Sends no header before its first chunk, and the first two tokens as one."""
 
-    _held, _echoed = "", False
+    APPENDS = True
+    _held, _echoed, is_running = "", False, False
 
     def choice(self, index, text, finish=None, role=False):
         """Only the leg that computed the prompt has its logprobs."""
@@ -289,13 +316,15 @@ class OpenAiJob(Job):
 
     async def fail(self, refusal):
         error = {"object": "error", **refusal.fields}
+        if self.streams and is_before(0, 5, 10):
+            return await self.abort()
         if self.streams:
             return await self.end(error)
         return web.json_response(error, status=refusal.status)
 
     async def abort(self):
         if not self.streams:
-            return web.json_response(self.whole([model.Output("", "abort", 0)]))
+            return web.json_response(self.whole([model.Output(self.said, "abort", self.made)]))
         await super().send_text(0, "", "abort")
         return await self.end()
 
@@ -338,7 +367,7 @@ class NativeJob(OpenAiJob):
         return await self.abort(message=str(refusal), status_code=refusal.status)
 
     async def abort(self, **cause):
-        event = self.event(self._text, {"type": "abort", "status_code": None} | cause)
+        event = self.event(self.said, {"type": "abort", "status_code": None} | cause)
         if not self.streams:
             return web.json_response(event)
         await self.send(event)

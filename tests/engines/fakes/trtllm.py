@@ -17,7 +17,7 @@ _COMMON = """model frequency_penalty logit_bias logprobs max_tokens n presence_p
 _FIELDS = {
     COMPLETIONS: f"{_COMMON} prompt echo".split(),
     CHAT: f"""{_COMMON} messages max_completion_tokens prompt_token_ids tools tool_choice
-        add_generation_prompt""".split(),
+        add_generation_prompt chat_template_kwargs""".split(),
 }
 _PARAMS = """request_type first_gen_tokens ctx_request_id encoded_opaque_state disagg_request_id
     ctx_info_endpoint ctx_usage"""
@@ -30,7 +30,10 @@ def main(arguments):
 
 
 class Trtllm(Fake):
-    """The variables stand for settings in the engine's YAML file."""
+    """The variables stand for settings in the engine's YAML file, but for FAKE_FAILURE.
+
+    That one is a message with which every request fails.
+    """
 
     def __init__(self, flags):
         super().__init__(flags)
@@ -44,6 +47,7 @@ class Trtllm(Fake):
         card = {"id": self.name, "object": "model", "owned_by": "tensorrt_llm"}
         return [
             *(web.post(path, self.generate) for path in (COMPLETIONS, CHAT)),
+            web.post("/_internal/tokenize", self.tokenize),
             web.get("/health", constant()),
             web.get("/health_generate", self.health_generate),
             web.get("/version", constant({"version": "1.3.0"})),
@@ -51,6 +55,13 @@ class Trtllm(Fake):
             web.get("/server_info", constant({"disaggregated_params": {}})),
             web.get("/metrics", self.metrics),
         ]
+
+    async def tokenize(self, request):
+        body = await self.read(request)
+        if body.keys() != {"prompt"}:
+            raise Refusal(400, "extra_forbidden")
+        ids = [1, *model.encode(body["prompt"])]  # it always adds the start token
+        return web.json_response({"tokens": ids, "count": len(ids)})
 
     async def health_generate(self, request):
         await self.scheduler.step()
@@ -71,10 +82,12 @@ class Trtllm(Fake):
             return web.json_response({"error": problem}, status=400)
         if body.get("stream_options") and not body.get("stream"):
             raise Refusal(400, "Stream options can only be defined when stream is true.")
-        job = Job(request, body, self.flags.max_seq_len)
+        job = Job(request, body, self.flags.max_seq_len, unlimited=True)
         job.prompts = [body["prompt_token_ids"]] if body.get("prompt_token_ids") else job.prompts
         if params and (len(job.prompts) > 1 or (body.get("n") or 1) > 1):
             raise Refusal(400, "a disaggregated request has one prompt and one sample")
+        if message := os.environ.get("FAKE_FAILURE"):
+            raise Refusal(400, message)
         with self.counting("running"):
             if params.get("request_type") == "context_only":
                 return await self.context(job, params)
@@ -85,7 +98,7 @@ class Trtllm(Fake):
         if number in self.held or not 2**40 <= number < 2**63:
             raise Refusal(400, f"disagg_request_id {number} is in use or out of range")
         kv = model.kv_of(job.prompts[0])
-        output = model.generate(kv, 1, job.body)
+        output = model.generate(kv, 1, job.body, job.script)
         await self.produce(job, [output])
         offer = {"request_type": "context_only", "ctx_request_id": None}
         if output.finish == "length":
@@ -113,7 +126,7 @@ class Trtllm(Fake):
                 job.request.transport.abort()  # its stream has no error event
             if kv is None:
                 raise Refusal(400, "Error in kv cache transfer for generation requests")
-            outputs.append(model.generate(kv, job.limit, job.body))
+            outputs.append(model.generate(kv, job.limit, job.body, job.script))
         if job.chat and job.streams:
             await job.send_text(0, "", role=True)
         await self.produce(job, outputs)

@@ -1,4 +1,4 @@
-"""vLLM 0.35.0 with the NIXL or the Mooncake connector. A lease never runs out here."""
+"""vLLM 0.35.0, or an older release, with NIXL or Mooncake. A lease never runs out here."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,14 @@ from tests.engines.fakes.server import (
     Refusal,
     check_types,
     constant,
+    is_before,
     parser,
     prometheus,
+    render,
+    version,
 )
+
+BLOCK_TOKENS = 32
 
 
 def main(arguments):
@@ -34,12 +39,29 @@ def main(arguments):
     return connectors[flags.kv_transfer_config["kv_connector"]](flags).main()
 
 
+class VllmJob(Job):
+    REASONING = "reasoning"
+
+    def __init__(self, request, body, max_model_len):
+        unlimited = is_before(0, 22) and body.get("max_tokens", 16) is None
+        super().__init__(request, body, max_model_len, unlimited)
+        self.parser_ignores_prompt = is_before(0, 12)
+
+
+def _name_of(request):
+    """The key of a request in the engine, which older releases take from the client as it is."""
+    name = request.path + request.headers.get("x-request-id", uuid.uuid4().hex)
+    return name if is_before(0, 14) else f"{name}-{uuid.uuid4().hex}"
+
+
 class Vllm(Fake):
+    DETOKENIZED = "prompt"
+
     def __init__(self, flags):
         super().__init__(flags)
         self.side_port, self.started = int(os.environ[self.PORT_VARIABLE]), time.time()
         self.engine_ids = [str(uuid.uuid4()) for _ in range(flags.data_parallel_size)]
-        self.held, self.prefix_cache, self.chores = {}, {}, set()
+        self.held, self.prefix_cache, self.chores, self.live = {}, {}, set(), set()
 
     def routes(self):
         card = {"id": self.name, "object": "model", "owned_by": "vllm"}
@@ -47,9 +69,10 @@ class Vllm(Fake):
         return [
             *(web.post(path, self.generate) for path in (COMPLETIONS, CHAT)),
             web.post("/tokenize", self.tokenize),
+            web.post("/detokenize", self.detokenize),
             web.get("/health", constant()),
             web.get("/health_generate", self.health_generate),
-            web.get("/version", constant({"version": "0.35.0"})),
+            web.get("/version", constant({"version": version("0.35.0")})),
             web.get("/v1/models", constant({"object": "list", "data": [card]})),
             web.get("/load", constant({"server_load": 0})),
             web.get("/metrics", self.metrics),
@@ -57,6 +80,10 @@ class Vllm(Fake):
 
     def error_body(self, refusal):
         return {"error": refusal.fields}
+
+    def tokenize_chat(self, body):
+        _check_schema(body)
+        return render(body, appends=False)
 
     async def health_generate(self, request):
         try:
@@ -82,7 +109,7 @@ class Vllm(Fake):
         """The handler's checks. Unlike the schema's, they free what the prefill holds."""
         if body.get("model") not in (None, self.name):
             raise Refusal(404, f"The model `{body['model']}` does not exist.", "NotFoundError")
-        job = Job(request, body, self.flags.max_model_len)
+        job = VllmJob(request, body, self.flags.max_model_len)
         if (body.get("min_tokens") or 0) > job.limit:
             raise Refusal(400, "min_tokens must be less than or equal to max_tokens")
         if (body.get("n") or 1) > 1 and body.get("temperature") == 0:
@@ -95,6 +122,18 @@ class Vllm(Fake):
         params = body.get("kv_transfer_params") or {}
         if not params and (body.get("vllm_xargs") or {}).get("kv_transfer_params"):
             raise Refusal(500, "")
+        name = _name_of(request)
+        if name in self.live:
+            raise Refusal(400, f"Request id {name} already running.")
+        if params and is_before(0, 14):  # the blocks go by the request's own id
+            params = params | {"remote_request_id": name}
+        self.live.add(name)
+        try:
+            return await self.handle(request, body, params)
+        finally:
+            self.live.remove(name)
+
+    async def handle(self, request, body, params):
         try:
             job = self.admit(request, body)
             with self.counting("waiting"):
@@ -102,14 +141,14 @@ class Vllm(Fake):
                     await job.open()
                 await self.scheduler.step()
         except (Refusal, ConnectionError, asyncio.CancelledError):
-            if params.get("do_remote_prefill"):
+            if params.get("do_remote_prefill") and not is_before(0, 21):
                 self.chores.add(asyncio.create_task(self.fetch(params, notify_only=True)))
             raise
         with self.counting("running"):
             return await self.run(job, params)
 
     async def run(self, job, params):
-        if job.chat and params.get("prompt_token_ids"):
+        if job.chat and params.get("prompt_token_ids") and not is_before(0, 35):
             job.prompts = [params["prompt_token_ids"]]
         kvs = [self.prefix_cache.get(tuple(p), model.kv_of(p)) for p in job.prompts]
         kvs = await self.pull(job, params) if params.get("do_remote_prefill") else kvs
@@ -121,7 +160,9 @@ class Vllm(Fake):
                 return await job.end(failed.fields)
             raise failed
         samples = range(job.body.get("n") or 1)
-        outputs = [model.generate(kv, job.limit, job.body) for kv in kvs for _ in samples]
+        outputs = [
+            model.generate(kv, job.limit, job.body, job.script) for kv in kvs for _ in samples
+        ]
         await self.produce(job, outputs)
         if job.streams:
             return await job.end()
@@ -130,6 +171,12 @@ class Vllm(Fake):
             rank = job.request.headers.get("x-data-parallel-rank", len(self.requests))
             engine_id = self.engine_ids[int(rank) % len(self.engine_ids)]
             offer = self.hold(engine_id, params, kvs, outputs)
+            if offer and is_before(0, 10) and len(job.prompts[0]) < BLOCK_TOKENS:
+                del self.held[offer["remote_request_id"]]
+                offer["remote_block_ids"] = []
+        is_cut = outputs[0].finish == "length"
+        if is_cut and job.body.get("tool_choice") == "required" and is_before(0, 20):
+            raise Refusal(400, "1 validation error for list[FunctionDefinition]: Invalid JSON")
         reply = job.whole(outputs) | {"kv_transfer_params": offer}
         if job.body.get("prompt_logprobs"):
             scores = [{token: {"logprob": -1.0}} for token in job.prompts[0][1:]]
@@ -168,6 +215,9 @@ class Nixl(Vllm):
     def hold(self, engine_id, params, kvs, outputs):
         """Holds every output's blocks, but names only the first's."""
         names = [uuid.uuid4().hex for _ in outputs]
+        names[0] = params.get("remote_request_id") or names[0]
+        if names[0] in self.held:
+            crash("two requests hold blocks under one id")
         self.held |= dict.fromkeys(names, kvs[0])
         return {
             "do_remote_prefill": True,

@@ -1,4 +1,4 @@
-"""Gives each real engine a cached environment of its own, and downloads the model."""
+"""Gives each real engine a cached environment of its own, and downloads the models."""
 
 import ctypes.util
 import os
@@ -7,7 +7,7 @@ import sys
 import venv
 from pathlib import Path
 
-from testing.models import DEFAULT_MODEL
+from testing.models import DEFAULT_MODEL, TOOL_MODEL
 from workers.checkpoint import open_checkpoint
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pdgate"
@@ -38,4 +38,5 @@ if __name__ == "__main__":
         sys.exit(f"Mooncake needs {missing}; on Debian: apt install libibverbs1 libnuma1 libcurl4")
     for name in ENGINES:
         install(name)
-    open_checkpoint(DEFAULT_MODEL)
+    for model in DEFAULT_MODEL, TOOL_MODEL:
+        open_checkpoint(model)

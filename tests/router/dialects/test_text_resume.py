@@ -1,5 +1,7 @@
 """A third-party engine's broken stream goes on elsewhere, from its text."""
 
+import os
+
 import pytest
 
 from tests.router.puppets import CHAT, COMPLETIONS, chunk, event, hold
@@ -82,7 +84,8 @@ async def test_a_stream_that_lost_only_its_ending_gets_no_token_beyond_its_limit
 @pytest.mark.parametrize(
     ("path", "fields", "delta"),
     [
-        (CHAT, {"tools": [{"type": "function"}]}, {}),
+        (CHAT, {"tools": [{"type": "function"}], "tool_choice": "required"}, {}),
+        (CHAT, {"include_reasoning": False}, {}),
         (CHAT, {"response_format": {"type": "json_object"}}, {}),
         (CHAT, {}, {"reasoning_content": "Hmm"}),
         (COMPLETIONS, {"logprobs": 0}, {}),
@@ -105,3 +108,32 @@ async def test_a_refused_resume_ends_with_the_first_cause(stage):
     await call
     assert call.error["owner"] == "decode" and leg.puppet.url in call.error["message"]
     assert "the prompt is too long" in stage.router.log
+
+
+async def test_a_stream_of_many_megabytes_is_still_resumed(stage):
+    call, leg = await broken(stage, COMPLETIONS, ["a"], max_tokens=999)
+    for _ in range(12):
+        leg.say("b", padding=os.urandom(2**19).hex())
+    await call.has("a" + "b" * 12)
+    leg.puppet.kill()
+    (second := await stage.next_leg("decode")).finish("c")
+    assert (second.body["prompt"], (await call).text) == ("Hia" + "b" * 12, "a" + "b" * 12 + "c")
+
+
+async def test_a_request_that_sent_only_blanks_runs_again_whatever_it_asks_for(stage):
+    call, leg = await broken(stage, CHAT, ["\n"], response_format={"type": "json_object"})
+    leg.puppet.kill()
+    second = await stage.next_leg("decode")
+    assert second.body["messages"] == [USER]
+    second.finish("\n{}")
+    assert (await call).text == "\n{}"
+
+
+async def test_with_no_tokenizer_an_answer_that_follows_reasoning_is_not_resumed(stage):
+    call, leg = await broken(stage, CHAT, [])
+    leg.say("", reasoning_content="Hmm")
+    leg.say("Yes")
+    await call.has("Yes")
+    leg.puppet.kill()
+    assert leg.puppet.url in (await call).error["message"]
+    assert sum(leg.puppet.role == "decode" for leg in stage.legs) == 1
