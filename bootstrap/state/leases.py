@@ -120,8 +120,9 @@ def stopped(worker: Worker, reason: str) -> Worker:
 
 def unheard_cause(result: ProbeResult, node_rank: int | None = 0) -> Cause:
     """The cause of a death that only a probe saw."""
-    error = result.reason[:2000]
+    error = result.reason[:1900]
     if result.verdict == "silent":
+        error += "; either it is down, or the network path from the registry to it is cut"
         return Cause(kind="silent", node_rank=node_rank, error=error)
     return Cause(kind="unreachable", node_rank=node_rank, error=error)
 

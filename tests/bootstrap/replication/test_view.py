@@ -140,6 +140,7 @@ def test_a_registry_that_is_cut_off_from_a_follower_does_not_take_its_leader_dow
     cluster.registry.answers[follower] = SILENT
     cluster.run(60)
     assert cluster.registry[P].state == "dead"
+    assert "path from the registry" in cluster.registry[P].reason
     assert all(worker.routable for worker in cluster.history if worker.url == P)
 
 
