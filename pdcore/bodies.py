@@ -52,7 +52,7 @@ async def read_body(
 
 def as_utf8(raw: bytes) -> bytes:
     """JSON text as plain UTF-8. Windows tools add a byte-order mark, or write UTF-16."""
-    if (encoding := json.detect_encoding(raw)) == "utf-8":
+    if raw[:2] == b'{"' or (encoding := json.detect_encoding(raw)) == "utf-8":
         return raw
     try:
         return raw.decode(encoding).encode()

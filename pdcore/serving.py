@@ -20,6 +20,7 @@ from pdcore.accepting import Acceptor
 from pdcore.addresses import join_host_port
 from pdcore.connections import Connection, shed
 from pdcore.errors import ApiError, FatalError
+from pdcore.randomness import random_bytes
 from pdcore.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def metrics_response(registry: CollectorRegistry) -> web.Response:
 def request_id(headers: Mapping[str, str]) -> str:
     """The caller's `x-request-id` if it is safe to repeat, else a new one."""
     given = headers.get("x-request-id", "")
-    return given if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex()
+    return given if given and _REQUEST_ID.fullmatch(given) else random_bytes(16).hex()
 
 
 def trace_id(headers: Mapping[str, str]) -> str:

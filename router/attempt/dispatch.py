@@ -49,7 +49,7 @@ class Dispatcher:
     ) -> None:
         self._deps, self._placer = deps, deps.placer
         self._rules, self._budget = rules, RetryBudget()
-        self._suspect, self._resume_rules = suspect, resume.ResumeRules(resume_from_text)
+        self._suspect, self._resume_rules = suspect, resume.ResumeRules(resume_from_text, rethink)
         self._live: dict[Attempt, None] = {}
         self._lingering: deque[tuple[float, Leg]] = deque()
         self._cut_by: ApiError | None = None

@@ -1,7 +1,6 @@
 """Runs one attempt over real connections. Every decision is left to `state.AttemptState`."""
 
 import asyncio
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic
@@ -12,6 +11,7 @@ from pydantic import SecretStr
 from bootstrap.records import Worker
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError
+from pdcore.randomness import random_bytes
 from router.attempt.state import ANSWERED, CONFIRMING, FAILED, AttemptState, Deadlines
 from router.dialects.base import Dialect
 from router.dialects.errors import hidden_failure, refusal
@@ -44,7 +44,7 @@ class AttemptDeps:
 
 def new_room(dp_rank: int, dp_size: int) -> int:
     """A random id near 2^62, which every engine accepts. SGLang reads its rank as room % size."""
-    room = 2**62 + (int.from_bytes(os.urandom(8)) >> 3)
+    room = 2**62 + (int.from_bytes(random_bytes(8)) >> 3)
     return room - room % dp_size + dp_rank
 
 
