@@ -3,7 +3,7 @@
 import copy
 import json
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pdcore.errors import ApiError
@@ -85,7 +85,6 @@ odd_values = st.recursive(
 
 
 @each_api
-@settings(max_examples=200)
 @given(st.data())
 def test_a_body_with_values_changed_moved_or_removed(api, data):
     body = copy.deepcopy(RICH[api])

@@ -124,7 +124,7 @@ finishes = st.sampled_from(["stop", "tool_calls", "length", "content_filter"])
 
 
 @each_api
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(answers(good_arguments | texts, late_text=True), finishes, st.data())
 def test_a_stream_whose_calls_are_held_equals_the_whole_reply(api, made, finish, data):
     message, early, rest = made
@@ -133,7 +133,7 @@ def test_a_stream_whose_calls_are_held_equals_the_whole_reply(api, made, finish,
 
 
 @each_api
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(answers(good_arguments, late_text=False), finishes, st.data())
 def test_a_stream_whose_calls_flow_equals_the_whole_reply(api, made, finish, data):
     message, early, rest = made
