@@ -7,7 +7,7 @@ import socket
 import ssl
 
 from pdcore.addresses import Endpoint, is_wildcard
-from pdcore.serving import listen, serving, stop_signal
+from pdcore.serving import listen, serving, stop_signal, survive_hangup
 from pdcore.tls import server_tls
 from workers.extra import require_worker_extra
 from workers.settings import WorkerSettings
@@ -37,6 +37,7 @@ async def run(settings: WorkerSettings) -> int:
         for app, listener, context in zip(apps, listeners, secured, strict=False):
             if listener:
                 await stack.enter_async_context(serving(app, listener, context))
+        survive_hangup()
         node.tasks.start(drain_on(stop_signal()), "drain on a signal")
         await node.run()
     if incident := node.incident:

@@ -60,6 +60,7 @@ async def test_clean_exits_of_workers_that_are_only_polled_make_no_incident(clus
     await cluster.ready()
 
     for worker in workers:
+        worker.leader.signal(signal.SIGHUP)  # This must not kill it.
         worker.leader.signal(signal.SIGTERM)
 
     for worker in workers:

@@ -59,6 +59,3 @@ class KvPool:
         keys = (layers[:, None] * slot_count + slots) * 2
         halves = torch.stack([keys, keys + 1], dim=-1)
         return (halves[..., None] * head_count + heads).flatten()
-
-
-Pool = KvPool

@@ -159,6 +159,3 @@ class RankLink:
         for buffer in () if self._sending else self._buffers:
             buffer.check(op)
         self._relay.report(Transferred(op.link, op.sequence))
-
-
-Link = RankLink
