@@ -12,7 +12,11 @@ _CLONE_NEWNET = 0x40000000
 
 
 def _ip(command):
-    subprocess.run(["ip", *command.split()], check=True, capture_output=True, timeout=30)
+    _run(f"ip {command}")
+
+
+def _run(command, script=None):
+    subprocess.run(command.split(), input=script, check=True, capture_output=True, timeout=30)
 
 
 def _switch_to(file):
@@ -23,6 +27,14 @@ def _switch_to(file):
 def enter(name):
     with open(f"/run/netns/{name}") as file:
         _switch_to(file)
+
+
+def _name(label):
+    return f"pdgate-{os.getpid()}-{label}"
+
+
+def _number(address):
+    return address.rpartition(".")[2]
 
 
 class Network:
@@ -40,7 +52,7 @@ class Network:
         enter(self._hub)
 
     def _namespace(self, label):
-        name = f"pdgate-{os.getpid()}-{label}"
+        name = _name(label)
         _ip(f"netns add {name}")
         self._stack.callback(_ip, f"netns delete {name}")
         _ip(f"-n {name} link set lo up")
@@ -57,7 +69,44 @@ class Network:
         return address, partial(enter, name)
 
     def unplug(self, address):
-        _ip(f"-n {self._hub} link set port{address.rpartition('.')[2]} down")
+        _ip(f"-n {self._hub} link set port{_number(address)} down")
+
+    @contextlib.contextmanager
+    def losing(self, host, others, port=None, spared_port=None):
+        """Lose packets between `host` and `others` in silence, in both directions.
+
+        With `port`, only connections to that port of `host` lose them. With `spared_port`, all
+        connections but those do.
+        """
+        ends = [(host, other, "dport") for other in others]
+        ends += [(other, host, "sport") for other in others]
+        try:
+            for receiver, sender, side in ends:
+                match = f"tcp {side} {port}" if port else ""
+                match += f"tcp {side} != {spared_port}" if spared_port else ""
+                # Packets are dropped on arrival, since a drop on the way out tells the sender.
+                rule = f"type filter hook input priority 0; ip saddr {sender} {match} drop;"
+                self._nft(
+                    receiver, f"table ip loss {{ chain from{_number(sender)} {{ {rule} }}; }}"
+                )
+            yield
+        finally:
+            for receiver in (host, *others):
+                self._nft(receiver, "flush ruleset")
+
+    def _nft(self, address, script):
+        _run(f"ip netns exec {_name(_number(address))} nft -f -", f"{script}\n".encode())
+
+    @contextlib.contextmanager
+    def throttling(self, address, bytes_per_s):
+        """Limit the rate of everything that is sent to a host."""
+        queue = f"dev port{_number(address)} root"
+        limit = f"tbf rate {int(bytes_per_s)}bps burst 8k latency 100ms"
+        _run(f"tc -n {self._hub} qdisc add {queue} {limit}")
+        try:
+            yield
+        finally:
+            _run(f"tc -n {self._hub} qdisc delete {queue}")
 
 
 @contextlib.contextmanager

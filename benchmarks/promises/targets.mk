@@ -1,7 +1,7 @@
-.PHONY: simulate chaos burst detection
+.PHONY: simulate chaos burst detection partitions
 
 simulate: $(VENV)/.test
 	$(BIN)/python -m benchmarks.promises.simulation $(ARGS)
 
-chaos burst detection: $(VENV)/.test
+chaos burst detection partitions: $(VENV)/.test
 	$(BIN)/python -m benchmarks.promises.$@ $(ARGS)
