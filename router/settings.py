@@ -42,6 +42,11 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
         description="A prompt with fewer uncached tokens goes straight to a decode that can "
         "prefill. 0 hands off every prompt.",
     )
+    disable_late_binding: bool = Field(
+        default=False,
+        description="Send every request on at once. By default, least_work holds requests while "
+        "every prefill is busy, and so decides their order.",
+    )
     cache_threshold: Number = Field(
         default=0.3, description="cache_aware: the least share of a prompt that counts as a hit."
     )

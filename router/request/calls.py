@@ -7,6 +7,7 @@ from typing import Protocol
 
 from router.metrics import Tally
 from router.placement.requests import Placement
+from router.scheduler.shares import ANYONE, Share
 
 
 @dataclass(slots=True)
@@ -36,6 +37,8 @@ class Call:
     """The name that SGLang's clients give a request in its body, by which they can abort it."""
     task: asyncio.Task[object] | None = None
     is_aborted: bool = False
+    share: Share = ANYONE
+    """Whose turn the request takes while others wait, and with what priority."""
 
     def log_fields(self, **more: object) -> dict[str, object]:
         return {"request_id": self.id, "trace_id": self.trace_id, "room": self.room or None} | more
