@@ -10,7 +10,7 @@ def main():
     parser.add_argument("trace", nargs="?", help="Mooncake's conversation trace, for the replay")
     trace = parser.parse_args().trace
     failed = False
-    for rig, *arguments in (["overhead"], ["scale"], ["replay", trace], ["drill"]):
+    for rig, *arguments in (["overhead"], ["translation"], ["scale"], ["replay", trace], ["drill"]):
         print(f"\n== {rig}", flush=True)
         if None in arguments:
             print("left out, since no trace was given")
