@@ -4,7 +4,7 @@
 programs: $(VENV)/.programs
 	.ci/install-programs
 
-test-programs: $(VENV)/.test programs triton clients
+test-programs: $(VENV)/.test programs triton clients agents
 	$(BIN)/pytest -m programs $(ARGS)
 
 screenshot: $(VENV)/.test programs
