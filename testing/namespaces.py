@@ -5,8 +5,11 @@ import ctypes
 import os
 import subprocess
 from functools import partial
+from multiprocessing import forkserver
 
 import pytest
+
+import testing.processes  # noqa: F401 - It chooses what the fork server imports.
 
 _CLONE_NEWNET = 0x40000000
 
@@ -112,6 +115,8 @@ class Network:
 @contextlib.contextmanager
 def network():
     """Skips the test where namespaces cannot be made."""
+    # Services are forked from this server, which would stay in the namespace where it started.
+    forkserver.ensure_running()
     with contextlib.ExitStack() as stack:
         try:
             made = Network(stack)

@@ -150,7 +150,7 @@ class PartitionedCluster:
         unused = {worker.url for worker in self.cluster.workers}
 
         async def all_used():
-            asking = [self._ask(uuid.uuid4().hex, SHORT, True) for _ in range(BURST)]
+            asking = [self._ask(uuid.uuid4().hex, SHORT, True) for _ in range(4 * BURST)]
             unused.difference_update(*(workers for _, workers in await asyncio.gather(*asking)))
             await asyncio.sleep(BURST_GAP_S if unused else 0)
             return not unused
