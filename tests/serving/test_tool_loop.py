@@ -64,9 +64,9 @@ def test_chat(url, strict):
     assert "17" in choice.message.content and choice.finish_reason == "stop"
 
 
-def test_the_example_in_the_manual(url, capsys):
-    page = (Path(__file__).parents[2] / "docs/tools.md").read_text()
-    [source] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+def test_the_example_in_the_readme(url, capsys):
+    page = (Path(__file__).parents[2] / "README.md").read_text()
+    source = re.search(r"# Call tools\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
     exec(source.replace("http://127.0.0.1:30000", url), {})
     assert "17" in capsys.readouterr().out
 
