@@ -96,9 +96,7 @@ async def continuation_of(
     if thought:
         if text and (found := await _as_reasoning_field(body, prompt, thought, text, tokenizer)):
             return found
-        ending = thought.rstrip() if progress.is_thinking else thought + _END_THINK + text
-        opening = await _opening_tag(prompt, tokenizer)
-        output = None if opening is None else opening + ending
+        output = await _in_tags(prompt, thought, None if progress.is_thinking else text, tokenizer)
     if output is None or (ids := await tokenizer.ids_of(output)) is None:
         return None
     if found := await _as_content(body, prompt, output, ids, tokenizer):
@@ -133,9 +131,22 @@ async def _as_content(
     return Continuation(fields, len(longer) - len(prompt))
 
 
-async def _opening_tag(prompt: list[int], tokenizer: Tokenizer) -> str | None:
-    """What the engine's parser removed before the thought. None if the model has other markers."""
-    for ending in _THINK + "\n", _THINK:
-        if (ids := await tokenizer.ids_of(ending)) and prompt[-len(ids) :] == ids:
-            return ""
-    return _THINK if len(await tokenizer.ids_of(_END_THINK) or ()) == 1 else None
+async def _in_tags(
+    prompt: list[int], thought: str, text: str | None, tokenizer: Tokenizer
+) -> str | None:
+    """The model's output with the tags that the engine's parser removed.
+
+    `text` is None while the thought is open. The result is None if the model has other markers.
+    """
+    in_prompt = ""
+    for opening in _THINK, _THINK + "\n":
+        if (ids := await tokenizer.ids_of(opening)) and prompt[-len(ids) :] == ids:
+            in_prompt = opening
+    if not in_prompt and len(await tokenizer.ids_of(_END_THINK) or ()) != 1:
+        return None
+    output = thought if in_prompt else _THINK + thought
+    if text is None:
+        return output.rstrip()
+    if (in_prompt + output).startswith(_THINK + "\n") and not output[-1].isspace():
+        output += "\n"  # both tags have a line of their own, but vLLM strips a thought's end
+    return output + _END_THINK + text

@@ -10,6 +10,7 @@ from pathlib import Path
 from testing.models import TOOL_MODEL
 from workers.checkpoint import open_checkpoint
 
+END_OF_TEXT = 100257
 _PARSERS = ["--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
 PARSERS = {"sglang": _PARSERS, "vllm": [*_PARSERS, "--enable-auto-tool-choice"]}
 _TRADES = {"<think>": "Thought", "</think>": "Answer"}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from tests.engines.agent_model import END_OF_TEXT
 from tests.engines.cutter import Cutter
 from tests.engines.fleet import MODEL
 
@@ -96,15 +97,20 @@ async def resumes(router):
 
 @on_real_engines
 async def test_a_break_inside_reasoning_or_after_it_is_continued_exactly(fleet, front):
-    prefill, decode, _ = await fleet.get(decodes=2)
+    prefill, decode, _ = await fleet.get(decodes=2)  # the next test's spare starts meanwhile
+    # The limit falls inside the text, and the model may not end before it.
+    limit = (
+        {"max_tokens": 24, "logit_bias": {END_OF_TEXT: -100}} if fleet.real else {"max_tokens": 42}
+    )
     async with Cutter(decode) as cutter:
         router = await front(prefill, cutter)
         for style in "qwen3", "r1":
             cutter.cuts = {"thought": [in_thought], "text": [in_text]}
             users = "whole", "thought", "text"
-            whole, *broken = await asyncio.gather(*(turn(router, user, style) for user in users))
+            turns = (turn(router, user, style, **limit) for user in users)
+            whole, *broken = await asyncio.gather(*turns)
             assert in_thought([{"reasoning": whole.thought}]) and len(whole.text) > 12
-            assert broken == [whole, whole] and whole.finishes == ["stop"]
+            assert broken == [whole, whole] and whole.finishes == ["length"]
         assert await resumes(router) == {"text": 4}
 
 

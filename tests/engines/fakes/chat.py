@@ -50,7 +50,9 @@ def _begun(prompt):
 class Parser:
     """Turns the model's characters into deltas. It reads from the prompt where it starts."""
 
-    def __init__(self, body, prompt, field, ignores_prompt=False):
+    def __init__(self, body, prompt, field, ignores_prompt=False, strips=False):
+        """With `strips`, it drops the line break at the end of a thought."""
+        self._strips, self._held = strips, ""
         begun, self._field = _begun(prompt), field
         is_open = THINK in begun and END_THINK not in begun
         self._channel = field if is_open or (ignores_prompt and style_of(body)) else "content"
@@ -69,5 +71,10 @@ class Parser:
                 yield {"tool_calls": [call | {"type": "function"}]}
             elif self._channel == "call":
                 yield {"tool_calls": [{"index": 0, "function": {"arguments": character}}]}
+            elif self._channel == "content":
+                yield {"content": character}
+            elif self._strips and character == "\n":
+                self._held += character
             else:
-                yield {self._channel: character}
+                yield {self._field: self._held + character}
+                self._held = ""

@@ -73,8 +73,6 @@ class Job:
 
     APPENDS = False
     """Whether a message to be continued bypasses the chat template."""
-    REASONING = "reasoning_content"
-    parser_ignores_prompt = False
 
     def __init__(self, request, body, max_model_len, unlimited=False):
         """With `unlimited`, a request that has no limit runs to the end of the context."""
@@ -109,7 +107,7 @@ class Job:
 
     @functools.cached_property
     def parser(self):
-        return chat.Parser(self.body, self.prompts[0], self.REASONING, self.parser_ignores_prompt)
+        return chat.Parser(self.body, self.prompts[0], "reasoning_content")
 
     def usage(self):
         given = sum(map(len, self.prompts))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import time
@@ -9,7 +10,7 @@ import uuid
 
 from aiohttp import web
 
-from tests.engines.fakes import model
+from tests.engines.fakes import chat, model
 from tests.engines.fakes.scheduler import crash
 from tests.engines.fakes.server import (
     CHAT,
@@ -40,12 +41,14 @@ def main(arguments):
 
 
 class VllmJob(Job):
-    REASONING = "reasoning"
-
     def __init__(self, request, body, max_model_len):
         unlimited = is_before(0, 22) and body.get("max_tokens", 16) is None
         super().__init__(request, body, max_model_len, unlimited)
-        self.parser_ignores_prompt = is_before(0, 12)
+
+    @functools.cached_property
+    def parser(self):
+        is_old = is_before(0, 12)
+        return chat.Parser(self.body, self.prompts[0], "reasoning", is_old, strips=not is_old)
 
 
 def _name_of(request):
