@@ -45,7 +45,7 @@ class Incident(BaseModel):
     at: float = Field(allow_inf_nan=False)
     """Seconds since the Unix epoch."""
     cause: Cause
-    consequences: tuple[Cause, ...] = Field(default=(), max_length=256)
+    consequences: tuple[Cause, ...] = Field(default=(), max_length=256, fail_fast=True)
 
     def __str__(self) -> str:
         return f"worker {self.worker}: {self.cause}"

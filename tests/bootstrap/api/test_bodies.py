@@ -103,7 +103,7 @@ def test_any_suspicion_is_taken_or_refused(raw):
         world.table.suspect(id_of(P), 0, validate(Suspicion, parse_object(raw)).incident)
 
 
-@pytest.mark.parametrize("path", ["ranks", "links"])
+@pytest.mark.parametrize("path", ["ranks", "links", "incident.consequences"])
 def test_a_list_of_wrong_entries_makes_errors_for_the_first_only(path):
     fields = BEAT.model_dump(mode="json")
     (fields["incident"] if "." in path else fields)[path.rpartition(".")[2]] = [5] * 200
