@@ -34,10 +34,13 @@ from router.metrics import Metrics
 from router.placement.fleet import Fleet
 from router.placement.placer import Placer
 from router.placement.policies import CacheAware, policy_named
+from router.server.access import operators_only
 from router.server.admission import Admission
 from router.server.edge import Edge
 from router.server.routes import Routes
 from router.settings import MOST_RUNNING, RouterSettings
+from router.tenants.metrics import TenantMetrics
+from router.tenants.sections import Sections
 from router.upstream import Upstreams
 
 __all__ = ["RouterSettings", "run"]
@@ -103,11 +106,28 @@ class Router:
         )
         self._collectors = CollectorRegistry()
         self._collectors.register(metrics)
+        self._collectors.register(
+            TenantMetrics(self.edge.tenants, self.edge.models.aliases, self._placer.fleet)
+        )
         self._collectors.register(DroppedLines())
         ProcessCollector(registry=self._collectors)
 
+    def configure(self, sections: Sections) -> None:
+        """Apply the file's sections. Open requests, usage and what limits have counted all stay.
+
+        Raises ValueError, having changed nothing.
+        """
+        if sections.tenants is None and self.edge.tenants.are_listed and not self._settings.api_key:
+            raise ValueError(  # a file that is half written must not open the router to everyone
+                "tenants: without this section nobody would need a key; if that is meant, "
+                "restart the router"
+            )
+        self.edge.tenants.configure(sections.tenants, monotonic())
+        self.edge.models.aliases.configure(sections.models)
+
     def app(self) -> web.Application:
         app = self.metrics_app()
+        app.middlewares.append(operators_only(self._settings, self.edge.tenants))
         unserved = self.dispatcher.unserved
         Routes(self._settings, self.edge, self._placer, self._upstreams, unserved).add_to(app)
         self.directory.mount(app, self._collectors)
@@ -123,6 +143,7 @@ class Router:
 
     def _worker_changed(self, worker_id: str, worker: Worker | None) -> None:
         fleet = self._placer.fleet
+        self.edge.models.fleet_changed()
         if worker is None:  # its open requests may finish
             fleet.remove(worker_id)
             self._upstreams.remove(worker_id)
@@ -142,6 +163,7 @@ class Router:
     def _path_changed(self, worker_id: str, is_reachable: bool) -> None:
         fleet = self._placer.fleet
         worker = fleet.worker(worker_id)
+        self.edge.models.fleet_changed()
         if fleet.set_reachable(worker_id, is_reachable) and worker and worker.routable:
             news = "works again" if is_reachable else "is cut, so the worker gets no new requests"
             log.warning("the path from the router to %s %s %s", worker.role, worker.url, news)

@@ -15,13 +15,15 @@ from pdcore.randomness import random_bytes
 from router.attempt.state import ANSWERED, CONFIRMING, FAILED, AttemptState, Deadlines
 from router.dialects.base import Dialect
 from router.dialects.errors import hidden_failure, refusal
+from router.dialects.tenancy import engine_fields
 from router.failures import Failure, Kind, LegRole, broken_leg
 from router.placement.placer import Placer
 from router.placement.requests import Placement
 from router.request.bodies import Body, Parts
 from router.request.calls import Call, Sink
 from router.request.headers import header_lines, returned
-from router.stream.events import MalformedReply, Usage, as_event, outcomes_of
+from router.request.meter import Meter
+from router.stream.events import MalformedReply, Splitter, Usage, as_event, data_of, outcomes_of
 from router.stream.progress import Progress
 from router.stream.relay import Amend, Relay
 from router.upstream import Leg, Origin, Upstreams, discard
@@ -48,6 +50,13 @@ def new_room(dp_rank: int, dp_size: int) -> int:
     return room - room % dp_size + dp_rank
 
 
+def _usage_in(events: bytes) -> Usage | None:
+    documents = filter(None, map(data_of, reversed(Splitter().feed(events))))
+    return next(
+        (each.usage for data in documents for each in outcomes_of(data) if each.usage), None
+    )
+
+
 class Attempt:
     """One try at a request, with a fresh room and legs that share one deadline and one cancel."""
 
@@ -56,6 +65,8 @@ class Attempt:
     ) -> None:
         self.call, self.body, self.booking, self.dialect = call, body, booking, dialect
         self.prefill, self.decode = deps.placer.fleet.workers_of(booking)
+        if call.sends_priority and (put := engine_fields(body, call.share.priority, self.decode)):
+            self.body = body.edited(put)
         self.dp_rank = booking.dp_rank
         self.room = call.room = new_room(booking.dp_rank, self.prefill.dp_size or 1)
         self.fresh = False
@@ -72,6 +83,7 @@ class Attempt:
         self._legs: dict[LegRole, Leg] = {}
         self._relay: Relay | None = None
         self._reply: tuple[bytes, Usage | None] = b"", None
+        self._events_before, self._was_cancelled = 0, False
         self._waiter: asyncio.Future[None] | None = None
         self._on_abandon: Callable[[], object] | None = None
         self._on_close: Callable[[], object] | None = None
@@ -145,6 +157,7 @@ class Attempt:
     def stream_to(self, sink: Sink, progress: Progress) -> None:
         gaps, choices = self.call.tally.between_tokens, self.call.unsplit
         self._relay = Relay(self, sink, progress, gaps, choices)
+        self._events_before = progress.events
         self._relay.amends, self._relay.is_shut = self.amends, True
         self._relay.on_quiet, self._relay.accepts_abort = sink.stay_open, self._is_abort
         if self._deps.holds_tool_calls and not self.decode.capabilities.resumes_from_ids:
@@ -162,6 +175,9 @@ class Attempt:
             while self._state.stage is not ANSWERED:
                 await self._wait()
             answer = self._result()
+        except asyncio.CancelledError:
+            self._was_cancelled = True
+            raise
         except MalformedReply as problem:
             role: LegRole = "decode" if "decode" in self._legs else "prefill"
             raise broken_leg(role, self._worker(role).url, "garbled", str(problem)) from None
@@ -172,6 +188,8 @@ class Attempt:
         """After a success, open legs are returned, so that they can finish and be used again."""
         if self._relay:
             self._relay.stop()
+        if self.call.meter:
+            self._count(self.call.meter)
         if self._on_abandon:
             self._abandon()
         on_close, self._on_close = self._on_close, None
@@ -215,6 +233,8 @@ class Attempt:
         if not call.has_token:
             call.has_token = True
             call.tally.first_token.observe(now - call.arrived)
+            if call.meter:
+                call.meter.first_token = now - call.arrived
 
     def on_slow_reader(self) -> None:
         if self._relay and not self._state.is_paused and (leg := self._legs.get("decode")):
@@ -301,12 +321,31 @@ class Attempt:
             self.call.reply_headers = header_lines(returned(leg.headers))
 
     def _result(self) -> tuple[bytes, Usage | None]:
-        if self._relay:
-            return self._relay.tail(), self._relay.usage
+        if relay := self._relay:
+            tail = relay.tail()
+            if (
+                self.amends
+            ):  # after a resume from text, only the amended usage is the whole answer's
+                relay.usage = _usage_in(tail) or relay.usage
+            return tail, relay.usage
         reply, usage = self._reply
         for amend in self.amends:
             reply = amend(reply)
         return reply, usage
+
+    def _count(self, meter: Meter) -> None:
+        """An attempt that failed before it sent the client anything costs the tenant nothing."""
+        relay, before = self._relay, self._events_before
+        usage, events = (
+            (relay.usage, relay.progress.events - before) if relay else (self._reply[1], 0)
+        )
+        is_answered = self._state.stage is ANSWERED
+        if is_answered and usage:
+            meter.add_reported(usage, before)
+        elif is_answered or events or self._was_cancelled:
+            last_event = is_answered and relay is not None
+            prefill = self._legs.get("prefill")
+            meter.add_unreported(events + last_event, before, prefill.body if prefill else b"")
 
     def _on_drained(self) -> None:
         if self._relay:

@@ -1,12 +1,12 @@
 """What the attempts at one client request share."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from router.metrics import Tally
 from router.placement.requests import Placement
+from router.request.meter import Meter
 from router.scheduler.shares import ANYONE, Share
 
 
@@ -33,12 +33,12 @@ class Call:
     """The room of the latest attempt."""
     reply_headers: bytes = b""
     """The header lines of the decode's reply that go on to the client."""
-    rid: str = ""
-    """The name that SGLang's clients give a request in its body, by which they can abort it."""
-    task: asyncio.Task[object] | None = None
-    is_aborted: bool = False
     share: Share = ANYONE
     """Whose turn the request takes while others wait, and with what priority."""
+    sends_priority: bool = False
+    """Workers get the share's priority. Otherwise the body's goes on as the client wrote it."""
+    meter: Meter | None = None
+    """None if nothing would read the request's usage."""
 
     def log_fields(self, **more: object) -> dict[str, object]:
         return {"request_id": self.id, "trace_id": self.trace_id, "room": self.room or None} | more

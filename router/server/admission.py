@@ -1,10 +1,15 @@
 """Admission bounds the running requests, their rate, the queue and the bytes of their bodies."""
 
 import asyncio
-import sys
+from collections.abc import Callable
 from time import monotonic
+from typing import Literal
 
 from pdcore.errors import ApiError
+from router.scheduler.shares import ANYONE, Share
+from router.tenants.places import Holdings, Places
+
+Resource = Literal["places", "bytes"]
 
 
 def overloaded(why: str) -> ApiError:
@@ -12,88 +17,97 @@ def overloaded(why: str) -> ApiError:
     return ApiError(429, "overloaded", message, owner="router", headers={"Retry-After": "1"})
 
 
+def over_share() -> ApiError:
+    return overloaded("it is full, and this tenant is furthest over its share")
+
+
 class Admission:
-    """First come, first served. A request that is split weighs as much as its samples."""
+    """Makes requests wait as `Places` decides. A request's `weight` is its number of samples.
+
+    When there is no room for a request, one of a tenant that is further over its share is refused
+    in its stead, if there is one that no worker has been sent.
+    """
 
     def __init__(
         self, most_running: int, most_waiting: int, most_bytes: int, per_second: float | None
     ) -> None:
-        self.running = 0
-        self._most_running, self._most_waiting = most_running, most_waiting
-        self._held, self._most_bytes = 0, most_bytes
-        self._per_second = per_second
-        self._credit, self._credited_at = max(1.0, per_second or 0), monotonic()
-        self._queue: dict[asyncio.Future[None], int] = {}
+        self.evict: Callable[[str, Resource], bool] = lambda name, resource: False
+        """Ends one unsent request of this tenant that holds the resource, if there is one."""
+        self._places: Places[asyncio.Future[bool]] = Places(most_running, per_second, monotonic())
+        self._most_waiting = most_waiting
+        self._bytes, self._most_bytes = Holdings(), most_bytes
         self._timer: asyncio.TimerHandle | None = None
 
     @property
-    def waiting(self) -> int:
-        return len(self._queue)
+    def running(self) -> int:
+        return self._places.running.total
 
-    def hold(self, size: int, own: int = 0) -> None:
+    @property
+    def waiting(self) -> int:
+        return self._places.queued
+
+    def hold(self, size: int, own: int = 0, share: Share = ANYONE) -> None:
         """Count received bytes, not Content-Length, which a client can claim at no cost.
 
         `own` is what the same body holds already. A body that is alone is never refused.
         """
-        if self._held > own and self._held + size > self._most_bytes:
-            raise overloaded(f"it holds its limit of {self._most_bytes} bytes of requests")
-        self._held += size
+        held = self._bytes
+        while held.total > own and held.total + size > self._most_bytes:
+            if not any(self.evict(name, "bytes") for name in held.further_over(share, size)):
+                raise overloaded(f"it holds its limit of {self._most_bytes} bytes of requests")
+        held.add(share, size)
 
-    def let_go(self, size: int) -> None:
-        self._held -= size
+    def let_go(self, size: int, share: Share = ANYONE) -> None:
+        self._bytes.add(share, -size)
 
-    def enter(self, weight: int) -> bool:
+    def enter(self, weight: int, share: Share = ANYONE) -> bool:
         """Take a place if there is one and nobody waits. `leave` gives it back."""
-        return not self._queue and self._take(weight)
+        return self._places.enter(share, weight, monotonic())
 
-    async def wait(self, weight: int, timeout: float) -> None:
+    async def wait(self, weight: int, timeout: float, share: Share = ANYONE) -> None:
         """Take a place in turn, or raise a 429."""
-        if len(self._queue) >= self._most_waiting:
+        if self.waiting >= self._most_waiting and not self._make_room(share, weight):
             raise overloaded(f"its queue of {self._most_waiting} requests is full")
-        turn = asyncio.get_running_loop().create_future()
-        self._queue[turn] = weight
+        turn: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._places.join(turn, share, weight)
+        self._serve_queue()
         try:
             async with asyncio.timeout(timeout):
-                await turn
+                await asyncio.shield(turn)  # so that `turn` is done only once it has left the queue
         except (TimeoutError, asyncio.CancelledError) as error:
-            given = self._queue.pop(turn, None) is None and not turn.cancelled()
-            self.leave(weight if given else 0)
+            if not turn.done():
+                self._places.withdraw(turn, share)
+            self.leave(weight if turn.done() and turn.result() else 0, share)
             if isinstance(error, TimeoutError):
                 raise overloaded(f"the request waited in its queue for {timeout:g} s") from None
             raise
+        if not turn.result():
+            raise over_share()
 
-    def leave(self, weight: int) -> None:
-        self.running -= weight
-        while self._queue:
-            turn, weight = next(iter(self._queue.items()))
-            if not turn.cancelled():
-                if not self._take(weight):
-                    return
-                turn.set_result(None)
-            del self._queue[turn]
+    def leave(self, weight: int, share: Share = ANYONE) -> None:
+        self._places.leave(share, weight)
+        if self._places.queued:
+            self._serve_queue()
 
     def empty_queue(self) -> None:
         """Release all waiters at shutdown, so that each gets a 503."""
-        self._most_running, self._per_second = sys.maxsize, None
-        self.leave(0)
+        self._places.lift_limits()
+        self._serve_queue()
 
-    def _take(self, weight: int) -> bool:
-        if self.running and self.running + weight > self._most_running:
-            return False
-        if self._per_second and not self._spend(self._per_second):
-            return False
-        self.running += weight
-        return True
+    def _make_room(self, share: Share, weight: int) -> bool:
+        for name in self._places.further_over(share, weight):
+            if turn := self._places.withdraw_last(name):
+                turn.set_result(False)
+                return True
+            if self.evict(name, "places"):
+                return True
+        return False
 
-    def _spend(self, per_second: float) -> bool:
+    def _serve_queue(self) -> None:
         now = monotonic()
-        earned = (now - self._credited_at) * per_second
-        self._credit, self._credited_at = min(max(1.0, per_second), self._credit + earned), now
-        if self._credit >= 1:
-            self._credit -= 1
-            return True
+        while turn := self._places.next(now):
+            turn.set_result(True)
         if self._timer:
             self._timer.cancel()
-        delay = max(0.001, (1 - self._credit) / per_second)
-        self._timer = asyncio.get_running_loop().call_later(delay, self.leave, 0)
-        return False
+        if self.waiting and (delay := self._places.credit_in(now)):
+            self._timer = asyncio.get_running_loop().call_later(delay + 0.001, self._serve_queue)

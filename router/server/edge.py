@@ -25,20 +25,23 @@ from router.request.bodies import Body
 from router.request.calls import Answer, Call
 from router.request.headers import forwarded, header_lines, kept_back
 from router.request.scanning import SLICE_BYTES
-from router.server.access import cors_headers, require_key
+from router.server import accounting
+from router.server.access import cors_headers, require_key, require_tenant
 from router.server.admission import Admission
 from router.server.batches import Batch
 from router.server.fanout import serve_split
-from router.server.models import model_for
+from router.server.models import Models
+from router.server.open_calls import CLIENT_LEFT, OpenCall, OpenCalls
 from router.server.prompts import prompt_of
 from router.server.reading import LargeBodies
 from router.server.replies import Reply
 from router.settings import RouterSettings
 from router.stream.events import MalformedReply
+from router.tenants.aliases import conversation_of
+from router.tenants.bodies import without_usage
+from router.tenants.table import NamedShares, Tenant, Tenants
 
 log = logging.getLogger(__name__)
-
-CLIENT_LEFT = 499
 
 
 class Edge:
@@ -56,8 +59,10 @@ class Edge:
     ) -> None:
         self._settings, self._fleet, self._admission = settings, fleet, admission
         self._dispatcher, self._metrics, self._tasks = dispatcher, metrics, tasks
-        self._directory, self._large_bodies = directory, LargeBodies()
-        self._open: dict[Reply, Call] = {}
+        self._large_bodies, self._named = LargeBodies(), NamedShares()
+        self._open = OpenCalls(admission)
+        admission.evict = self._open.evict
+        self.tenants, self.models = Tenants(), Models(fleet, directory, settings.any_model_name)
         self.open_requests = 0
         self.draining = False
 
@@ -85,58 +90,54 @@ class Edge:
         failed: ApiError | None = None
         self.open_requests += 1
         call.task = asyncio.current_task()
-        self._open[reply] = call
+        self._open.by_reply[reply] = call
         try:
             await self._read_and_serve(api, request, call, reply)
         except ApiError as error:
             reply.fail(failed := error)
         except (asyncio.CancelledError, ConnectionError) as error:
-            if not (call.is_aborted and call.task and call.task.uncancel() == 0):
+            if not (call.ending and call.task and call.task.uncancel() == 0):
                 why = (
                     "the client read nothing for too long" if reply.too_slow else "the client left"
                 )
                 failed = ApiError(408 if reply.too_slow else CLIENT_LEFT, "cancelled", why)
                 raise asyncio.CancelledError from error
-            message = "the request was ended by /abort_request"
-            reply.fail(failed := ApiError(CLIENT_LEFT, "aborted", message))
+            reply.fail(failed := call.ending)
         except Exception:
             log.exception("a request failed", extra=call.log_fields())
             message = "internal error; see the log"
             reply.fail(failed := ApiError(500, "internal_error", message, owner="router"))
         finally:
             self.open_requests -= 1
-            del self._open[reply]
+            del self._open.by_reply[reply]
             reply.close()
             self._record(route, call, failed)
             del failed  # its traceback holds this frame, and with it the body
         return reply.response
 
-    def abort(self, name: str | None) -> int:
-        """End the requests with this id or `rid`, or all of them. Returns how many there were."""
-        calls = [call for call in self._open.values() if name in (None, call.id, call.rid)]
-        for call in calls:
-            if call.task and not call.is_aborted:
-                call.is_aborted = True
-                call.task.cancel()
-        return len(calls)
+    def abort(self, name: str | None, tenant: Tenant | None = None) -> int:
+        return self._open.abort(name, tenant)
 
-    def _call(self, request: web.BaseRequest) -> Call:
+    def _call(self, request: web.BaseRequest) -> OpenCall:
         settings, headers, now = self._settings, request.headers, monotonic()
         named: Mapping[str, str] = headers
         for name in settings.request_id_headers:
             if name in headers:
                 named = {"x-request-id": headers[name]}
                 break
-        vouched = "Origin" in headers and bool(settings.api_key or cors_headers(request, settings))
+        needs_key = self.tenants.are_listed or settings.api_key
+        vouched = "Origin" in headers and bool(needs_key or cors_headers(request, settings))
         dropped, token = kept_back(headers, vouched), settings.cluster_token
         given = headers.get("Authorization")
-        key_is_ours = settings.api_key or (token and presents(request, token))
+        key_is_ours = needs_key or (token and presents(request, token))
         if "x-api-key" in headers:
             given = given or f"Bearer {headers['x-api-key']}"
             dropped += [b"x-api-key"] if key_is_ours else []
+        if self.tenants.are_listed:
+            dropped.append(b"x-vllm-priority")  # it would override the body's
         lines = forwarded(request.raw_headers, dropped)
         deadline = now + settings.request_timeout_secs
-        call = Call(request_id(named), now, deadline, self._metrics.tally(""), lines)
+        call = OpenCall(request_id(named), now, deadline, self._metrics.tally(""), lines)
         call.routing_key = headers.get("x-smg-routing-key", "")
         if "traceparent" in headers:
             call.trace_id = trace_id(headers)
@@ -144,19 +145,29 @@ class Edge:
             call.authorization = b"authorization: %b\r\n" % given.encode(errors="replace")
         return call
 
-    async def _read_and_serve(
-        self, api: ClientApi, request: web.BaseRequest, call: Call, reply: Reply
-    ) -> None:
+    def _identify(self, request: web.BaseRequest, call: OpenCall, reply: Reply) -> None:
+        """Check the request's key and find its tenant, before its body costs anything."""
+        if self.tenants.are_listed:
+            tenant = call.tenant = require_tenant(request, self._settings, self.tenants)
+            call.share, reply.limit_headers = tenant.share, tenant.limits.headers
+            tenant.limits.check(1, 0, call.arrived)
+            return
         require_key(request, self._settings)
+        headers = request.headers
+        if name := headers.get("x-smg-tenant-id") or headers.get("x-llm-d-inference-fairness-id"):
+            call.share = self._named.take(name)
+
+    async def _read_and_serve(
+        self, api: ClientApi, request: web.BaseRequest, call: OpenCall, reply: Reply
+    ) -> None:
+        self._identify(request, call, reply)
         if self.draining:
             reply.keep_alive = False
             raise ApiError(503, "draining", "this router is shutting down", owner="router")
-        admission, held = self._admission, 0
 
         def hold(size: int) -> None:
-            nonlocal held
-            admission.hold(size, held)
-            held += size
+            self._admission.hold(size, call.held_bytes, call.share)
+            call.held_bytes += size
 
         try:
             raw = await read_body(request, self._settings.max_payload_size, hold)
@@ -167,33 +178,59 @@ class Edge:
                 asked = api.read(raw, request.headers)
             reply.translator = asked.translator
             call.routing_key = call.routing_key or asked.conversation
-            await self._admit_and_serve(asked.body, call, reply)
+            named = asked.body.get("model", str, "")
+            call.model = self.models.name_for(named, call.tenant)
+            if call.tenant or call.model in self.models.aliases.by_name:
+                await self._serve_by_rules(asked.body, request.headers, call, reply)
+            else:
+                call.misnamed = named not in ("", call.model)
+                if self._settings.access_log:
+                    asked.body = accounting.start(call, asked.body, monotonic())
+                await self._admit_and_serve(asked.body, call, reply)
             if reply.is_behind:
                 await reply.drain(call.deadline)
         except MalformedReply as problem:
             message = f"a decode's reply cannot be passed on: {problem}"
             raise ApiError(502, "decode_bad_reply", message, owner="decode") from None
         finally:
-            admission.let_go(held)
+            self._open.let_go(call)
 
-    async def _admit_and_serve(self, body: Body, call: Call, reply: Reply) -> None:
-        settings = self._settings
-        batch = Batch.of(body) if api_of(body).task == "generate" else None
-        asked = body.get("model", str, "")
-        call.model = model_for(asked, self._fleet, self._directory, settings.any_model_name)
-        call.misnamed = asked not in ("", call.model)
+    async def _serve_by_rules(
+        self, body: Body, headers: Mapping[str, str], call: OpenCall, reply: Reply
+    ) -> None:
+        """Serve a tenant's request, or one for an alias, whose next model takes over if need be."""
+        spares: list[str] = []
+        if alias := self.models.aliases.by_name.get(call.model):
+            call.alias, call.model = alias, ""
+            conversation = conversation_of(body, call.routing_key, headers)
+            call.model, *spares = self.models.served_for(alias, conversation)
         call.tally = self._metrics.tally(call.model)
+        body = accounting.start(call, body, monotonic())
+        while True:
+            try:
+                return await self._admit_and_serve(body.edited({"model": call.model}), call, reply)
+            except ApiError as error:
+                is_down = error.status in (502, 503) and error.code != "request_aboard_crashes"
+                if not (alias and spares and is_down) or call.has_token:
+                    raise
+                alias.ledger.account(call.model).requests[error.status] += 1
+                call.model = spares.pop(0)
+
+    async def _admit_and_serve(self, body: Body, call: OpenCall, reply: Reply) -> None:
+        settings, call.tally = self._settings, self._metrics.tally(call.model)
+        batch = Batch.of(body) if api_of(body).task == "generate" else None
         if "rid" in body.fields and memoryview(body.fields["rid"])[0] == ord('"'):
             call.rid = body.get("rid", str, "")
         if body.stream and settings.keep_alive_interval_secs:
             reply.stay_open(settings.keep_alive_interval_secs)
         weight, waited = batch.size if batch else 1, 0.0
-        if not self._admission.enter(weight):
+        if not self._admission.enter(weight, call.share):
             timeout = min(settings.queue_timeout_secs, settings.request_timeout_secs)
             queued = monotonic()
-            await self._admission.wait(weight, timeout)
+            await self._admission.wait(weight, timeout, call.share)
             waited = monotonic() - queued
         try:
+            call.has_place = True
             call.tally.queue.observe(waited)
             pool = self._fleet.pools.get(call.model)
             if batch and not (pool and pool.takes_batches):
@@ -203,10 +240,13 @@ class Edge:
                 serve = self._serve_translated if reply.translator else self._dispatcher.serve
                 booking, data = await serve(call, body, prompt_of(body), reply)
                 reply.begin(booking)
+            if call.hides_usage:
+                data = without_usage(data)
             reply.keep_alive &= not self.draining
             reply.end_stream(data) if body.stream else reply.end_whole(data)
         finally:
-            self._admission.leave(weight)
+            call.has_place = False
+            self._admission.leave(weight, call.share)
 
     async def _serve_translated(
         self, call: Call, body: Body, prompt: Prompt, reply: Reply
@@ -220,17 +260,22 @@ class Edge:
                 raise
         return await self._dispatcher.serve(call, unlimited, prompt, reply)
 
-    def _record(self, route: str, call: Call, failed: ApiError | None) -> None:
+    def _record(self, route: str, call: OpenCall, failed: ApiError | None) -> None:
         seconds = monotonic() - call.arrived
         status, owner = (failed.status, failed.owner or "router") if failed else (200, "none")
         call.tally.counts["requests", route, status, owner] += 1
         call.tally.duration.observe(seconds)
+        if call.tenant or call.alias:
+            accounting.end(call, status, monotonic())
+        if call.share.name and not call.tenant:
+            self._named.release(call.share)
         if status >= 500:
             level = logging.WARNING
         else:
             level = logging.INFO if self._settings.access_log else logging.DEBUG
         if log.isEnabledFor(level):
             fields = call.log_fields(model=call.model, seconds=round(seconds, 4))
+            fields |= accounting.log_fields(call)
             if failed:
                 fields |= {"owner": owner, "code": failed.code, "error": failed.message}
             log.log(level, "%s %d", route, status, extra=fields)

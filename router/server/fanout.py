@@ -35,6 +35,8 @@ async def serve_split(
 ) -> bytes:
     """Returns the joined reply, or a stream's last events. Raises ApiError and MalformedReply."""
     joiner, samples = Joiner(body.route, batch.n), batch.split()
+    if call.meter:
+        call.meter.split(batch.size // batch.n, batch.n)
 
     async def serve(index: int, prompt: Prompt, accepted: asyncio.Event) -> bytes:
         own = _Sample(joiner, index, sink, accepted.set)

@@ -55,6 +55,7 @@ class Reply:
             "_heartbeat",
             "_transport",
             "keep_alive",
+            "limit_headers",
             "started",
             "too_slow",
             "translator",
@@ -80,6 +81,8 @@ class Reply:
         self._api, self._call = api, call
         self._heartbeat: asyncio.TimerHandle | None = None
         self.translator: ReplyTranslator | None = None
+        self.limit_headers: Callable[[float], dict[str, str]] | None = None
+        """Gives the state of the tenant's limits at the time when the status is sent."""
 
     def begin(self, booking: Placement) -> None:
         self._booking = booking
@@ -191,6 +194,8 @@ class Reply:
             headers += f"x-pdgate-prefill: {prefill}\r\nx-pdgate-decode: {decode}\r\n".encode()
         if self._call:
             headers += self._call.reply_headers
+        if self.limit_headers:
+            headers += header_lines(self.limit_headers(monotonic()))
         if not self.keep_alive:
             headers += b"connection: close\r\n"
         reason = b"OK" if status == 200 else responses.get(status, "Error").encode()

@@ -11,15 +11,16 @@ from pydantic import BaseModel, Field
 
 from bootstrap.records import Worker
 from pdcore import VERSION
-from pdcore.auth import presents, require_admin
+from pdcore.auth import keys_of, presents, require_admin
 from pdcore.bodies import read_model
 from pdcore.errors import ApiError, bad_request
 from pdcore.serving import json_response
 from router.client_apis import CLIENT_APIS
 from router.placement.placer import Placer
-from router.server.access import cors_headers, require_key
+from router.server.access import cors_headers, require_key, require_tenant
 from router.server.edge import Edge
 from router.settings import RouterSettings
+from router.tenants.table import Tenant
 from router.upstream import Leg, Upstreams
 
 ASK_S = 10.0
@@ -64,6 +65,15 @@ class Routes:
         workers = (targets[0].worker for targets in self.placer.fleet.targets.values())
         return [worker for worker in workers if worker.state != "follower"]
 
+    def _require_client(self, request: web.Request) -> Tenant | None:
+        """The tenant of the file whose key the request presents, or None for any other client."""
+        tenants = self.edge.tenants
+        if not tenants.are_listed:
+            require_key(request, self.settings)
+            return None
+        tenant = require_tenant(request, self.settings, tenants)
+        return None if tenant is tenants.default else tenant
+
     async def preflight(self, request: web.Request) -> web.Response:
         headers = cors_headers(request, self.settings)
         if headers:
@@ -86,46 +96,58 @@ class Routes:
             reason = "this router is shutting down"
         elif any(fleet.status(model).serving for model in fleet.pools):
             return json_response({"status": "ready", **counts})
-        elif self.settings.api_key:  # this route is open, and a cause can quote a worker's log
+        elif self.settings.api_key or self.edge.tenants.are_listed:
+            # This route is open, and a cause can quote a worker's log.
             reason = "insufficient healthy workers"
         else:
             reason = self.unserved(next(iter(fleet.pools), "")).message
         return json_response({"status": "not ready", "reason": reason, **counts}, 503)
 
-    def _cards(self) -> dict[str, dict[str, object]]:
+    def _cards(self, tenant: Tenant | None) -> dict[str, dict[str, object]]:
         lengths: dict[str, list[int]] = {model: [] for model in self.placer.fleet.pools}
         for worker in self._workers():
             for name in worker.names if worker.max_model_len else ():
                 lengths[name].append(worker.max_model_len)
+        served = {model: self.placer.fleet.status(model).serving for model in lengths}
+        names = {model: [model] for model in lengths}
+        names |= {
+            name: [*alias.weights] for name, alias in self.edge.models.aliases.by_name.items()
+        }
         head = {"object": "model", "created": self.started, "owned_by": "pdgate"}
         return {
-            model: {"id": model, **head, "max_model_len": min(known, default=None)}
-            | {"serving": self.placer.fleet.status(model).serving}
-            for model, known in sorted(lengths.items())
+            name: {"id": name, **head}
+            | {"max_model_len": min((n for m in models for n in lengths.get(m, ())), default=None)}
+            | {"serving": any(map(served.get, models))}
+            for name, models in sorted(names.items())
+            if not tenant or tenant.may_use(name)
         }
 
     async def models(self, request: web.Request) -> web.Response:
-        require_key(request, self.settings)
-        listed = {"object": "list", "data": list(self._cards().values())}
+        cards = self._cards(self._require_client(request))
+        listed = {"object": "list", "data": list(cards.values())}
         return json_response(listed, headers=cors_headers(request, self.settings))
 
     async def model(self, request: web.Request) -> web.Response:
-        require_key(request, self.settings)
         name = request.match_info["name"]
-        if card := self._cards().get(name):
+        if card := self._cards(self._require_client(request)).get(name):
             return json_response(card)
         message = f"model: {name[:200]!r} is not served here"
         raise ApiError(404, "model_not_found", message, param="model")
 
     async def server_info(self, request: web.Request) -> web.Response:
-        require_key(request, self.settings)
+        self._require_client(request)
         counts = {"routers_count": 1, "workers_count": len(self._workers())}
         return json_response({"router_manager": True, **counts, "version": VERSION})
 
     async def model_info(self, request: web.Request) -> web.Response:
         """Ask a worker. If its engine has no such route, answer from the registry's record."""
-        require_key(request, self.settings)
+        tenant = self._require_client(request)
         ready = [worker for worker in self._workers() if worker.routable]
+        if tenant and tenant.models is not None:
+            models = self.edge.models.aliases.models_behind(tenant.models)
+            if not (ready := [worker for worker in ready if not models.isdisjoint(worker.names)]):
+                message = "no worker is ready for this tenant's models"
+                raise ApiError(503, "no_worker_available", message, owner="router")
         if not ready:
             raise self.unserved("")
         worker = min(ready, key=lambda worker: worker.role != "prefill")
@@ -138,6 +160,8 @@ class Routes:
 
     async def loads(self, request: web.Request) -> web.Response:
         """The prompt tokens that each worker holds or has yet to compute."""
+        if self.edge.tenants.are_listed and not self.settings.api_key:
+            require_admin(request, self.settings.cluster_token)
         require_key(request, self.settings)
         loads = [
             {
@@ -151,16 +175,17 @@ class Routes:
         return json_response({"workers": loads})
 
     async def abort_request(self, request: web.Request) -> web.Response:
-        """Whoever knows a request's id may end it. Ending all of them is for an admin."""
+        """A client may end a request by its id, and an admin all. A tenant ends only its own."""
         order = await read_model(request, _Abort, limit=2**16)
-        token = self.settings.cluster_token
-        if order.abort_all:
+        token, tenant = self.settings.cluster_token, self.edge.tenants.with_key(keys_of(request))
+        if order.abort_all and not tenant:
             require_admin(request, token)
         elif not (token and presents(request, token)):
-            require_key(request, self.settings)
+            self._require_client(request)
         if not (order.abort_all or order.rid):
             raise bad_request("rid: give a request's id, or set abort_all", "rid")
-        return json_response({"aborted": self.edge.abort(None if order.abort_all else order.rid)})
+        name = None if order.abort_all else order.rid
+        return json_response({"aborted": self.edge.abort(name, tenant)})
 
     async def flush_cache(self, request: web.Request) -> web.Response:
         require_admin(request, self.settings.cluster_token)

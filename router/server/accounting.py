@@ -1,0 +1,62 @@
+"""Applies a tenant's rules to a request as it starts, and books what it used when it ends."""
+
+from dataclasses import replace
+
+from router.client_apis.relayed import api_of
+from router.request.bodies import Body
+from router.request.meter import Meter, Tokens
+from router.server.batches import Batch
+from router.server.open_calls import OpenCall, Paid
+from router.server.prompts import BYTES_PER_TOKEN, prompt_of
+from router.tenants import bodies
+from router.tenants.table import Tenant
+
+
+def start(call: OpenCall, body: Body, now: float) -> Body:
+    """Give the call a meter, and return the body that workers get. Raises ApiError."""
+    api, estimate = api_of(body), 0
+    if api.task != "tokenize":
+        estimate = prompt_of(body).tokens + len(body.fields.get("tools", b"")) // BYTES_PER_TOKEN
+    call.meter = Meter(estimate)
+    if api.task != "generate":  # an edited copy would take it for a request to stream
+        body = body.edited({}, ["stream"])
+    if (call.tenant or call.alias) and (asking := bodies.asking_for_usage(body)):
+        body, call.hides_usage = asking, True
+    if tenant := call.tenant:
+        if api.task != "tokenize":
+            body = _for_tenant(call, tenant, body)
+        batch = Batch.of(body) if api.task == "generate" else None
+        paid = Paid(batch.size if batch else 1, estimate)
+        tenant.limits.start(*paid, now)
+        call.paid = paid
+    return body
+
+
+def _for_tenant(call: OpenCall, tenant: Tenant, body: Body) -> Body:
+    bodies.check_adapter(body, tenant)
+    call.share = replace(call.share, priority=bodies.priority_of(body, tenant))
+    call.sends_priority = True
+    salt = bodies.salt_of(body, tenant)
+    return body.edited({"cache_salt": salt} if salt else {}, ["priority", *bodies.SALT_FIELDS])
+
+
+def end(call: OpenCall, status: int, now: float) -> None:
+    meter = call.meter
+    tokens, first_token = (meter.total(), meter.first_token) if meter else (Tokens(), None)
+    if call.tenant and (paid := call.paid):
+        call.tenant.limits.end(paid.samples, tokens.prompt + tokens.completion - paid.tokens, now)
+    for owner in filter(None, (call.tenant, call.alias)):
+        owner.ledger.account(call.model).add(status, tokens, now - call.arrived, first_token)
+
+
+def log_fields(call: OpenCall) -> dict[str, object]:
+    fields: dict[str, object] = {"tenant": call.share.name, "alias": call.alias and call.alias.name}
+    if call.meter:
+        tokens = call.meter.total()
+        fields |= {
+            "prompt_tokens": tokens.prompt,
+            "completion_tokens": tokens.completion,
+            "cached_tokens": tokens.cached,
+            "usage_estimated": tokens.is_estimate or None,
+        }
+    return fields
