@@ -28,6 +28,8 @@ _FOR_EACH_PROMPT = (
 )
 """Fields that SGLang takes as a list with one entry for each prompt of a batch."""
 _SEEDS = ("seed", "sampling_seed")
+_RANDOM = -1
+"""Engines take this seed to mean that there is none."""
 
 
 def _options(body: Body) -> Body:
@@ -102,7 +104,7 @@ class Batch:
         options = _options(single)
         seeds = {name: options.get(name, int, 0) for name in _SEEDS if options.asks_for(name)}
         for index in range(self.n):
-            put = {name: seed + index for name, seed in seeds.items()}
+            put = {name: seed if seed == _RANDOM else seed + index for name, seed in seeds.items()}
             sample = options.edited(put, ["n", "best_of", "rid"])
             field = api_of(single).options_field
             yield single.edited({field: sample.fields}, ["rid"]) if field else sample

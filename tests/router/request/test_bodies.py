@@ -123,3 +123,9 @@ def test_n_cannot_multiply_large_sampling_params():
     assert len(split(2)) == 2
     with pytest.raises(ApiError, match="sampling_params"):
         split(128)
+
+
+@pytest.mark.parametrize(("seed", "seeds"), [(7, [7, 8, 9]), (-1, [-1, -1, -1])])
+def test_samples_get_seeds_of_their_own_unless_the_seed_means_random(seed, seeds):
+    body = Body.parse(Route.COMPLETIONS, json.dumps({"prompt": "a", "n": 3, "seed": seed}).encode())
+    assert [sample.get("seed", int, 0) for sample in Batch.of(body).split()] == seeds
