@@ -44,6 +44,7 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self._rest: asyncio.TimerHandle | None = None
         self._make_room, self._made_room_at, self._warned_at = make_room, -math.inf, -math.inf
+        self._handshakes: dict[asyncio.Task[None], None] = {}  # the oldest comes first
         listener.setblocking(False)
         self._watch()
 
@@ -67,7 +68,10 @@ class Acceptor:
                     self._loop.remove_reader(self._listener)
                     self._rest = self._loop.call_later(REST_S, self._watch)
                 return
-            self._tasks.start(self._set_up(connection), "a new connection")
+            task = self._tasks.start(self._set_up(connection), "a new connection")
+            if self._tls:
+                self._handshakes[task] = None
+                task.add_done_callback(self._handshakes.pop)
             if 0 < CROWDED * limit < connection.fileno():  # the kernel gives the lowest free number
                 self._relieve(f"most of the limit of {limit} open files is in use")
                 return
@@ -75,7 +79,11 @@ class Acceptor:
     def _relieve(self, why: str) -> None:
         now = self._loop.time()
         if now - self._made_room_at >= REST_S / 2:
-            self._made_room_at, closed = now, self._make_room()
+            # A client that never finishes its TLS handshake is not yet one of the server's.
+            stalled = list(self._handshakes)[: len(self._handshakes) // 2]
+            for task in stalled:
+                task.cancel()
+            self._made_room_at, closed = now, len(stalled) + self._make_room()
             if now - self._warned_at > 10:
                 self._warned_at = now
                 log.warning("%s; %d idle connections were closed", why, closed)

@@ -23,8 +23,8 @@ from router.request.bodies import Parts
 log = logging.getLogger(__name__)
 
 CLOSING_FROM_S, CLOSING_UNTIL_S = 3.0, 7.0
-"""Engines close a connection after 5 idle seconds, so one of about that age is not used. An older
-one must belong to a server that waits longer, as a native worker does."""
+"""Engines close a connection after 5 idle seconds, so one of about that age is not used. If a
+connection is still open after that, its server keeps connections longer, and it is safe to use."""
 STALE_WITHIN_S = 1.0
 """A close within this time of a request probably crossed it on the wire, and is not a crash."""
 MAX_REPLY_BYTES = 512 * 2**20
@@ -182,6 +182,7 @@ class Connection(asyncio.Protocol):
 
     def send(self, leg: Leg, request: Parts) -> None:
         self._leg, leg.connection, self.since = leg, self, monotonic()
+        self._headers.clear()  # the last reply's trailers are not this one's headers
         if self._transport.is_closing():
             self.connection_lost(None)
             return

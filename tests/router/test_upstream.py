@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pdcore.addresses import Endpoint
 from pdcore.tasks import Tasks
-from router.upstream import Connection, Leg, Origin, Upstreams
+from router.upstream import Connection, Leg, Origin, Upstreams, discard
 from tests.router.puppets import Puppet
 
 
@@ -82,3 +82,16 @@ def test_a_damaged_reply_ends_its_leg_once_with_a_body_or_a_typed_break(reply, a
     outcome = outcome_of(in_pieces(reply[:at] + noise + reply[at + 2 :], size))
 
     assert outcome in ("lost", "garbled") or isinstance(outcome[1], bytes)
+
+
+def test_a_replys_trailers_do_not_become_the_next_replys_headers():
+    origin, legs = Origin(Endpoint("engine", 80)), [Leg(discard), Leg(discard)]
+    origin.pools, origin.silent_s = True, 0
+    connection = Connection(origin)
+    connection.connection_made(Wire())
+
+    for leg in legs:
+        connection.send(leg, [])
+        connection.data_received(REPLIES[2].removesuffix(b"\r\n") + b"x-usage-of: a team\r\n\r\n")
+
+    assert [(leg.body, len(leg.headers)) for leg in legs] == [(b"hello", 1)] * 2

@@ -1,10 +1,13 @@
 """Keys, TLS, addresses, and standing in for sglang-router."""
 
+import asyncio
+import resource
 import ssl
 import subprocess
 
 import aiohttp
 import httpx
+import psutil
 import pytest
 
 from pdcore.errors import FatalError
@@ -145,6 +148,14 @@ async def test_tls_to_clients_and_mutual_tls_to_workers(stage, tmp_path):
         await stage.healthy(2)
         for stream in (False, True, True):
             assert (await stage.ask(stream=stream)).text == "ok"
+    # Clients that never begin a handshake give way at the limit of open files.
+    psutil.Process(stage.router.pid).rlimit(resource.RLIMIT_NOFILE, (128, 128))
+    mute = [await asyncio.open_connection("127.0.0.1", stage.router.port) for _ in range(300)]
+    trusting = aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=cert))
+    async with aiohttp.ClientSession(connector=trusting) as http, asyncio.timeout(40):
+        assert (await http.get(stage.url + "/health")).status == 200
+    for _, writer in mute:
+        writer.close()
     with pytest.raises(httpx.TransportError):
         await stage.router.get("/health")
 
