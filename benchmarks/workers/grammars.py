@@ -89,10 +89,16 @@ async def pauses(session, url):
         await more_tokens(WARM_TOKENS)
         hostile = hostile_schemas()
         rows = [["Nothing", *await longest_beside([])]]
-        rows += [[name, *await longest_beside([schema])] for name, schema in hostile.items()]
-        rows.append(["All of those at once", *await longest_beside(hostile.values())])
+        chain = hostile["a chain of references"]
+        rows.append(["A schema that crashes the library", *await longest_beside([chain])])
+        rows.append(
+            [
+                f"{len(hostile)} kinds of hostile schema at once",
+                *await longest_beside(hostile.values()),
+            ]
+        )
         slow = [hostile["nested repeats"] | {"title": str(number)} for number in range(32)]
-        rows.append(["32 different nested repeats at once", *await longest_beside(slow)])
+        rows.append(["32 schemas with slow masks at once", *await longest_beside(slow)])
         for task in streams:
             task.cancel()
     return rows

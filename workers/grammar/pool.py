@@ -13,6 +13,7 @@ import socket
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 
@@ -26,7 +27,8 @@ from workers.messages import FRAME_LENGTH, frame
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 0.25
+_TICK_S = 0.05
+_STUCK_S = 0.5
 _answers = msgspec.msgpack.Decoder(Started | Mask | Refused)
 _TOO_COMPLEX = (
     "it is too complex to enforce: the grammar library crashed on it, or took over "
@@ -48,6 +50,9 @@ class _Process:
     owed: dict[int, None] = field(default_factory=dict)
     """The keys that it has yet to answer, in the order in which it will."""
     silent_s: float = 0.0
+    cpu_before_s: float | None = None
+    """Its CPU time when it was first seen at work on the answer that it owes."""
+    demoted: bool = False
     pid: int | None = None
     """Known from when it has started until it has ended."""
     started: bool = False
@@ -165,7 +170,7 @@ class GrammarPool:
         return reader
 
     def _answered(self, process: _Process, answer: Started | Mask | Refused) -> None:
-        process.silent_s = 0.0
+        process.silent_s, process.cpu_before_s = 0.0, None
         if isinstance(answer, Started):
             process.started, process.pid = True, answer.pid
             return
@@ -210,13 +215,14 @@ class GrammarPool:
                 await asyncio.sleep(_TICK_S)
                 for process in self._processes.values():
                     process.silent_s = process.silent_s + _TICK_S if process.owed else 0.0
+                    _demote_if_slow(process)
                 self._shed_slow()
                 self._replace_frozen()
         finally:
             self._forks.stop()
 
     def _shed_slow(self) -> None:
-        slow = [p for p in self._processes.values() if p.silent_s > _TICK_S and _is_demoted(p)]
+        slow = [p for p in self._processes.values() if p.demoted and p.silent_s >= _STUCK_S]
         message = "the worker is busy with other grammars that are as slow as this one"
         for process in slow[limits.SLOW_PROCESSES :]:
             self._end(process)
@@ -234,8 +240,15 @@ class GrammarPool:
                 self._replace(process)
 
 
-def _is_demoted(process: _Process) -> bool:
-    """Whether it has lowered its own priority, as it does after `limits.FULL_PRIORITY_S`."""
-    with contextlib.suppress(ProcessLookupError):
-        return bool(process.pid and os.getpriority(os.PRIO_PROCESS, process.pid) == 19)
-    return False
+def _demote_if_slow(process: _Process) -> None:
+    """The child cannot do this itself: no Python code runs during its calls into the library."""
+    if process.demoted or not (process.pid and process.owed):
+        return
+    with contextlib.suppress(OSError):  # It has just ended, or this is not Linux.
+        fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+        cpu_s = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")  # user and system
+        if process.cpu_before_s is None:
+            process.cpu_before_s = cpu_s
+        elif cpu_s - process.cpu_before_s >= limits.FULL_PRIORITY_S:
+            process.demoted = True
+            os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + limits.SLOW_NICENESS)

@@ -6,7 +6,6 @@ the leader closes.
 """
 
 import contextlib
-import ctypes
 import os
 import resource
 import signal
@@ -20,7 +19,7 @@ from llguidance import LLMatcher
 
 from pdcore.processes import child_environment, die_with_parent, settle_heap
 from workers.grammar.compiler import Compiler, GrammarError, next_mask
-from workers.grammar.limits import CPU_LIMIT_S, FULL_PRIORITY_S, MEMORY_LIMIT_BYTES
+from workers.grammar.limits import CPU_LIMIT_S, MEMORY_LIMIT_BYTES
 from workers.grammar.messages import Advance, Compile, Mask, Refused, Release, Started, Tokens
 from workers.grammar.spec import Grammar
 from workers.messages import FRAME_LENGTH, frame
@@ -59,10 +58,6 @@ def _confine() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
     with contextlib.suppress(OSError):  # If memory runs out, Linux should kill this before a rank.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    # A Python handler could not run during a long call into the library. So C's `nice` is itself
-    # the handler: its argument is the signal's number, 26, which gives the lowest priority.
-    libc = ctypes.CDLL(None)
-    libc.signal(signal.SIGVTALRM, libc.nice)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # By default it ends the process.
 
 
@@ -71,8 +66,7 @@ def _serve_grammar(channel: socket.socket, compiler: Compiler | str) -> None:
     start: LLMatcher | str = "no grammar was given"
     matchers: dict[int, LLMatcher] = {}
     for order in _read(channel):
-        # These timers count CPU time, so a busy machine does not make a grammar fail.
-        signal.setitimer(signal.ITIMER_VIRTUAL, FULL_PRIORITY_S)
+        # This timer counts CPU time, so a busy machine does not make a grammar fail.
         signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)
         match order:
             case Compile(grammar):

@@ -82,7 +82,8 @@ async def test_a_slow_grammar_loses_its_priority_while_others_go_on_and_ends_wit
 
     assert await client.ask(2, DIGITS, [DIGIT]) == expected([DIGIT])
     assert not slow.done()
-    await until(lambda: 19 in niceness(client), "it to lose its priority")
+    lower = min(19, os.nice(0) + limits.SLOW_NICENESS)
+    await until(lambda: lower in niceness(client), "it to lose its priority")
     assert bystander.nice() == os.nice(0)
     client.pool.release(1)
     await until(lambda: client.server.children() == [bystander], "its process to end")
