@@ -35,7 +35,7 @@ class Heartbeats:
         current: Callable[[], Heartbeat | None],
         on_drain: Callable[[], object],
     ) -> None:
-        self._headers = bearer(token) | {"Content-Type": "application/json"}
+        self._token = token
         self._current, self._on_drain = current, on_drain
         self._wakes = {url: asyncio.Event() for url in registries}
         self._problems: dict[str, Problem] = {}
@@ -99,8 +99,9 @@ class Heartbeats:
         if (beat := self._current()) is None:
             return
         body = beat.model_dump_json().encode()
+        headers = bearer(self._token) | {"Content-Type": "application/json"}
         try:
-            reply = await self._caller.call("PUT", f"{url}/ranks", timeout, self._headers, body)
+            reply = await self._caller.call("PUT", f"{url}/ranks", timeout, headers, body)
         except CallError as error:
             self._note(url, None, f"cannot be reached ({error})")
             return

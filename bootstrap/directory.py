@@ -74,8 +74,8 @@ class Directory:
 
     def mount(self, app: web.Application, metrics: CollectorRegistry) -> None:
         """Add the registry's routes, which guard themselves, its page and its metrics."""
-        token = self._settings.cluster_token
-        Routes(self._source, token, self._api_key, self._exclusions).add_to(app)
+        token, read_only = self._settings.cluster_token, self._settings.read_only_token
+        Routes(self._source, token, self._api_key, self._exclusions, read_only).add_to(app)
         metrics.register(Collector(self._source, self._exclusions))
 
     def _changed(self, worker_id: str, worker: Worker | None) -> None:

@@ -18,9 +18,9 @@ from pdcore.serving import (
     json_response,
     listen,
     metrics_response,
+    reloading,
     serving,
     stop_signal,
-    survive_hangup,
 )
 from pdcore.tls import server_tls
 
@@ -34,6 +34,8 @@ def build_app(registry: Registry, settings: RegistrySettings) -> web.Application
     metrics.register(Collector(registry))
     metrics.register(DroppedLines())
     ProcessCollector(registry=metrics)
+    if settings.reloader:
+        metrics.register(settings.reloader)
 
     async def health(_: web.Request) -> web.Response:
         return json_response({"status": "ok", "settled": registry.settled})
@@ -43,16 +45,16 @@ def build_app(registry: Registry, settings: RegistrySettings) -> web.Application
 
     app = web.Application(middlewares=[json_errors])
     app.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
-    Routes(registry, settings.cluster_token).add_to(app)
+    Routes(registry, settings.cluster_token, read_only_token=settings.read_only_token).add_to(app)
     return app
 
 
 async def run(settings: RegistrySettings) -> None:
     tls = server_tls(settings.tls_cert_path, settings.tls_key_path)
     stop, listener = stop_signal(), listen(settings.host, settings.port)
-    survive_hangup()
     registry = Registry(settings, Journal().note)
-    async with registry, serving(build_app(registry, settings), listener, tls):
+    app = build_app(registry, settings)
+    async with reloading(settings.reloader), registry, serving(app, listener, tls):
         # Records replace one another without cycles, so frequent collections would find nothing.
         settle_heap(threshold=50_000)
         address = Endpoint(settings.host, settings.port, "https" if tls else "http")

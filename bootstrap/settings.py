@@ -118,6 +118,22 @@ class TableSettings(ServiceSettings):
     kubeconfig: Path | None = Field(
         default=None, description="Default: the pod's service account, else the usual kubeconfig."
     )
+    worker_api_key_file: Path | None = Field(
+        default=None, description="A file with --worker-api-key."
+    )
+    read_only_token: Secret | None = Field(
+        default=None,
+        description="A token for Prometheus, `pdgate status` and the page. It changes nothing.",
+    )
+    read_only_token_file: Path | None = Field(
+        default=None, description="A file with --read-only-token."
+    )
+
+    @model_validator(mode="after")
+    def _check_read_only_token(self) -> Self:
+        if self.read_only_token and not self.cluster_token:
+            raise ValueError("--read-only-token needs --cluster-token")
+        return self
 
     @model_validator(mode="after")
     def _check_topology(self) -> Self:

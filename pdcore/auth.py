@@ -6,6 +6,7 @@ from aiohttp import web
 from pydantic import SecretStr
 
 from pdcore.addresses import Endpoint, is_loopback
+from pdcore.config.keyring import values_of
 from pdcore.errors import ApiError
 
 CLUSTER_CHALLENGE = 'Bearer realm="pdgate"'
@@ -24,9 +25,12 @@ def keys_of(request: web.BaseRequest) -> list[bytes]:
     return [key.strip().encode(errors="replace") for key in keys if key]
 
 
-def presents(request: web.BaseRequest, secret: SecretStr) -> bool:
-    wanted = secret.get_secret_value().encode()
-    return any(hmac.compare_digest(key, wanted) for key in keys_of(request))
+def presents(request: web.BaseRequest, secret: SecretStr, other: SecretStr | None = None) -> bool:
+    """Whether the request has any valid value of the secret, or of the other one."""
+    valid = values_of(secret) + values_of(other)
+    return any(
+        hmac.compare_digest(key, each.encode()) for key in keys_of(request) for each in valid
+    )
 
 
 def key_refusal() -> ApiError:

@@ -18,6 +18,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from pdcore.accepting import Acceptor
 from pdcore.addresses import join_host_port
+from pdcore.config.reloading import Reloader
 from pdcore.connections import Connection, shed
 from pdcore.errors import ApiError, FatalError
 from pdcore.randomness import random_bytes
@@ -129,6 +130,14 @@ def survive_hangup() -> None:
     asyncio.get_running_loop().add_signal_handler(
         signal.SIGHUP, log.info, "SIGHUP is ignored, since there is nothing to reload"
     )
+
+
+@contextlib.asynccontextmanager
+async def reloading(reloader: Reloader | None) -> AsyncIterator[None]:
+    """Follow the service's config and secret files, if it has any, until the block ends."""
+    survive_hangup()
+    async with reloader or contextlib.nullcontext():
+        yield
 
 
 def raise_file_limit() -> None:

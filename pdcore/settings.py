@@ -5,8 +5,8 @@ import difflib
 import os
 import typing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NoReturn, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -14,24 +14,24 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    SecretStr,
-    ValidationError,
+    PrivateAttr,
 )
 from pydantic.fields import FieldInfo
 
 from pdcore.addresses import Endpoint, parse_host
-from pdcore.errors import FatalError, first_problem
+from pdcore.config.fields import Flag as Flag
+from pdcore.config.fields import Secret as Secret
+from pdcore.config.fields import flag_name as flag_name
+from pdcore.config.fields import flag_of as flag_of
+from pdcore.config.fields import from_text, is_list, secret_fields
+from pdcore.config.fields import variable_name as variable_name
+from pdcore.config.reloading import Reloader
+from pdcore.config.sources import Sources
+from pdcore.errors import FatalError
 
 
 def _fold(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
-
-
-def _check_secret(secret: SecretStr) -> SecretStr:
-    text = secret.get_secret_value().strip()  # A secret from a file ends in a newline.
-    if not (text and text.isascii() and text.isprintable()):
-        raise ValueError("must be printable ASCII, and not empty")
-    return SecretStr(text)
 
 
 AnyCase = BeforeValidator(_fold)
@@ -39,29 +39,21 @@ Host = Annotated[str, AfterValidator(parse_host)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Url = Annotated[str, AfterValidator(lambda text: Endpoint.parse(text).url)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Secret = Annotated[SecretStr, AfterValidator(_check_secret)]
-
-
-@dataclass(frozen=True)
-class Flag:
-    """Options for a field's flag, which go in the field's `Annotated`.
-
-    A list field is a flag that can be repeated. With `words`, each use takes several words, which
-    extend the list, or form one item of it if it is `grouped`. In a variable, commas separate uses.
-    """
-
-    aliases: tuple[str, ...] = ()
-    metavar: str | None = None
-    words: bool = False
-    grouped: bool = False
-    positional: bool = False
-    hidden: bool = False
 
 
 class Settings(BaseModel):
     """The base of every command's settings. A subclass's docstring is shown by `--help`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+    sections_model: ClassVar[type[BaseModel] | None] = None
+    """What the command's config file may hold besides flags."""
+    _reloader: Reloader | None = PrivateAttr(default=None)
+
+    @property
+    def reloader(self) -> Reloader | None:
+        """What follows the files that these settings came from. None if they came from none."""
+        return self._reloader
 
 
 class ServiceSettings(Settings):
@@ -78,21 +70,16 @@ class ServiceSettings(Settings):
     log_format: Annotated[Literal["text", "json"], AnyCase] = Field(
         default="text", description="Lines of text, or one JSON object per line."
     )
+    config: Annotated[Path | None, Flag(metavar="FILE")] = Field(
+        default=None, description="A YAML file that gives flags by name."
+    )
+    cluster_token_file: Path | None = Field(
+        default=None,
+        description="A file with the cluster token. Tokens on further lines are accepted too.",
+    )
 
 
 S = TypeVar("S", bound=Settings)
-
-
-def flag_name(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def variable_name(field: str) -> str:
-    return "PDGATE_" + field.upper()
-
-
-def flag_of(field: FieldInfo) -> Flag:
-    return next((item for item in field.metadata if isinstance(item, Flag)), Flag())
 
 
 def choices_of(field: FieldInfo) -> tuple[str, ...]:
@@ -115,10 +102,6 @@ def default_of(field: FieldInfo) -> str:
     return f"{default:g}" if isinstance(default, float) else str(default)
 
 
-def _is_list(field: FieldInfo) -> bool:
-    return typing.get_origin(field.annotation) in (list, tuple)
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments"):  # Their values may be secrets.
@@ -139,7 +122,7 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> N
         options["metavar"] = (
             flag.metavar or "|".join(choices_of(field)) or name.split("_")[-1].upper()
         )
-    if _is_list(field):
+    if is_list(field):
         options["action"] = "extend" if flag.words and not flag.grouped else "append"
         options |= {"nargs": "+" if flag.grouped else "*"} if flag.words else {}
     if flag.positional:
@@ -148,24 +131,10 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> N
         parser.add_argument(flag_name(name), *flag.aliases, dest=name, **options)
 
 
-def _from_variable(field: FieldInfo, text: str) -> object:
-    if not _is_list(field):
-        return text
-    if flag_of(field).grouped:
-        return [use.split() for use in text.split(",") if use.strip()]
-    return text.replace(",", " ").split()
-
-
-def _secret_fields(model: type[Settings]) -> dict[str, FieldInfo]:
-    return {
-        n: field for n, field in model.model_fields.items() if field.annotation == Secret | None
-    }
-
-
 def repeated_secrets(model: type[Settings], argv: Sequence[str]) -> list[str]:
     """The secret flags that `argv` gives different values, of which only the last one counts."""
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name, field in _secret_fields(model).items():
+    for name, field in secret_fields(model).items():
         parser.add_argument(flag_name(name), *flag_of(field).aliases, dest=name, action="append")
     given = vars(parser.parse_known_args(argv)[0])
     return [flag_name(name) for name, values in given.items() if len(set(values)) > 1]
@@ -176,7 +145,7 @@ def mistyped_secrets(model: type[Settings], environ: Mapping[str, str]) -> dict[
     unknown = environ.keys() - map(variable_name, model.model_fields)
     return {
         typed: meant
-        for meant in map(variable_name, _secret_fields(model))
+        for meant in map(variable_name, secret_fields(model))
         for typed in difflib.get_close_matches(meant, unknown, cutoff=0.9)
         if meant not in environ
     }
@@ -185,7 +154,7 @@ def mistyped_secrets(model: type[Settings], environ: Mapping[str, str]) -> dict[
 def load(
     model: type[S], prog: str, argv: Sequence[str], environ: Mapping[str, str] = os.environ
 ) -> S:
-    """Read settings. A flag wins over its `PDGATE_*` variable, which wins over the default."""
+    """Read settings. A flag wins over its `PDGATE_*` variable, which wins over `--config`."""
     parser = _Parser(
         prog=prog,
         description=model.__doc__,
@@ -199,12 +168,12 @@ def load(
         text = environ.get(variable_name(name), "")
         # Kubernetes sets PDGATE_PORT=tcp://... in every pod, if a Service is named pdgate.
         if text and not (name.endswith("port") and text.startswith("tcp://")):
-            values[name] = _from_variable(field, text)
-    given = vars(parser.parse_args(argv))
-    try:
-        return model.model_validate(values | given)
-    except ValidationError as error:
-        location, problem = first_problem(error)
-        name = location.partition(".")[0]
-        source = variable_name(name) if name in values and name not in given else flag_name(name)
-        raise FatalError(f"{source}: {problem}" if name else problem) from None
+            values[name] = from_text(field, text)
+    sources = Sources(model, model.sections_model, vars(parser.parse_args(argv)), values)
+    reading = sources.read({})
+    if not (reading.contents or any(len(valid) > 1 for valid in reading.secrets.values())):
+        return reading.settings
+    reloader = Reloader(sources, reading)
+    settings = reading.settings.model_copy(update=reloader.keyrings)
+    settings._reloader = reloader if reading.contents else None
+    return settings

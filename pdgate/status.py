@@ -39,6 +39,11 @@ class StatusSettings(Settings):
         default=False, description="Print JSON; with --watch, one line for each update."
     )
     cluster_token: Secret | None = Field(default=None, description="The cluster's token.")
+    cluster_token_file: Path | None = Field(default=None, description="A file with that token.")
+    read_only_token: Secret | None = Field(
+        default=None, description="The read-only token, which is enough."
+    )
+    read_only_token_file: Path | None = Field(default=None, description="A file with that token.")
     api_key: Secret | None = Field(
         default=None, description="The router's key, in a cluster that has no token."
     )
@@ -79,13 +84,12 @@ async def _show(settings: StatusSettings, caller: Caller) -> int:
 
 async def _fetch(settings: StatusSettings, caller: Caller) -> Status:
     url = functools.reduce(str.removesuffix, _PASTED, settings.url)
-    headers = bearer(settings.cluster_token or settings.api_key)
+    headers = bearer(settings.read_only_token or settings.cluster_token or settings.api_key)
     reply = await caller.call("GET", f"{url}/status", TIMEOUT_S, headers, limit=MAX_STATUS_BYTES)
     if reply.status == 401:
-        wants_key = "invalid_api_key" in reply.text()
-        raise CallError(
-            "misconfigured", f"needs the right --{'api-key' if wants_key else 'cluster-token'}"
-        )
+        token = "--read-only-token" if settings.read_only_token else "--cluster-token"
+        flag = "--api-key" if "invalid_api_key" in reply.text() else token
+        raise CallError("misconfigured", f"needs the right {flag}")
     try:
         return Status.model_validate_json(reply.body)
     except ValidationError:

@@ -9,10 +9,12 @@ from time import monotonic
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
+from pydantic import SecretStr
 
 from bootstrap.directory import Directory
 from bootstrap.records import Worker
 from pdcore.addresses import is_loopback, join_host_port
+from pdcore.config.keyring import snapshot
 from pdcore.errors import ApiError
 from pdcore.logs import DroppedLines
 from pdcore.processes import settle_heap
@@ -20,9 +22,9 @@ from pdcore.serving import (
     json_errors,
     listen,
     metrics_response,
+    reloading,
     serving,
     stop_signal,
-    survive_hangup,
 )
 from pdcore.tasks import Tasks
 from pdcore.tls import server_tls
@@ -111,6 +113,20 @@ class Router:
         )
         self._collectors.register(DroppedLines())
         ProcessCollector(registry=self._collectors)
+        if settings.reloader:
+            self._collectors.register(settings.reloader)
+            settings.reloader.subscribe(self._reloaded)
+
+    def _reloaded(self, sections: Sections | None) -> None:
+        self.configure(sections or Sections())
+        for worker_id, worker in self.directory.workers.items():
+            if worker_id in self._upstreams.origins:
+                self._upstreams.update(worker_id, worker.url, self._key_for(worker))
+
+    def _key_for(self, worker: Worker) -> SecretStr | None:
+        if worker.capabilities.takes_cluster_token:
+            return snapshot(self._settings.cluster_token)
+        return worker.api_key or snapshot(self._settings.engine_key())
 
     def configure(self, sections: Sections) -> None:
         """Apply the file's sections. Open requests, usage and what limits have counted all stay.
@@ -149,11 +165,7 @@ class Router:
             self._upstreams.remove(worker_id)
             return
         old = fleet.worker(worker_id) or worker
-        if worker.capabilities.takes_cluster_token:
-            key = self._settings.cluster_token
-        else:
-            key = worker.api_key or self._settings.engine_key()
-        self._upstreams.update(worker_id, worker.url, key)
+        self._upstreams.update(worker_id, worker.url, self._key_for(worker))
         fleet.update(worker, monotonic())
         restarted = old.boot_id and worker.boot_id and old.boot_id != worker.boot_id
         if old.state != "dead" and (worker.state == "dead" or restarted):
@@ -186,7 +198,9 @@ def _warn(settings: RouterSettings) -> None:
         log.warning("%s has no meaning in pdgate, and is ignored", flag)
     if "bucket" in (settings.policy, settings.prefill_policy, settings.decode_policy):
         log.warning("the policy bucket is served by least_work, which also balances by length")
-    if not (settings.api_key or is_loopback(settings.host)):
+    sections = settings.reloader and settings.reloader.sections
+    has_tenants = isinstance(sections, Sections) and sections.tenants is not None
+    if not (settings.api_key or has_tenants or is_loopback(settings.host)):
         log.warning("anyone who can reach %s may generate: consider --api-key", settings.host)
 
 
@@ -205,10 +219,10 @@ async def run(settings: RouterSettings) -> int:
     if settings.ca_cert_paths or settings.client_cert_path or settings.worker_ca_file:
         settings.worker_tls()  # a bad file is reported now, not by the first request
     stop = stop_signal()
-    survive_hangup()
     async with contextlib.AsyncExitStack() as stack:
         tasks = await stack.enter_async_context(Tasks())
         router = Router(settings, tasks)
+        await stack.enter_async_context(reloading(settings.reloader))
         await stack.enter_async_context(router.directory)
         if settings.prometheus_port not in (None, settings.port):
             host = settings.prometheus_host or settings.host

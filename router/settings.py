@@ -15,6 +15,7 @@ from router.attempt.recovery import RetryRules
 from router.compat import IgnoredFlags, RefusedFlags, Switch
 from router.placement.breaker import BreakerRules
 from router.placement.policies import PolicyName
+from router.tenants.sections import Sections
 
 MOST_RUNNING = 16384
 Policy = Annotated[PolicyName, AnyCase]
@@ -25,6 +26,8 @@ Number = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
     """Run the router: an OpenAI-compatible front for prefill and decode workers."""
+
+    sections_model = Sections
 
     port: Port = Field(default=30000, description="Port to listen on.")
     pd_disaggregation: Switch = False
@@ -136,6 +139,9 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
     api_key: Secret | None = Field(
         default=None,
         description="Bearer key that clients must send. Also the default of --worker-api-key.",
+    )
+    api_key_file: Path | None = Field(
+        default=None, description="A file with --api-key. Keys on further lines are accepted too."
     )
     cors_allowed_origins: Annotated[list[str], Flag(metavar="ORIGIN", words=True)] = Field(
         default=[], description="Sites whose pages may call it, or *."

@@ -7,7 +7,7 @@ import socket
 import ssl
 
 from pdcore.addresses import Endpoint, is_wildcard
-from pdcore.serving import listen, serving, stop_signal, survive_hangup
+from pdcore.serving import listen, reloading, serving, stop_signal
 from pdcore.tls import server_tls
 from workers.extra import require_worker_extra
 from workers.settings import WorkerSettings
@@ -34,10 +34,10 @@ async def run(settings: WorkerSettings) -> int:
         node.drain()
 
     async with contextlib.AsyncExitStack() as stack:
+        await stack.enter_async_context(reloading(settings.reloader))
         for app, listener, context in zip(apps, listeners, secured, strict=False):
             if listener:
                 await stack.enter_async_context(serving(app, listener, context))
-        survive_hangup()
         node.tasks.start(drain_on(stop_signal()), "drain on a signal")
         await node.run()
     if incident := node.incident:

@@ -48,9 +48,10 @@ class Routes:
         token: SecretStr | None,
         key: SecretStr | None = None,
         exclusions: Callable[[], Exclusions] = Exclusions,
+        read_only_token: SecretStr | None = None,
     ) -> None:
         self._source, self._token, self._key = source, token, key
-        self._exclusions = exclusions
+        self._exclusions, self._read_only_token = exclusions, read_only_token
         self._reports = BodyReader(MAX_HEARTBEAT_BYTES, MAX_HEARTBEAT_VALUES)
         self._specs = BodyReader(MAX_SPEC_BYTES, MAX_SPEC_VALUES)
         # Routers that copy the whole table do not wait behind people who read it.
@@ -78,6 +79,8 @@ class Routes:
         app.add_routes(routes + dashboard.routes())
 
     def _require_reader(self, request: web.Request) -> None:
+        if self._read_only_token and presents(request, self._read_only_token):
+            return
         if self._token:
             require_token(request, self._token)
         elif self._key and not presents(request, self._key) and not self._is_admin(request):

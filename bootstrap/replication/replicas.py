@@ -43,7 +43,7 @@ class Replicas:
 
     def __init__(self, settings: DirectorySettings) -> None:
         self.urls: Sequence[str] = list(dict.fromkeys(settings.registry))
-        self._headers = bearer(settings.cluster_token) | {"Content-Type": "application/json"}
+        self._token = settings.cluster_token
         self._owed: dict[str, list[_Change]] = {url: [] for url in self.urls}
         self._caller, self._tasks = Caller(settings.worker_tls, keep_alive=True), Tasks()
 
@@ -56,6 +56,11 @@ class Replicas:
     async def __aexit__(self, *_: object) -> None:
         await self._tasks.close()
         await self._caller.__aexit__()
+
+    @property
+    def _headers(self) -> dict[str, str]:
+        """They are made for each call, since a reload can change the token."""
+        return bearer(self._token) | {"Content-Type": "application/json"}
 
     def owes(self, url: str) -> bool:
         return bool(self._owed[url])

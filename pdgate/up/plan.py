@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from pdcore.addresses import join_host_port
+from pdcore.config.keyring import values_of
 from pdcore.errors import FatalError
 from pdcore.settings import flag_name, variable_name
 from pdgate.up.settings import UpSettings
@@ -11,6 +12,8 @@ from router.compat import IgnoredFlags
 from workers.settings import EngineSettings, WorkerSettings
 
 WORKER_HOST = "127.0.0.1"
+_READ_BY_UP = frozenset(map(variable_name, ("config", "cluster_token_file", "api_key_file")))
+"""`up` reads these files itself, and passes on what they hold."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], in
             "base_gpu_id": place * settings.ranks_per_worker if on_gpus else None,
         }
         url = f"http://{join_host_port(WORKER_HOST, port)}"
-        workers.append(Service(name, url, "worker", shared | own))
+        workers.append(Service(name, url, "worker", shared | own, _READ_BY_UP))
 
     address = {"host": settings.host, "port": settings.port}
     timeouts = {
@@ -94,10 +97,10 @@ def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], in
     }
     # The router accepts some of the workers' flags only to warn that it ignores them.
     for_workers = IgnoredFlags.model_fields.keys() & WorkerSettings.model_fields.keys()
-    hidden = frozenset(map(variable_name, for_workers))
+    hidden = _READ_BY_UP | frozenset(map(variable_name, for_workers))
     router = Service("router", settings.url, "router", address | timeouts | logging, hidden)
     keys = {"cluster_token": settings.cluster_token, "api_key": settings.api_key}
-    secrets = {variable_name(name): key.get_secret_value() for name, key in keys.items() if key}
+    secrets = {variable_name(name): "\n".join(values_of(key)) for name, key in keys.items() if key}
     return Plan(router, workers, devices, secrets)
 
 

@@ -1,5 +1,6 @@
 """The flags of `pdgate up`: its own, and those that it passes on to every worker."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -38,6 +39,7 @@ class UpSettings(EngineSettings, ServiceSettings):
         default=False, description="Exit after the sample answer: 0 if it came, else 1."
     )
     api_key: Secret | None = Field(default=None, description="Bearer key that clients must send.")
+    api_key_file: Path | None = Field(default=None, description="A file with --api-key.")
     log_level: Annotated[Literal["debug", "info", "warn", "warning", "error"], AnyCase] = Field(
         default="warning", description="Least severe level that the services log."
     )

@@ -129,7 +129,7 @@ class Edge:
         vouched = "Origin" in headers and bool(needs_key or cors_headers(request, settings))
         dropped, token = kept_back(headers, vouched), settings.cluster_token
         given = headers.get("Authorization")
-        key_is_ours = needs_key or (token and presents(request, token))
+        key_is_ours = needs_key or (token and presents(request, token, settings.read_only_token))
         if "x-api-key" in headers:
             given = given or f"Bearer {headers['x-api-key']}"
             dropped += [b"x-api-key"] if key_is_ours else []

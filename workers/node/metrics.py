@@ -48,6 +48,8 @@ class Metrics(Collector):
         registry.register(self)
         registry.register(DroppedLines())
         ProcessCollector(registry=registry)
+        if node.settings.reloader:
+            registry.register(node.settings.reloader)
         self._requests = Counter(
             "pdgate_engine_requests",
             "Sequences, by how they ended.",
