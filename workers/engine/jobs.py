@@ -45,6 +45,8 @@ class Job:
     """The id that `/abort_request` takes."""
     grammar: Grammar | None = None
     """The form that the output must take. `stop_ids` must then hold the model's end tokens."""
+    priority: int = 0
+    """Among waiting jobs, a higher one is admitted first."""
 
 
 @dataclass(slots=True)

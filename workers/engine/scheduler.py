@@ -94,7 +94,8 @@ class Scheduler:
         if sequence.leg == "decode" or backlog < self.limits.chunk_tokens:
             return sequence
         if sum(s.pending for s in self._prefilling if self._is_short(s)) < self._short_tokens:
-            return least_served(s for s in self.queue if self._is_short(s))
+            short = [s for s in self.queue if self._is_short(s)]
+            return least_served(self._shares.most_urgent(short))
         return None
 
     def _is_short(self, sequence: Sequence) -> bool:

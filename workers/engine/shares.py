@@ -4,6 +4,8 @@ A request may fill an idle worker with its samples. When another request arrives
 beyond that one's number are a *surplus*. While the surplus takes half of the worker or more, it is
 overtaken in the queue and preempted. Below half it keeps what it has and gets every second
 admission, so it cannot starve either. Requests with one sample each are served in arrival order.
+
+All of that holds among the waiting sequences of the highest priority, which go before the others.
 """
 
 from collections import Counter
@@ -15,6 +17,8 @@ from workers.engine.sequence import Sequence
 
 GROWTH_TOKENS = 256
 """A claim cannot be preempted, so it leaves running sequences room for this many more tokens."""
+MOST_OVERTAKES = 8
+"""After this many admissions out of order, priorities are ignored until one is in order."""
 
 
 def pages_soon(sequence: Sequence, pool: PagePool) -> int:
@@ -43,8 +47,10 @@ class Shares:
         self._siblings = 0
         """How many live sequences there are beyond one for each request."""
         self._may_overtake = False
+        self._overtakes = self._with_priority = 0
 
     def add(self, sequence: Sequence) -> None:
+        self._with_priority += sequence.job.priority != 0
         if name := sequence.job.request_id:
             request = self._requests.setdefault(name, _Request())
             self._siblings += request.live > 0
@@ -53,6 +59,7 @@ class Shares:
             request.arrived += 1
 
     def remove(self, sequence: Sequence) -> None:
+        self._with_priority -= sequence.job.priority != 0
         if name := sequence.job.request_id:
             self._requests[name].live -= 1
             if self._requests[name].live:
@@ -60,9 +67,16 @@ class Shares:
             else:
                 del self._requests[name]
 
+    def most_urgent(self, waiting: Collection[Sequence]) -> Collection[Sequence]:
+        """Those of the highest priority, or all of them if the oldest has waited long enough."""
+        if not self._with_priority or self._overtakes >= MOST_OVERTAKES:
+            return waiting
+        highest = max((sequence.job.priority for sequence in waiting), default=0)
+        return [sequence for sequence in waiting if sequence.job.priority == highest]
+
     def choose(self, queue: Collection[Sequence]) -> Sequence:
         """The sequence to admit next. No other may take the pages that it waits for."""
-        head = next(iter(queue))
+        head = next(iter(queue := self.most_urgent(queue)))
         if head.ordinal == 0 or (fairest := least_served(queue) or head) is head:
             return head
         # The head is counted too, or it would be admitted only to be preempted again.
@@ -72,6 +86,7 @@ class Shares:
     def admitted(self, in_order: bool) -> None:
         """After an admission from the head of the queue, the next one may overtake."""
         self._may_overtake = in_order
+        self._overtakes = 0 if in_order else self._overtakes + 1
 
     def surplus(self, waiting: Sequence | None = None) -> list[Sequence]:
         """The sequences that must give way to one that is waiting, or else to any running one.

@@ -1,6 +1,7 @@
 """One request cannot keep another waiting, and is not starved in turn. Time is counted in steps."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -22,11 +23,12 @@ class Worker:
         self.scheduler, self.leg = Scheduler(PagePool(pages, 16), limits), leg
         self._numbers = itertools.count()
 
-    def ask(self, n=1, prompt=8, max_tokens=4):
+    def ask(self, n=1, prompt=8, max_tokens=4, priority=0):
         """Send a request's samples one by one, as a router does."""
         name, samples = f"request {next(self._numbers)}", []
         for sample in range(n):
             job = Job([1] * prompt, max_tokens, cache_salt=f"{name} {sample}", request_id=name)
+            job = replace(job, priority=priority)
             samples.append(Sequence(job, lambda _: None, 0, self.leg))
             self.scheduler.add(samples[-1])
             self.scheduler.enqueue(samples[-1])
@@ -125,3 +127,21 @@ def test_requests_with_one_sample_are_admitted_in_the_order_of_their_arrival():
     worker.steps_to_finish(samples, lambda: order.extend(worker.scheduler.admit(0)))
 
     assert order == samples
+
+
+@pytest.mark.parametrize("leg", [*ROLES, "prefill"])
+def test_a_higher_priority_is_admitted_first(leg):
+    worker = Worker(leg, max_running=1)
+    low, usual, high = (worker.ask(priority=priority) for priority in (-1, 0, 3))
+
+    worker.steps_to_finish(high)
+    assert Stage.CLOSED not in (usual[0].stage, low[0].stage)
+    worker.steps_to_finish(usual)
+    assert low[0].stage is not Stage.CLOSED
+
+
+def test_a_low_priority_is_not_starved():
+    worker = Worker(max_running=1)
+    low = worker.ask(priority=-1)
+
+    assert 8 < worker.steps_to_finish(low, lambda: worker.ask(priority=1)) < 50
