@@ -59,8 +59,9 @@ class OpenCalls:
         """
         calls = [
             call
-            for call in self.by_reply.values()
-            if name in (None, call.id, call.rid) and (not tenant or call.share.name == tenant.name)
+            for reply, call in self.by_reply.items()
+            if name in (None, call.id, call.rid) and not reply.ended
+            if not tenant or call.share.name == tenant.name
         ]
         for call in calls:
             call.end(ApiError(CLIENT_LEFT, "aborted", "the request was ended by /abort_request"))

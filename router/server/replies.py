@@ -53,6 +53,7 @@ class Reply:
             "_api",
             "_call",
             "_heartbeat",
+            "ended",
             "_transport",
             "keep_alive",
             "limit_headers",
@@ -77,7 +78,7 @@ class Reply:
         self._booking: Placement | None = None
         self._resumes: list[Callable[[], None]] = []
         self.keep_alive = self._chunked and request.keep_alive
-        self.started = self.too_slow = False
+        self.started = self.ended = self.too_slow = False
         self._api, self._call = api, call
         self._heartbeat: asyncio.TimerHandle | None = None
         self.translator: ReplyTranslator | None = None
@@ -135,6 +136,7 @@ class Reply:
 
     def _end_stream(self, events: bytes) -> None:
         self.close()
+        self.ended = True
         if self._chunked:
             events = b"%x\r\n%b\r\n0\r\n\r\n" % (len(events), events)
         self._write(b"" if self.started else self._stream_head(), events)
@@ -142,9 +144,12 @@ class Reply:
     def end_whole(self, body: bytes, status: int = 200, headers: bytes = b"") -> None:
         if self.translator and status == 200:
             body = self.translator.whole(body)
+        self.ended = True
         self._write(self._head(status, _JSON % len(body) + headers), body)
 
     def fail(self, error: ApiError) -> None:
+        if self.ended:  # more bytes would be read as the start of the connection's next reply
+            return
         if not (self.started or (self.translator and self.translator.streams_error(error))):
             status, body = self._api.error_reply(error)
             retry = {"Retry-After": "1"} if error.status in (429, 503) else {}

@@ -86,3 +86,17 @@ async def test_requests_are_aborted_by_their_id_or_all_at_once(stage):
     assert (await other).status == 499
     await until(lambda: all(leg.hung_up for leg in decode.legs))
     await stage.at_rest()
+
+
+async def test_an_answer_that_only_waits_for_its_reader_is_not_aborted(stage):
+    (worker,) = await stage.start(layout="B")
+    worker.script = lambda leg: leg.finish("x" * 2**24)
+    call = stage.ask(rid="large")
+    call.reading.clear()
+    await until(lambda: call.raw)
+
+    reply = await stage.router.post("/abort_request", {"rid": "large"})
+    call.reading.set()
+
+    assert reply.json() == {"aborted": 0} and len((await call).text) == 2**24
+    await stage.serves()
