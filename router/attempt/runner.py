@@ -135,20 +135,19 @@ class Attempt:
     def notify(
         self, role: LegRole, path: str, body: object, headers: Mapping[str, str] | None = None
     ) -> None:
-        data, lines = msgspec.json.encode(body), header_lines(headers or {})
-        self._deps.upstreams.notify(self._origins[role], path, data, lines)
+        self._notify(self._origins[role], path, body, headers)
 
     def notify_spare(
         self, path: str, body: object, headers: Mapping[str, str] | None = None
     ) -> None:
         if spare := self._deps.placer.fleet.spare_decode(self.prefill, self.decode.id):
-            data, lines = msgspec.json.encode(body), header_lines(headers or {})
-            self._deps.upstreams.notify(self._deps.upstreams.origins[spare], path, data, lines)
+            self._notify(self._deps.upstreams.origins[spare], path, body, headers)
 
     async def fetch(self, where: LegRole | Endpoint, path: str, body: object = None) -> Leg:
         origin = Origin(where) if isinstance(where, Endpoint) else self._origins[where]
         data = None if body is None else msgspec.json.encode(body)
-        leg = await self._deps.upstreams.fetch(origin, path, data, timeout=SIDE_CALL_S)
+        key = b"" if isinstance(where, Endpoint) else self._clients_key(origin)
+        leg = await self._deps.upstreams.fetch(origin, path, data, timeout=SIDE_CALL_S, headers=key)
         self._raise_if_failed()
         return leg
 
@@ -266,12 +265,22 @@ class Attempt:
             headers = header_lines({"x-request-id": call.id, **extra}) + call.headers
         else:
             headers = b"x-request-id: %b\r\n%b" % (call.id.encode(), call.headers)
-        if call.authorization and not origin.key:
-            headers += call.authorization
+        if call.authorization:
+            headers += self._clients_key(origin)
         self._legs[role] = leg
         self._state.leg_sent(role)
         request = origin.request(b"POST", self.body.route.encode(), headers, parts)
         self._deps.upstreams.send(origin, leg, request, self.fresh)
+
+    def _notify(
+        self, origin: Origin, path: str, body: object, headers: Mapping[str, str] | None
+    ) -> None:
+        lines = header_lines(headers or {}) + self._clients_key(origin)
+        self._deps.upstreams.notify(origin, path, msgspec.json.encode(body), lines)
+
+    def _clients_key(self, origin: Origin) -> bytes:
+        """An engine whose key the router lacks wants the client's, on its side calls too."""
+        return b"" if origin.key else self.call.authorization
 
     def _prefill_ended(self, leg: Leg) -> None:
         if leg.broke or leg.status != 200:

@@ -100,3 +100,21 @@ async def test_an_answer_that_only_waits_for_its_reader_is_not_aborted(stage):
 
     assert reply.json() == {"aborted": 0} and len((await call).text) == 2**24
     await stage.serves()
+
+
+async def test_an_engine_that_checks_the_clients_key_gets_it_on_side_calls_too(stage):
+    puppets = await stage.start(layout="BB")
+    stage.script("null", hold)
+    call = stage.ask(stream=True, headers={"Authorization": "Bearer theirs"})
+    (first := await stage.next_leg("null")).say("a")
+    await call.has("a")
+    first.reset()
+    await stage.next_leg("null")
+    call.task.cancel()
+
+    def keys_at(path):
+        legs = [leg for puppet in puppets for leg in puppet.calls if leg.path == path]
+        return {leg.headers.get("authorization") for leg in legs}
+
+    assert await until(lambda: keys_at("/abort_request")) == {"Bearer theirs"}
+    assert keys_at("/tokenize") == {"Bearer theirs"}
