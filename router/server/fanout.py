@@ -13,11 +13,13 @@ from router.server.batches import Batch, Joiner, SampleSink
 from router.server.prompts import prompt_of
 
 BYTES_AT_ONCE = 2**22
-"""A batch has at most this many bytes of new samples on their way to workers, or else one sample.
+"""A batch's samples are sent in waves of at most this many bytes, or else of one sample.
 
-A sample counts as new until its first token, or for a second for each such amount. So workers
-refuse a prompt that is too long before they are sent many copies of it.
+The next wave follows when every sample has a token, or after a pause. So workers can refuse a
+prompt that is too long before they are sent many copies of it.
 """
+FIRST_PAUSE_S, LATER_PAUSE_S = 1.0, 0.1
+"""The pauses, for each BYTES_AT_ONCE in a wave. A refusal would mostly come in the first."""
 
 
 class _Sample(SampleSink):
@@ -48,13 +50,13 @@ async def serve_split(
 
     served: list[asyncio.Task[bytes]] = []
     wave: list[asyncio.Event] = []
-    wave_bytes = 0
+    wave_bytes, pause = 0, FIRST_PAUSE_S
     try:
         async with asyncio.TaskGroup() as group:
             for index, sample in enumerate(samples):
                 if wave and wave_bytes + sample.size > BYTES_AT_ONCE:
-                    await _wait_for(wave, max(1, wave_bytes / BYTES_AT_ONCE))
-                    wave, wave_bytes = [], 0
+                    await _wait_for(wave, pause * max(1, wave_bytes / BYTES_AT_ONCE))
+                    wave, wave_bytes, pause = [], 0, LATER_PAUSE_S
                 if index % batch.n == 0:
                     prompt = prompt_of(sample)
                 wave.append(asyncio.Event())
