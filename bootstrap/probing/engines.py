@@ -69,6 +69,7 @@ def describe(
         "engine": engine,
         "version": _text(info.get("version")),
         "model_path": _text(info.get("model_path")) or _text(card.get("root")),
+        "low_priority_first": "true" if info.get("schedule_low_priority_values_first") else "",
     }
     dialect = spec.dialect or forced or _dialect(engine, role, metrics)
     if dialect is None and engine == "vllm":
