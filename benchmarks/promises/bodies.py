@@ -29,6 +29,8 @@ from testing.waiting import until
 MIB = 2**20
 FULL = 64 * MIB - 4096
 LONGEST_PAUSE_S = 1.0
+PATIENCE_S = 8.0
+"""A valid body may take hours to answer, so its client hangs up after this long."""
 MEMORY_MULTIPLE, MEMORY_BASE = 8, 100 * MIB
 MEMORY_CAP = 2 * 2**30
 """Each service may map this much more than it had at the start."""
@@ -81,25 +83,13 @@ CASES = {
 }
 
 
-class Neighbour:
-    """Another client, who keeps a stream open and notes when its events arrive."""
-
-    def __init__(self, http, url):
-        self._http, self._url, self.arrivals = http, url, []
-
-    async def stream_forever(self):
-        body = {"prompt": [5, 6, 7], "max_tokens": 1500, "ignore_eos": True, "stream": True}
-        while True:
-            async with self._http.post(self._url + TEXT, json=body) as reply:
-                async for piece in reply.content.iter_any():
-                    assert b'"error"' not in piece, piece
-                    self.arrivals.append(time.monotonic())
-
-    async def longest_pause_since(self, start):
-        end = time.monotonic()
-        await until(lambda: self.arrivals[-1] > end, "the other client's stream to go on")
-        recent = [start, *(at for at in self.arrivals if at > start)]
-        return max(later - earlier for earlier, later in pairwise(recent))
+async def stream_beside(http, url, arrivals):
+    """Another client's stream. It lasts until it is cancelled, and notes when events arrive."""
+    body = {"prompt": [5, 6, 7], "max_tokens": 30_000, "ignore_eos": True, "stream": True}
+    async with http.post(url + TEXT, json=body) as reply:
+        async for piece in reply.content.iter_any():
+            assert b'"error"' not in piece, piece
+            arrivals.append(time.monotonic())
 
 
 def memory_of(service, field):
@@ -109,14 +99,17 @@ def memory_of(service, field):
 
 async def send(http, url, data, headers):
     try:
-        async with http.post(url, data=io.BytesIO(data), headers=headers) as reply:
+        async with (
+            asyncio.timeout(PATIENCE_S),
+            http.post(url, data=io.BytesIO(data), headers=headers) as reply,
+        ):
             await reply.read()
             return reply.status
-    except aiohttp.ClientError as error:
-        return type(error).__name__
+    except TimeoutError:
+        return "running"
 
 
-async def try_case(cluster, http, neighbour, name, server):
+async def try_case(cluster, http, name, server):
     path, fields = CASES[name]
     data = await asyncio.to_thread(lambda: b'{"model":"%b",%b}' % (MODEL_NAME.encode(), fields()))
     copies, size, headers = 8 if name == "eight at once" else 1, len(data), {}
@@ -128,14 +121,19 @@ async def try_case(cluster, http, neighbour, name, server):
     for service in cluster.all:
         Path(f"/proc/{service.pid}/clear_refs").write_text("5")  # this resets the peak
     before = [memory_of(service, "VmRSS") for service in cluster.all]
-    await asyncio.sleep(0.1)
-    start = time.monotonic()
-    sending = (send(http, server.url + path, data, headers) for _ in range(copies))
-    status = (await asyncio.gather(*sending))[0]
-    pause = await neighbour.longest_pause_since(start)
+    arrivals = []
+    async with asyncio.TaskGroup() as group:
+        streaming = group.create_task(stream_beside(http, cluster.router.url, arrivals))
+        await until(lambda: arrivals, "the other client's first token")
+        sending = (send(http, server.url + path, data, headers) for _ in range(copies))
+        status, *_ = await asyncio.gather(*sending)
+        ended = time.monotonic()
+        await until(lambda: arrivals[-1] > ended + 0.1, "the other client's stream to go on")
+        streaming.cancel()
+    pause = max(later - earlier for earlier, later in pairwise(arrivals))
     grown = [memory_of(s, "VmHWM") - base for s, base in zip(cluster.all, before, strict=True)]
     holds = pause <= LONGEST_PAUSE_S and max(grown) <= MEMORY_MULTIPLE * size * copies + MEMORY_BASE
-    holds &= isinstance(status, int) and status < 500
+    holds &= status == "running" or status < 500
     holds &= not re.search(r"\b(suspect|dead)\b", cluster.router.log)
     to = "router" if server is cluster.router else "worker"
     return [name, to, size / MIB, status, pause, grown[0] / MIB, max(grown[1:]) / MIB, holds]
@@ -149,15 +147,12 @@ async def run(cluster, names, rows):
     for service in cluster.all:
         cap = memory_of(service, "VmSize") + MEMORY_CAP
         psutil.Process(service.pid).rlimit(resource.RLIMIT_AS, (cap, cap))
-    async with aiohttp.ClientSession() as http, asyncio.TaskGroup() as group:
-        neighbour = Neighbour(http, cluster.router.url)
-        streaming = group.create_task(neighbour.stream_forever())
-        await until(lambda: neighbour.arrivals, "the other client's first token")
+    async with aiohttp.ClientSession() as http:
         for name in names:
             is_translated = CASES[name][0] in (RESPONSES, MESSAGES)
             for server in [cluster.router] if is_translated else [cluster.router, decode.leader]:
-                rows.append(await try_case(cluster, http, neighbour, name, server))
-        streaming.cancel()
+                rows.append(await try_case(cluster, http, name, server))
+                print(".", end="", file=sys.stderr, flush=True)
     assert not await cluster.incidents(), json.dumps(await cluster.incidents())
 
 
