@@ -14,6 +14,8 @@ END_OF_TEXT = 100257
 _PARSERS = ["--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
 PARSERS = {"sglang": _PARSERS, "vllm": [*_PARSERS, "--enable-auto-tool-choice"]}
 _TRADES = {"<think>": "Thought", "</think>": "Answer"}
+_RENAMED = "<|start_of_role|>", "<|im_start|>"
+"""vLLM's parser needs the second name to tell this turn's thought from the example's."""
 _STYLED = r"""
 {%- for message in messages %}
     {{- '<|start_of_role|>' + message.role + '<|end_of_role|>' }}
@@ -45,9 +47,9 @@ def write(folder):
         (folder / name).symlink_to(source / name)
     own = (source / "chat_template.jinja").read_text()
     template = "{%- if style is defined %}" + _STYLED + "{%- else %}" + own + "{%- endif %}"
-    (folder / "chat_template.jinja").write_text(template)
+    (folder / "chat_template.jinja").write_text(template.replace(*_RENAMED))
 
-    tokenizer = json.loads((source / "tokenizer.json").read_text())
+    tokenizer = json.loads((source / "tokenizer.json").read_text().replace(*_RENAMED))
     vocabulary = tokenizer["model"]["vocab"]
     for added in tokenizer["added_tokens"]:
         if other := _TRADES.get(added["content"]):

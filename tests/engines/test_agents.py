@@ -109,7 +109,7 @@ async def test_a_break_inside_reasoning_or_after_it_is_continued_exactly(fleet, 
             users = "whole", "thought", "text"
             turns = (turn(router, user, style, **limit) for user in users)
             whole, *broken = await asyncio.gather(*turns)
-            assert in_thought([{"reasoning": whole.thought}]) and len(whole.text) > 12
+            assert len(whole.thought) > 12 and len(whole.text) > 12, whole
             assert broken == [whole, whole] and whole.finishes == ["length"]
         assert await resumes(router) == {"text": 4}
 
