@@ -1,11 +1,13 @@
 """Which of the clients' own names for their requests an SGLang engine may be given."""
 
+import heapq
 import re
 from bisect import bisect_left, insort
-from collections import deque
 
 EARLY_ABORT_S = 35.0
 """The engine keeps an abort for an unknown name for 30 s, and applies it to the next request."""
+AFTER_STREAM_S = 4.0
+"""The engine aborts a stream's name 2 s after its end, even if another request has it by then."""
 MOST_NAMES = 2**17
 MOST_CHARACTERS = 256
 _ENGINES_OWN = "HEALTH_CHECK"
@@ -21,11 +23,11 @@ class RequestNames:
 
     def __init__(self) -> None:
         self._taken: list[tuple[str, str]] = []  # the worker's id and the name, sorted
-        self._aborted: deque[tuple[float, str, str]] = deque()
+        self._held: list[tuple[float, str, str]] = []  # a heap, by the time of release
 
     def claim(self, worker_id: str, name: str, now: float) -> bool:
-        while self._aborted and self._aborted[0][0] < now:
-            self.release(*self._aborted.popleft()[1:])
+        while self._held and self._held[0][0] <= now:
+            del self._taken[bisect_left(self._taken, heapq.heappop(self._held)[1:])]
         if len(name) > MOST_CHARACTERS or len(self._taken) >= MOST_NAMES:
             return False
         if _START_OF_A_RANDOM_NAME.fullmatch(name) or _overlap(name, _ENGINES_OWN):
@@ -38,12 +40,9 @@ class RequestNames:
         insort(self._taken, (worker_id, name))
         return True
 
-    def release(self, worker_id: str, name: str) -> None:
-        del self._taken[bisect_left(self._taken, (worker_id, name))]
-
-    def release_aborted(self, worker_id: str, name: str, now: float) -> None:
-        """The name stays taken for as long as its abort could hit another request."""
-        self._aborted.append((now + EARLY_ABORT_S, worker_id, name))
+    def release(self, worker_id: str, name: str, at: float) -> None:
+        """Free a claimed name at this time, when no abort of it can hit another request."""
+        heapq.heappush(self._held, (at, worker_id, name))
 
 
 def _overlap(one: str, other: str) -> bool:

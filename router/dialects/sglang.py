@@ -12,7 +12,7 @@ from bootstrap.records import Worker
 from pdcore.errors import ApiError
 from router.client_apis.relayed import api_of
 from router.dialects.base import Dialect, Legs, are_at_least, link_failure, message_of
-from router.dialects.request_names import RequestNames
+from router.dialects.request_names import AFTER_STREAM_S, EARLY_ABORT_S, RequestNames
 from router.failures import Failure, Kind, LegRole, failure
 from router.request.bodies import Body
 from router.stream.events import Splitter, data_of, fields_of, outcomes_of, value_of
@@ -113,7 +113,11 @@ class SGLang(Dialect):
         return are_at_least(_CONTINUES_REASONING, attempt.decode)
 
     def appends_final_message(self, body: Body) -> bool:
-        """It does, but takes a last assistant message for the user's unless told to continue it."""
+        """SGLang appends the text after the template, so the prompt stays as it was.
+
+        The exception is a chat that ends with an assistant message which is not to be continued.
+        SGLang made that a user message at first, and would not do so in the longer chat.
+        """
         if body.asks_for("continue_final_message"):
             return True
         last: list[msgspec.Raw] = body.get("messages", list[msgspec.Raw], [])[-1:]
@@ -147,7 +151,7 @@ class SGLang(Dialect):
                         names[role], claimed[role] = rid, (worker.id, rid)
             if len(claimed) < len(workers):
                 attempt.amends.append(partial(_with_id, attempt.body.fields["rid"]))
-            attempt.on_close(partial(self._release, claimed))
+            attempt.on_close(partial(self._release, claimed, attempt.body.stream))
         attempt.on_abandon(partial(self._abort, attempt, names, claimed))
         return names
 
@@ -159,11 +163,11 @@ class SGLang(Dialect):
             if leg and leg.is_open:
                 attempt.notify(role, "/abort_request", {"rid": name})
             if leg and (leg.is_open or leg.broke) and role in claimed:
-                self._names.release_aborted(*claimed.pop(role), monotonic())
+                self._names.release(*claimed.pop(role), monotonic() + EARLY_ABORT_S)
 
-    def _release(self, claimed: dict[LegRole, tuple[str, str]]) -> None:
+    def _release(self, claimed: dict[LegRole, tuple[str, str]], streamed: bool) -> None:
         while claimed:
-            self._names.release(*claimed.popitem()[1])
+            self._names.release(*claimed.popitem()[1], monotonic() + AFTER_STREAM_S * streamed)
 
 
 def _has_grammar(body: Body) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import uuid
 
 import pytest
 
@@ -62,8 +63,8 @@ async def test_a_failed_transfer_is_never_a_200(fleet, front):
     await prefill.at_rest()
 
 
-@pytest.mark.parametrize("order", [{"rid": "rollout-7"}, {"abort_all": True}], ids=["rid", "all"])
-async def test_an_abort_at_the_engine_ends_the_request_with_its_partial_text(fleet, front, order):
+@pytest.mark.parametrize("by_rid", [True, False], ids=["rid", "all"])
+async def test_an_abort_at_the_engine_ends_the_request_with_its_partial_text(fleet, front, by_rid):
     prefill, decode = await fleet.get()
     router, whole = await front(prefill, decode), fleet.reference.text(TEXT, 12, ignore_eos=True)
     sampling = {"max_new_tokens": 1500, "temperature": 0, "ignore_eos": True}
@@ -72,10 +73,11 @@ async def test_an_abort_at_the_engine_ends_the_request_with_its_partial_text(fle
     requests = {"/generate": generate, "/v1/completions": complete | {"ignore_eos": True}}
     for (path, body), stream in itertools.product(requests.items(), (False, True)):
         async with decode.slowed():
-            body = body | {"rid": "rollout-7", "stream": stream}
+            rid = f"rollout-{uuid.uuid4()}"
+            body = body | {"rid": rid, "stream": stream}
             request = asyncio.create_task(router.post(path, body))
             await decode.has_made_tokens()
-            await decode.post("/abort_request", order)
+            await decode.post("/abort_request", {"rid": rid} if by_rid else {"abort_all": True})
             parts = documents(await request)
         if path == "/generate":
             text, finish = parts[-1]["text"], parts[-1]["meta_info"]["finish_reason"]["type"]

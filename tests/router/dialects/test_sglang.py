@@ -63,12 +63,19 @@ async def test_a_rid_is_not_used_while_an_abort_of_it_could_hit_another_request(
     assert (await name_given("r-1"))[2] != "r-1"
 
 
+async def test_a_rid_is_not_used_just_after_a_stream_that_had_it(stage):
+    await stage.start(layout="B")
+    for _ in range(2):
+        assert (await stage.ask(stream=True, rid="turn")).text == "ok"
+    assert [leg.body["rid"] == "turn" for leg in stage.legs] == [True, False]
+
+
 def test_names_are_kept_apart_for_each_engine_and_come_back_after_an_abort():
     names = RequestNames()
     assert not any(names.claim("a", name, 0) for name in ("", "0", "be", "HEALTH", "x" * 999))
     assert all(names.claim("a", name, 0) for name in ("r-1", "r-3", "r-20", "f" * 32))
     assert not names.claim("a", "r-2", 0) and names.claim("b", "r-2", 0)
-    names.release_aborted("a", "r-20", 0)
+    names.release("a", "r-20", EARLY_ABORT_S)
     assert not names.claim("a", "r-2", EARLY_ABORT_S - 1)
     assert names.claim("a", "r-2", EARLY_ABORT_S + 1)
 
