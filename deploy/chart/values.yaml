@@ -5,11 +5,15 @@ images:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# Each names a Secret of yours.
+# Each names a Secret of yours. Running pods follow a change to any but hfToken.
 secrets:
   # Key `token`. If empty, the chart makes one and keeps it across upgrades. Tools that only
   # render the chart, such as Argo CD, would get a new one each time, and must set this.
   clusterToken: ""
+  # Key `token`: lets people and tools see the cluster, and change nothing.
+  readOnlyToken: ""
+  # Key `config.yaml`: the routers' --config, with their tenants and aliases.
+  routerConfig: ""
   # Key `key`: what clients must send. If empty, whoever can reach the router may generate.
   apiKey: ""
   # Key `key`: what third-party engines want.

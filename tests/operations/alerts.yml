@@ -242,7 +242,15 @@ tests:
       - {series: 'pdgate_registry_heartbeats_refused_total{instance="g"}', values: 0+60x40}
       - {series: 'pdgate_registry_heartbeats_refused_total{instance="r"}', values: 3x40}
       - {series: 'pdgate_registry_worker_unpaired{worker="d"}', values: 1x40}
+      - {series: 'pdgate_config_last_reload_successful{instance="g"}', values: 0x40}
+      - {series: 'pdgate_config_last_reload_successful{instance="r"}', values: 1x40}
     alert_rule_test:
+      - eval_time: 5m
+        alertname: PdgateConfigRejected
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "g"}
+            exp_annotations:
+              summary: "g has rejected a change to its config or secret files"
       - eval_time: 5m
         alertname: PdgateHeartbeatsRefused
         exp_alerts:

@@ -19,6 +19,8 @@ EVERYTHING = [
     "--set",
     "secrets.clusterToken=a,secrets.apiKey=b,secrets.workerApiKey=c,secrets.hfToken=d",
     "--set",
+    "secrets.readOnlyToken=e,secrets.routerConfig=f",
+    "--set",
     "router.args={--policy,least_work,--queue-size,10},model.servedName=7",
     "--set",
     "workers.plain.role=both,workers.plain.gpuResource=,workers.decode.replicas=0",
@@ -75,6 +77,22 @@ def pods_of(objects):
     return pods + [group["workerTemplate"] for group in groups]
 
 
+def variables_of(spec, folder):
+    """A pod's variables, with its Secrets mounted in `folder`. Each holds its own name."""
+    [container] = spec["containers"]
+    [volume] = [each for each in spec["volumes"] if "projected" in each]
+    [mount] = [each for each in container["volumeMounts"] if each["name"] == volume["name"]]
+    folder.mkdir()
+    for secret in (source["secret"] for source in volume["projected"]["sources"]):
+        [item] = secret["items"]
+        text = "version: 1" if item["key"] == "config.yaml" else secret["name"]
+        (folder / item["path"]).write_text(text)
+    return {
+        each["name"]: each.get("value", "secret").replace(mount["mountPath"], str(folder))
+        for each in container["env"]
+    }
+
+
 def parse(words, environment):
     command, *flags = words
     return load(COMMANDS[command].settings_model(), command, flags, environment)
@@ -84,7 +102,9 @@ def parse(words, environment):
 def test_the_chart_passes_a_server_side_dry_run_and_so_does_each_of_its_pods(api, strict, name):
     objects = render(*VALUES[name], "--set", "discovery.namespace=fleet")
     for number, pod in enumerate(pods_of(objects)):
-        spec = {"volumes": [{"name": "state", "emptyDir": {}}]} | pod["spec"]
+        spec = pod["spec"] | {
+            "volumes": [*pod["spec"]["volumes"], {"name": "state", "emptyDir": {}}]
+        }
         metadata = pod["metadata"] | {"name": f"pod-{number}"}
         objects.append({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
     for each in objects:
@@ -95,14 +115,18 @@ def test_the_chart_passes_a_server_side_dry_run_and_so_does_each_of_its_pods(api
 
 
 @pytest.mark.parametrize("name", VALUES)
-def test_every_command_line_in_the_chart_parses_and_fits_its_pod(name):
+def test_every_command_line_in_the_chart_parses_and_fits_its_pod(name, tmp_path):
     objects = render(*VALUES[name])
     [registries] = [each for each in objects if each["kind"] == "StatefulSet"]
-    for pod in pods_of(objects):
+    for number, pod in enumerate(pods_of(objects)):
         [container] = pod["spec"]["containers"]
         words = [re.sub(r"\$\((\w+)\)", lambda m: INJECTED[m[1]], w) for w in container["args"]]
-        settings = parse(words, {each["name"]: "secret" for each in container["env"]})
+        settings = parse(words, variables_of(pod["spec"], tmp_path / str(number)))
         assert settings.cluster_token
+        if name == "everything" and words[0] == "router":
+            secrets = ("cluster_token", "api_key", "worker_api_key", "read_only_token")
+            assert [getattr(settings, each).get_secret_value() for each in secrets] == [*"abce"]
+            assert settings.config.is_file()
         assert container["image"].endswith(f":{VERSION}")
         assert settings.port == container["ports"][0]["containerPort"]
         flags = settings.model_dump()

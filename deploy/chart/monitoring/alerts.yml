@@ -162,6 +162,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refuses heartbeats for a wrong token"
+      - alert: PdgateConfigRejected
+        expr: pdgate_config_last_reload_successful == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has rejected a change to its config or secret files"
       - alert: PdgateDiscoveryFailing
         expr: pdgate_registry_discovery_failing == 1
         for: 5m

@@ -33,8 +33,41 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 {{- end }}
 
-{{- define "pdgate.tokenEnv" -}}
-{{ include "pdgate.fromSecret" (list "PDGATE_CLUSTER_TOKEN" (include "pdgate.tokenSecret" .) "token") }}
+{{/*
+The Secrets that a component reads, by their variable. They are mounted as files, so that a change
+needs no restart. This and the next two take (list $ component).
+*/}}
+{{- define "pdgate.files" -}}
+{{- $secrets := (first .).Values.secrets -}}
+PDGATE_CLUSTER_TOKEN_FILE: {secret: {{ include "pdgate.tokenSecret" (first .) | quote }}, key: token, path: cluster-token}
+{{- if ne (last .) "worker" }}
+PDGATE_READ_ONLY_TOKEN_FILE: {secret: {{ $secrets.readOnlyToken | default "" | quote }}, key: token, path: read-only-token}
+PDGATE_WORKER_API_KEY_FILE: {secret: {{ $secrets.workerApiKey | default "" | quote }}, key: key, path: worker-api-key}
+{{- end }}
+{{- if eq (last .) "router" }}
+PDGATE_API_KEY_FILE: {secret: {{ $secrets.apiKey | default "" | quote }}, key: key, path: api-key}
+PDGATE_CONFIG: {secret: {{ $secrets.routerConfig | default "" | quote }}, key: config.yaml, path: config.yaml}
+{{- end }}
+{{- end }}
+
+{{- define "pdgate.filesEnv" -}}
+{{- range $variable, $file := include "pdgate.files" . | fromYaml }}
+{{- if $file.secret }}
+- {name: {{ $variable }}, value: /etc/pdgate/{{ $file.path }}}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "pdgate.filesVolume" -}}
+- name: secrets
+  projected:
+    defaultMode: 0440
+    sources:
+      {{- range include "pdgate.files" . | fromYaml }}
+      {{- if .secret }}
+      - secret: {name: {{ .secret | quote }}, items: [{key: {{ .key }}, path: {{ .path }}}]}
+      {{- end }}
+      {{- end }}
 {{- end }}
 
 {{- define "pdgate.commonArgs" -}}

@@ -49,7 +49,7 @@ spec:
             fieldRef: {fieldPath: status.podIP}
         # Triton and torch keep compiled kernels under HOME, and only /tmp can be written.
         - {name: HOME, value: /tmp}
-        {{- include "pdgate.tokenEnv" $ | nindent 8 }}
+        {{- include "pdgate.filesEnv" (list $ "worker") | indent 8 }}
         {{- include "pdgate.fromSecret" (list "HF_TOKEN" $.Values.secrets.hfToken "token") | nindent 8 }}
         {{- range $pool.env }}
         - {{ toJson . }}
@@ -74,7 +74,9 @@ spec:
         - {name: models, mountPath: /models}
         - {name: shared-memory, mountPath: /dev/shm}
         - {name: scratch, mountPath: /tmp}
+        - {name: secrets, mountPath: /etc/pdgate, readOnly: true}
   volumes:
+    {{- include "pdgate.filesVolume" (list $ "worker") | nindent 4 }}
     - name: models
       {{- if $.Values.model.claim }}
       persistentVolumeClaim: {claimName: {{ $.Values.model.claim | quote }}}

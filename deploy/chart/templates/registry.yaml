@@ -32,6 +32,7 @@ spec:
       serviceAccountName: {{ $name }}
       {{- end }}
       terminationGracePeriodSeconds: 10
+      volumes: {{- include "pdgate.filesVolume" $self | nindent 8 }}
       containers:
         - name: registry
           image: {{ .Values.images.router | quote }}
@@ -55,8 +56,7 @@ spec:
             {{- end }}
             {{- include "pdgate.extraArgs" $registry.args | indent 12 }}
           env:
-            {{- include "pdgate.tokenEnv" . | nindent 12 }}
-            {{- include "pdgate.fromSecret" (list "PDGATE_WORKER_API_KEY" .Values.secrets.workerApiKey "key") | nindent 12 }}
+            {{- include "pdgate.filesEnv" $self | indent 12 }}
           ports:
             - {name: http, containerPort: 8990}
           readinessProbe:
@@ -67,8 +67,9 @@ spec:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
           resources: {{ toJson $registry.resources }}
-          {{- if $registry.persistence.enabled }}
           volumeMounts:
+            - {name: secrets, mountPath: /etc/pdgate, readOnly: true}
+          {{- if $registry.persistence.enabled }}
             - {name: state, mountPath: /state}
   volumeClaimTemplates:
     - metadata: {name: state}

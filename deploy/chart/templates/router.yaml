@@ -19,6 +19,7 @@ spec:
       {{- include "pdgate.spread" $self | nindent 6 }}
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: {{ add $router.drainSeconds 15 }}
+      volumes: {{- include "pdgate.filesVolume" $self | nindent 8 }}
       containers:
         - name: router
           image: {{ .Values.images.router | quote }}
@@ -31,9 +32,7 @@ spec:
             {{- include "pdgate.registryArgs" . | indent 12 }}
             {{- include "pdgate.extraArgs" $router.args | indent 12 }}
           env:
-            {{- include "pdgate.tokenEnv" . | nindent 12 }}
-            {{- include "pdgate.fromSecret" (list "PDGATE_API_KEY" .Values.secrets.apiKey "key") | nindent 12 }}
-            {{- include "pdgate.fromSecret" (list "PDGATE_WORKER_API_KEY" .Values.secrets.workerApiKey "key") | nindent 12 }}
+            {{- include "pdgate.filesEnv" $self | indent 12 }}
           ports:
             - {name: http, containerPort: 30000}
           readinessProbe:
@@ -49,6 +48,8 @@ spec:
             preStop:
               sleep: {seconds: 5}
           resources: {{ toJson $router.resources }}
+          volumeMounts:
+            - {name: secrets, mountPath: /etc/pdgate, readOnly: true}
 ---
 apiVersion: v1
 kind: Service
