@@ -20,6 +20,12 @@ Place = tuple[str | int, ...]
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("~", "null", "Null", "NULL")
 _QUOTE = "put quotes around a value that starts with a sign such as # & * ! @ or %"
+_STRAYS = (
+    (yaml.reader.Reader.NON_PRINTABLE, "this line has a control character"),
+    (re.compile(r"^```", re.M), "remove this code fence"),
+    (re.compile(r"^ *(-|[\w-]+:?)?\xa0", re.M), "this line has a no-break space; use a plain one"),
+)
+"""What copying and pasting leaves behind, which YAML's own errors would not name."""
 
 
 def text_of(path: Path, data: bytes) -> str:
@@ -43,9 +49,11 @@ class Document:
         self._lines: dict[Place, int] = {}
         self._anchors: dict[str, object] = {}
         text = text_of(path, data)
-        if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
-            line = text.count("\n", 0, control.start()) + 1
-            raise self._error(line, "this line has a control character")
+        if not text.strip():  # A failed copy must not start a service with no secrets.
+            raise FatalError(f"{path} is empty; if that is meant, write 'version: 1' in it")
+        for pattern, problem in _STRAYS:
+            if found := pattern.search(text):
+                raise self._error(text.count("\n", 0, found.start()) + 1, problem)
         self._events: Iterator[yaml.Event] = yaml.parse(text, _LOADER)
         try:
             self.values = self._root()
@@ -77,7 +85,7 @@ class Document:
         return self._error(line, problem + inside)
 
     def _root(self) -> dict[str, object]:
-        roots = []
+        roots: list[dict[str, object]] = []
         for event in self._events:
             is_blank = isinstance(event, yaml.ScalarEvent) and not event.value
             if isinstance(event, yaml.NodeEvent) and not is_blank:

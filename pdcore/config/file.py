@@ -1,6 +1,7 @@
 """Checks a config file's keys against a command's settings, and says where a mistake is."""
 
 import difflib
+import os
 import re
 import typing
 from collections.abc import Iterable, Sequence
@@ -75,7 +76,7 @@ class ConfigFile:
         """A relative path starts at the file's folder, wherever the service was started."""
         if not isinstance(value, str):
             return value
-        return self._document.path.parent / Path(value).expanduser()
+        return self._document.path.parent / os.path.expanduser(value)
 
     def _validated(self, sections: type[BaseModel], values: dict[str, object]) -> BaseModel:
         try:

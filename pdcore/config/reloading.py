@@ -101,15 +101,11 @@ class Reloader(Collector):
     def _read(self, contents: Contents) -> Reading[Any] | str:
         """What the files say now, or what is wrong with them."""
         try:
-            reading = self._sources.read(contents)
+            return self._sources.read(contents)
         except FatalError as error:
             return str(error)
         except Exception as error:  # Its text could quote a secret, and the thread must go on.
             return f"the files could not be read ({type(error).__name__})"
-        path = self._sources.path
-        if path and not contents[path] and self._first.contents[path]:
-            return f"{path} is empty"
-        return reading
 
     def _finish(self, outcome: Reading[Any] | str) -> None:
         problem = outcome if isinstance(outcome, str) else self._apply(outcome)

@@ -12,10 +12,11 @@ HEAD = """\
 
 <!-- Written by `make docs` from the settings models. Edit those, not this page. -->
 
-Every flag can also be set as a variable: `--page-size` is `PDGATE_PAGE_SIZE`. A flag wins over its
-variable. For a flag that can be repeated, separate the uses with commas:
-`PDGATE_REGISTRY=a:8990,b:8990`. Give secrets as variables, since other users of a machine can read
-a command line. The sglang-router flags that are accepted and ignored are in
+Every flag can also be set as a variable: `--page-size` is `PDGATE_PAGE_SIZE`. A service also takes
+its flags from a [config file](config-file.md). A flag wins over its variable, which wins over the
+file. For a flag that can be repeated, separate the uses with commas:
+`PDGATE_REGISTRY=a:8990,b:8990`. Give secrets in files or variables, since other users of a machine
+can read a command line. The sglang-router flags that are accepted and ignored are in
 [Moving from sglang-router](from-sglang-router.md).
 """
 SHARED = {

@@ -8,6 +8,7 @@ from pdcore.config.keyring import values_of
 from pdcore.errors import FatalError
 from pdcore.settings import load
 from pdgate.cli import COMMANDS
+from pdgate.up.plan import Machine, make_plan
 
 CLEAN = """\
 version: 1
@@ -102,7 +103,7 @@ def test_a_secret_can_come_from_a_pipe(read):
     os.write(writer, b"piped\n")
     os.close(writer)
 
-    settings = read("", "--api-key-file", f"/dev/fd/{reader}")
+    settings = read("version: 1", "--api-key-file", f"/dev/fd/{reader}")
     os.close(reader)
 
     assert values_of(settings.api_key) == ("piped",)
@@ -136,6 +137,8 @@ def test_a_secret_can_come_from_a_pipe(read):
         ("api_key: []", 2, "has no value"),
         ("api_key: 'hunter2", 2, "not valid YAML"),
         ("api_key: hunter2\0", 2, "control character"),
+        ("api_key:\xa0hunter2", 2, "no-break space"),
+        ("```", 2, "code fence"),
         ("hunter2: 1", 2, "this key is not a setting"),
         ("queue_size: many", 2, "queue_size: Input should be a valid integer"),
         ("version: 2", 2, "only version 1"),
@@ -153,6 +156,17 @@ def test_a_mistake_is_told_with_its_line_and_no_secret(read, tmp_path, text, lin
     where, _, problem = str(caught.value).partition(": ")
     assert where == f"{tmp_path / 'pdgate.yaml'}, line {line}"
     assert cause in problem and "hunter2" not in problem
+
+
+def test_up_passes_on_every_token_and_keeps_its_files_to_itself(read):
+    settings = read("model: tiny\ndecodes: 2\ncluster_token: [new, old]", command="up")
+
+    plan = make_plan(settings, Machine(cores=2, gpus=0), lambda: 1)
+
+    assert len(plan.workers) == 3
+    assert all("PDGATE_CONFIG" in each.hidden_variables for each in (plan.router, *plan.workers))
+    router = load(COMMANDS["router"].settings_model(), "", [], plan.secrets)
+    assert values_of(router.cluster_token) == ("new", "old")
 
 
 def test_only_a_router_has_sections(read):

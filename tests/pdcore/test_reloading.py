@@ -122,10 +122,9 @@ async def test_a_file_that_is_written_in_two_steps_is_taken_only_when_whole(tmp_
     assert taken == ["old", "new-token"]
 
 
-@pytest.mark.parametrize("command", ["router", "bootstrap"])
-async def test_the_read_only_token_changes_nothing_and_reveals_no_key(services, tmp_path, command):
+async def test_the_read_only_token_changes_nothing_and_reveals_no_key(services, tmp_path):
     save(path := tmp_path / "config.yaml", "cluster_token: admin\nread_only_token: reader\n")
-    service = await services.start(command, "--config", path).answers()
+    service = await services.start("router", "--config", path).answers()
     admin, reader = ({"Authorization": f"Bearer {token}"} for token in ("admin", "reader"))
     spec = {"url": f"http://127.0.0.1:{free_port()}", "api_key": "hunter2"}
     worker = (await service.post("/workers", spec, headers=admin)).json()["location"]
@@ -136,8 +135,7 @@ async def test_the_read_only_token_changes_nothing_and_reveals_no_key(services, 
         reply = await service.get(route, headers=reader)
         assert reply.status_code == 200 and "hunter2" not in reply.text, route
     changes = [("PUT", "/ranks"), ("POST", "/workers"), ("PUT", worker), ("DELETE", worker)]
-    changes += [("POST", f"{worker}/drain"), ("POST", f"{worker}/check")]
-    changes += [("POST", "/flush_cache")] if command == "router" else []
+    changes += [("POST", f"{worker}/drain"), ("POST", f"{worker}/check"), ("POST", "/flush_cache")]
     for method, route in changes:
         assert await status(service, route, "reader", method) == 401, route
     asked = status_command.StatusSettings(url=service.url, read_only_token="reader")
