@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import statistics
+import sys
 import time
 from itertools import pairwise
 
@@ -12,6 +13,8 @@ from testing.models import DEFAULT_MODEL
 from testing.schemas import hostile_schemas
 
 SEQUENCES, WARM_TOKENS = 16, 6
+WATCH_S = 5
+"""A slow schema gets little CPU time, so it is not waited for beyond this."""
 
 
 def records(number):
@@ -64,7 +67,7 @@ async def rate(session, url, schemas, tokens):
 
 
 async def pauses(session, url):
-    """The longest gaps in a plain and a constrained stream, alone and beside hostile schemas."""
+    """Print the longest gaps in a plain and a constrained stream beside hostile schemas."""
     timings = [Timing(time.perf_counter()) for _ in range(2)]
 
     async def more_tokens(count):
@@ -73,58 +76,57 @@ async def pauses(session, url):
             assert not any(task.done() for task in streams), "a stream ended early"
             await asyncio.sleep(0.01)
 
-    async def longest_beside(schemas):
+    async def report(name, schemas):
         start = time.perf_counter()
-        errors = await asyncio.gather(*(stream(session, url, s, 64, Timing(0)) for s in schemas))
-        assert {error["code"] for error in errors} <= {"invalid_grammar", "overloaded"}, errors
+        sent = [asyncio.create_task(stream(session, url, s, 64, Timing(0))) for s in schemas]
+        ended, running = await asyncio.wait(sent, timeout=WATCH_S) if sent else ((), ())
         await more_tokens(2 if schemas else 30)
+        for task in running:
+            task.cancel()
+        refused = sum(task.result() is not None for task in ended)
         gaps = [max(b - a for a, b in pairwise(t.arrivals) if b > start) for t in timings]
-        return [f"{gap * 1e3:.0f}" for gap in gaps]
+        cells = [name, *(f"{gap * 1e3:.0f}" for gap in gaps), f"{refused} of {len(sent)}"]
+        print("| " + " | ".join(cells) + " |", flush=True)
 
     async with asyncio.TaskGroup() as group:
         streams = [
-            group.create_task(stream(session, url, schema, 4000, timing))
+            group.create_task(stream(session, url, schema, 8000, timing))
             for schema, timing in zip((None, records(0)), timings, strict=True)
         ]
         await more_tokens(WARM_TOKENS)
         hostile = hostile_schemas()
-        rows = [["Nothing", *await longest_beside([])]]
-        chain = hostile["a chain of references"]
-        rows.append(["A schema that crashes the library", *await longest_beside([chain])])
-        rows.append(
-            [
-                f"{len(hostile)} kinds of hostile schema at once",
-                *await longest_beside(hostile.values()),
-            ]
-        )
         slow = [hostile["nested repeats"] | {"title": str(number)} for number in range(32)]
-        rows.append(["32 schemas with slow masks at once", *await longest_beside(slow)])
+        head = ["Beside", "Plain stream's longest gap, ms", "Constrained stream's, ms"]
+        print_table([*head, f"Refused within {WATCH_S} s"], [])
+        await report("Nothing", [])
+        await report("A schema that crashes the library", [hostile["a chain of references"]])
+        await report(f"{len(hostile)} kinds of hostile schema at once", hostile.values())
+        await report(f"{len(slow)} schemas with slow masks at once", slow)
         for task in streams:
             task.cancel()
-    return rows
 
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--tokens", type=int, default=40)
+    parser.add_argument("--tokens", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=3)
     options, rates = parser.parse_args(), {name: [] for name in CASES}
     async with Services() as services:
         url = await services.worker(options.model, options.dtype)
         await stream(services.session, url, records(0), 2, Timing(0))  # starts the fork server
+        await pauses(services.session, url)
+        print(flush=True)
         for _ in range(options.rounds):
             for name, schemas in CASES.items():
                 rates[name].append(await rate(services.session, url, schemas, options.tokens))
+                print(f"{name}: {rates[name][-1]:.0f} tokens/s", file=sys.stderr, flush=True)
         plain, rows = statistics.median(rates["Plain"]), []
         for name, values in rates.items():
             median, spread = statistics.median(values), f"{min(values):.0f} to {max(values):.0f}"
             rows.append([name, f"{median:.0f}", spread, f"{median / plain:.2f}"])
         print_table([f"{SEQUENCES} sequences", "Tokens/s", "Range", "Of plain"], rows)
-        print()
-        head = ["Beside", "Plain stream's longest gap, ms", "Constrained stream's, ms"]
-        print_table(head, await pauses(services.session, url))
 
 
 if __name__ == "__main__":

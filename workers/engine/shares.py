@@ -1,9 +1,13 @@
 """Shares a worker among requests, so that one with many samples cannot keep the others waiting.
 
-A request may fill an idle worker with its samples. When another request arrives, the samples
-beyond that one's number are a *surplus*. While the surplus takes half of the worker or more, it is
-overtaken in the queue and preempted. Below half it keeps what it has and gets every second
-admission, so it cannot starve either. Requests with one sample each are served in arrival order.
+A request may fill an idle worker with its samples. Suppose that another request then waits to run
+its k-th sample. Every request's samples after its first k are called the surplus.
+
+- If the surplus takes half of the worker or more, the waiting sample goes ahead of it in the queue,
+  and preempts it if there is no room.
+- If it takes less, it is not preempted, and gets every second admission. So it never starves.
+
+Requests with one sample each have no surplus, and are served in the order of their arrival.
 
 All of that holds among the waiting sequences of the highest priority, which go before the others.
 """

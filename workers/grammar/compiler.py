@@ -70,12 +70,24 @@ def next_mask(matcher: LLMatcher, tokens: list[int]) -> bytes:
 def _whole_output(grammar: spec.Grammar) -> spec.Pattern:
     if (reasoning := grammar.reasoning) is None:
         return grammar.answer
-    thoughts: spec.Pattern = spec.Concat(
-        (spec.Until(reasoning.end), spec.Repeat(spec.Exact("\n"), most=2))
-    )
+    # The output parser drops up to two newlines here. If the answer may have its own, both must be
+    # written first. Otherwise the model writes as many as it was trained to.
+    least = 2 if _may_start_with_newline(grammar.answer) else 0
+    separator = spec.Repeat(spec.Exact("\n"), least, 2)
+    thoughts: spec.Pattern = spec.Concat((spec.Until(reasoning.end), separator))
     if not reasoning.opened:
         thoughts = spec.Repeat(spec.Concat((spec.Marker(reasoning.start), thoughts)), most=1)
     return spec.Concat((thoughts, grammar.answer))
+
+
+def _may_start_with_newline(answer: spec.Pattern) -> bool:
+    """For the forms that a client can give. JSON and tool calls never start with one."""
+    match answer:
+        case spec.Exact(text):
+            return text.startswith("\n")
+        case spec.OneOf(options):
+            return any(map(_may_start_with_newline, options))
+    return isinstance(answer, spec.Regex | spec.Ebnf)
 
 
 class _Lark:

@@ -28,7 +28,9 @@ def read_grammar(
 
     This checks only shapes and sizes. The grammar is compiled when its job runs.
     """
-    found = _read_one(fields, _READERS, "")
+    # Clients send an empty object for a field that they do not use.
+    given = {name: fields[name] for name in _READERS if fields.get(name, {}) != {}}
+    found = _read_one(given, _READERS, "")
     return Grammar(*found, reasoning) if found else None
 
 
@@ -93,8 +95,6 @@ def _response_format(value: object, param: str) -> Pattern | None:
             return _schema(schema, f"{param}.schema")
         case {"type": "json_schema"}:
             raise refusal(param, "the type json_schema needs a schema in json_schema.schema")
-        case dict() if not value:
-            return None
     raise refusal(param, "must be an object whose type is text, json_object or json_schema")
 
 

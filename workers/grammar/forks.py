@@ -12,6 +12,7 @@ import msgspec
 
 from pdcore.processes import child_environment, describe_exit, python_command
 from workers.grammar.messages import Tokens
+from workers.grammar.usage import usage_of
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,10 @@ class ForkServer:
         ours.setblocking(False)
         self._control = ours
         return ours
+
+    def resident_bytes(self) -> int:
+        """The server's memory, which its children share and also report as theirs."""
+        return usage_of(self._process.pid).resident_bytes if self._process else 0
 
     def stop(self) -> None:
         """End the server, and with it all of its children."""

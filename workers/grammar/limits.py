@@ -5,13 +5,20 @@ MAX_CHOICES = 10_000
 
 CPU_LIMIT_S = 3.0
 """A process is killed if compiling its grammar, or one mask, takes more CPU time than this."""
-FULL_PRIORITY_S = 0.05
-"""A process that takes more CPU time than this for either gets `SLOW_NICENESS`."""
+SLOW_COMPILE_S, SLOW_MASK_S = 0.3, 0.05
+"""An answer is slow once it has taken this much CPU time. 128 ordinary tools compile in 0.1 s."""
 SLOW_NICENESS = 10
-"""Beside a busy rank this leaves it a tenth of a core. At 19, a large schema would time out."""
-MEMORY_LIMIT_BYTES = 2**30
+"""What a slow answer adds to its process's niceness. It leaves a tenth of a core beside a rank."""
 SLOW_PROCESSES = 4
-"""How many such processes may be stuck on one answer at once, which bounds their memory."""
+"""How many processes may be at work on slow answers at once."""
+
+MEMORY_LIMIT_BYTES = 2**30
+"""For one process."""
+TOTAL_MEMORY_BYTES = 2**31
+"""For all processes together, not counting what they share with the fork server."""
+IDLE_MEMORY_BYTES = 2**25
+"""A process that holds more than this is not kept idle."""
+
 ANSWER_TIMEOUT_S = 60.0
 """A process that owes an answer and is silent for this long counts as crashed."""
 IDLE_PROCESSES = 16

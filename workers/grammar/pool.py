@@ -6,6 +6,7 @@ follows from its tokens alone, so a lost process is replaced by sending the toke
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -13,7 +14,6 @@ import socket
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import msgspec
 
@@ -23,12 +23,14 @@ from workers.grammar import limits
 from workers.grammar.forks import ForkServer
 from workers.grammar.messages import Advance, Compile, Mask, Refused, Release, Started, Tokens
 from workers.grammar.spec import Grammar, refusal
+from workers.grammar.usage import usage_of
 from workers.messages import FRAME_LENGTH, frame
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.05
-_STUCK_S = 0.5
+_MEMORY_TICKS = 10
+"""A process whose answers are quick has its memory read only once in this many ticks."""
 _answers = msgspec.msgpack.Decoder(Started | Mask | Refused)
 _TOO_COMPLEX = (
     "it is too complex to enforce: the grammar library crashed on it, or took over "
@@ -52,12 +54,18 @@ class _Process:
     silent_s: float = 0.0
     cpu_before_s: float | None = None
     """Its CPU time when it was first seen at work on the answer that it owes."""
-    demoted: bool = False
+    answer_cpu_s: float = 0.0
+    """The CPU time that it has spent on that answer since."""
+    own_bytes: int = 0
+    """Its resident memory beyond the fork server's."""
     pid: int | None = None
     """Known from when it has started until it has ended."""
     started: bool = False
     compiled: bool = False
-    refused: bool = False
+
+    @property
+    def slow(self) -> bool:
+        return self.answer_cpu_s >= (limits.SLOW_MASK_S if self.compiled else limits.SLOW_COMPILE_S)
 
 
 @dataclass(slots=True)
@@ -69,7 +77,7 @@ class _Output:
     sent: int = 0
     """How many of them the process has."""
     suspect: bool = False
-    """A process has died on its present mask. A second death shows that it was no accident."""
+    """Whether a process has already died while computing this sequence's next mask."""
 
 
 class GrammarPool:
@@ -84,7 +92,10 @@ class GrammarPool:
         self._watcher: asyncio.Task[None] | None = None
 
     def advance(self, key: int, grammar: Grammar, tokens: list[int]) -> None:
-        """Add tokens to a sequence and ask for its next mask, once its last has been delivered."""
+        """Add tokens to a sequence, and ask for the mask that follows them.
+
+        Wait for that mask before calling this again with the same key.
+        """
         if key not in self._outputs:
             self._outputs[key] = _Output(self._join(key, grammar))
         self._outputs[key].tokens += tokens
@@ -99,7 +110,9 @@ class GrammarPool:
         self._send(process, Release(key))
         if process.keys:
             return
-        if process.owed or process.refused:  # It may be slow, or hold much memory, for nobody.
+        self._measure(process)
+        # A process is kept for reuse only if it is small and has no abandoned work to finish.
+        if process.owed or process.own_bytes > limits.IDLE_MEMORY_BYTES:
             self._end(process)
             return
         self._idle[process] = None
@@ -153,7 +166,7 @@ class GrammarPool:
             if not process.started:
                 log.warning("a grammar process did not start: %s", describe(error))
             process.pid = None
-            self._replace(process)
+            self._restart(process)
         finally:
             if process.writer:
                 process.writer.transport.abort()
@@ -170,7 +183,7 @@ class GrammarPool:
         return reader
 
     def _answered(self, process: _Process, answer: Started | Mask | Refused) -> None:
-        process.silent_s, process.cpu_before_s = 0.0, None
+        process.silent_s, process.cpu_before_s, process.answer_cpu_s = 0.0, None, 0.0
         if isinstance(answer, Started):
             process.started, process.pid = True, answer.pid
             return
@@ -182,12 +195,14 @@ class GrammarPool:
         if isinstance(answer, Mask):
             self._deliver(answer.key, answer.bits)
         else:
-            process.refused = True
             problem = f"it cannot be enforced: {answer.problem}"
             self._deliver(answer.key, refusal(process.grammar.param, problem))
 
-    def _replace(self, process: _Process) -> None:
-        """Move a lost process's sequences to a new one, except those that have now killed two."""
+    def _restart(self, process: _Process) -> None:
+        """Start a new process for the sequences of one that has died.
+
+        The sequence that it was working on gets one more try, and fails if that process dies too.
+        """
         self._end(process)
         at_fault = list(process.owed)[: 1 if process.compiled else None]
         failed = []
@@ -209,46 +224,54 @@ class GrammarPool:
                 self._deliver(key, ApiError(503, "grammar_unavailable", message))
 
     async def _watch(self) -> None:
-        """Counting ticks, and not reading a clock, leaves out time for which we were frozen."""
+        """Enforce the limits. Time is counted in ticks, so it stands still if the leader does."""
         try:
-            while True:
+            for tick in itertools.count():
                 await asyncio.sleep(_TICK_S)
                 for process in self._processes.values():
                     process.silent_s = process.silent_s + _TICK_S if process.owed else 0.0
-                    _demote_if_slow(process)
-                self._shed_slow()
-                self._replace_frozen()
+                    if process.owed or (process.keys and tick % _MEMORY_TICKS == 0):
+                        self._measure(process)
+                self._limit_slow()
+                self._limit_memory()
+                self._restart_frozen()
         finally:
             self._forks.stop()
 
-    def _shed_slow(self) -> None:
-        slow = [p for p in self._processes.values() if p.demoted and p.silent_s >= _STUCK_S]
-        message = "the worker is busy with other grammars that are as slow as this one"
-        for process in slow[limits.SLOW_PROCESSES :]:
-            self._end(process)
-            for key in process.keys:
-                del self._outputs[key]
-                error = ApiError(429, "overloaded", message, headers={"Retry-After": "1"})
-                self._deliver(key, error)
+    def _measure(self, process: _Process) -> None:
+        usage = usage_of(process.pid)
+        process.own_bytes = max(0, usage.resident_bytes - self._forks.resident_bytes())
+        if process.owed and process.pid:
+            if process.cpu_before_s is None:
+                process.cpu_before_s = usage.cpu_s
+            process.answer_cpu_s = usage.cpu_s - process.cpu_before_s
 
-    def _replace_frozen(self) -> None:
+    def _limit_slow(self) -> None:
+        slow = sorted((p for p in self._processes.values() if p.slow), key=lambda p: p.answer_cpu_s)
+        for process in slow[: limits.SLOW_PROCESSES]:
+            if process.pid:
+                with contextlib.suppress(OSError):  # It has just ended.
+                    os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + limits.SLOW_NICENESS)
+        for process in slow[limits.SLOW_PROCESSES :]:
+            self._shed(process, "too many slow grammars are running, and this is the slowest")
+
+    def _limit_memory(self) -> None:
+        processes = self._processes.values()
+        while sum(process.own_bytes for process in processes) > limits.TOTAL_MEMORY_BYTES:
+            largest = max(processes, key=lambda process: process.own_bytes)
+            self._shed(largest, "grammars are taking too much memory, and this is the largest")
+
+    def _shed(self, process: _Process, message: str) -> None:
+        """End a process, and fail its sequences with a 429."""
+        self._end(process)
+        for key in process.keys:
+            del self._outputs[key]
+            self._deliver(key, ApiError(429, "overloaded", message, headers={"Retry-After": "1"}))
+
+    def _restart_frozen(self) -> None:
         for process in list(self._processes.values()):
             if process.silent_s >= limits.ANSWER_TIMEOUT_S:
                 log.warning("a grammar process was silent for %.0f s", process.silent_s)
                 if not process.started:
                     self._forks.stop()
-                self._replace(process)
-
-
-def _demote_if_slow(process: _Process) -> None:
-    """The child cannot do this itself: no Python code runs during its calls into the library."""
-    if process.demoted or not (process.pid and process.owed):
-        return
-    with contextlib.suppress(OSError):  # It has just ended, or this is not Linux.
-        fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
-        cpu_s = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")  # user and system
-        if process.cpu_before_s is None:
-            process.cpu_before_s = cpu_s
-        elif cpu_s - process.cpu_before_s >= limits.FULL_PRIORITY_S:
-            process.demoted = True
-            os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + limits.SLOW_NICENESS)
+                self._restart(process)

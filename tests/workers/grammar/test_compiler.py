@@ -85,6 +85,7 @@ def test_each_field_constrains_the_answer(fields, good, bad):
     "fields",
     [
         {},
+        {"guided_json": {}, "json_schema": {}},
         {"response_format": {"type": "text"}, "regex": None, "ebnf": "", "guided_choice": []},
         {"response_format": {}, "structured_outputs": {"json": None, "json_object": False}},
     ],
@@ -99,7 +100,7 @@ def test_fields_that_ask_for_nothing_give_no_grammar(fields):
         ({"response_format": "json"}, "response_format", "must be an object"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "needs a schema"),
         (schema_format([1]), "response_format.json_schema.schema", "must be a JSON schema"),
-        ({"regex": "a", "guided_json": {}}, "regex", "cannot be combined with guided_json"),
+        ({"regex": "a", "guided_json": INTEGER}, "regex", "cannot be combined with guided_json"),
         ({"regex": 0}, "regex", "must be a string"),
         ({"regex": "\ud800"}, "regex", "not valid Unicode"),
         ({"regex": "a" * 2**20}, "regex", "over the limit"),
@@ -155,6 +156,13 @@ def test_the_answer_is_constrained_only_after_the_reasoning(start, end):
         [f"{start}{{}}", f"{start}{end}text", f"hm{end}{{}}", f"{start}{end}{end}{{}}"],
     )
     check(opened, [f"hm{end}{{}}"], ["{}", f"hm{end}"])
+
+
+@pytest.mark.parametrize("fields", [{"regex": "\nx"}, {"guided_choice": ["\nx"]}])
+def test_an_answers_own_newlines_come_after_the_two_that_the_parser_drops(fields):
+    grammar = read_grammar(fields, Reasoning("<think>", "</think>", opened=True))
+
+    check(grammar, ["hm</think>\n\n\nx"], ["hm</think>\nx", "hm</think>\n\nx"])
 
 
 def test_calls_are_described_by_markers_text_and_schemas():

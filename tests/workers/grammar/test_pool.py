@@ -12,13 +12,13 @@ import pytest
 from pdcore.tasks import Tasks
 from testing.cluster import is_running
 from testing.models import EOS, tiny_model
-from testing.schemas import reference_chain
+from testing.schemas import hostile_schemas, reference_chain
 from testing.waiting import until
 from workers.grammar import limits
 from workers.grammar.compiler import Compiler, next_mask
 from workers.grammar.messages import Tokens
 from workers.grammar.pool import GrammarPool
-from workers.grammar.spec import Ebnf, Exact, Grammar, Json, Regex
+from workers.grammar.spec import Ebnf, Exact, Grammar, Json, OneOf, Regex
 
 TOKENS = Tokens((Path(tiny_model()) / "tokenizer.json").read_text(), 320, [EOS])
 DIGITS = Grammar(Regex("[0-9]{2}"), "regex")
@@ -89,13 +89,49 @@ async def test_a_slow_grammar_loses_its_priority_while_others_go_on_and_ends_wit
     await until(lambda: client.server.children() == [bystander], "its process to end")
 
 
-async def test_only_a_few_slow_grammars_run_at_once(client, monkeypatch):
+async def test_the_slowest_grammar_is_shed_when_too_many_are_slow(client, monkeypatch):
     monkeypatch.setattr(limits, "SLOW_PROCESSES", 1)
-    first, second = (client.ask(key, Grammar(SLOW.answer, str(key))) for key in range(2))
+    monkeypatch.setattr(limits, "SLOW_NICENESS", 0)  # The second must not overtake the first.
+    await client.ask(0, DIGITS)
+    first = client.ask(1, SLOW)
+    await until(lambda: client.pool._processes[SLOW].answer_cpu_s > 0.6, "it to be slow")
 
-    assert (await second).status == 429
-    assert not first.done()
-    await until(lambda: len(client.server.children()) == 1, "the second to be killed")
+    second = client.ask(2, Grammar(SLOW.answer, "another"))
+
+    assert (await first).status == 429
+    assert not second.done()
+
+
+async def test_a_grammar_of_many_tools_keeps_its_priority(client, monkeypatch):
+    monkeypatch.setattr(limits, "SLOW_PROCESSES", 0)
+    monkeypatch.setattr(limits, "SLOW_MASK_S", 0.001)
+    tools = [
+        {"type": "object", "properties": {f"p{tool}_{n}": {"type": "string"} for n in range(8)}}
+        for tool in range(128)
+    ]
+
+    mask = await client.ask(0, Grammar(OneOf(tuple(Json.of(t, "") for t in tools)), "tools"))
+
+    assert isinstance(mask, bytes)
+    assert niceness(client) == [os.nice(0)]
+
+
+async def test_a_large_process_is_not_kept_idle_and_is_shed_when_memory_is_short(
+    client, monkeypatch
+):
+    large = Grammar(Json.of(hostile_schemas()["a huge enum"], ""), "")
+    monkeypatch.setattr(limits, "IDLE_MEMORY_BYTES", 2**22)
+    await client.ask(0, DIGITS)
+    small = client.server.children()
+
+    assert (await client.ask(1, large)).status == 400
+    client.pool.release(1)
+    await until(lambda: client.server.children() == small, "the large process to end")
+
+    monkeypatch.setattr(limits, "TOTAL_MEMORY_BYTES", 2**22)
+    error = await client.ask(2, large)
+    assert error.status == 429 and "too much memory" in error.message
+    assert await client.ask(0, DIGITS, [DIGIT]) == expected([DIGIT])
 
 
 def niceness(client):
