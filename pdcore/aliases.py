@@ -97,7 +97,7 @@ def _share_overrides(cls: type, old: str, new: str) -> None:
     """A subclass that overrides a method under either name then overrides it under both."""
     earlier = vars(cls).get("__init_subclass__")
 
-    def on_subclass(subclass: Any, **keywords: Any) -> None:
+    def on_subclass(subclass: Any, /, **keywords: Any) -> None:
         if earlier:
             earlier.__func__(subclass, **keywords)
         else:
