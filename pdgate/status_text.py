@@ -36,7 +36,8 @@ def render(status: Status, *, colour: bool) -> list[str]:
 def _verdict(status: Status) -> Iterator[Line]:
     states = Counter(worker.shown_state for worker in status.workers if worker.node_rank == 0)
     counts = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
-    all_well = states.keys() <= {"ready", "draining", STOPPED} and not status.sidelined
+    has_warnings = status.sidelined or status.slow
+    all_well = states.keys() <= {"ready", "draining", STOPPED} and not has_warnings
     tone = "bad" if not status.serving else "good" if all_well else "warning"
     verdict = "SERVING" if status.serving else "NOT SERVING"
     yield tone, f"{verdict}: {counts or 'no worker is listed'}"
@@ -58,19 +59,19 @@ def _workers(status: Status) -> Iterator[Line]:
     workers = [worker for worker in status.workers if not worker.leader]
     if not workers:
         return
-    idle = set(status.sidelined)
+    avoided = {*status.sidelined, *status.slow}
     workers.sort(
         key=lambda w: (
             w.incident is None,
             w.shown_state == STOPPED,
-            w.state == "ready" and w.id not in idle,
+            w.state == "ready" and w.id not in avoided,
         )
     )
     cells = [[printable(cell) for cell in _row(worker)] for worker in workers]
     title, *rows = tabulate([_COLUMNS, *cells], tablefmt="plain", disable_numparse=True).split("\n")
     yield "faint", title
     for worker, row in zip(workers, rows, strict=True):
-        tone = "warning" if worker.id in idle else _TONES.get(worker.shown_state, "warning")
+        tone = "warning" if worker.id in avoided else _TONES.get(worker.shown_state, "warning")
         yield tone, row
         if worker.reason not in ("", worker.shown_state):
             yield "warning" if tone == "plain" else tone, f"    {worker.reason}"

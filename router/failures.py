@@ -8,6 +8,8 @@ from bootstrap.records import Worker
 from pdcore.errors import ApiError, Owner
 
 LegRole = Literal["prefill", "decode"]
+Lack = Literal["room", "tools"]
+"""What a worker may be short of while its peers are not: context or KV, or a tool parser."""
 
 
 class Kind(StrEnum):
@@ -39,6 +41,10 @@ class Failure(Exception):
     owner: Owner
     error: ApiError
     """What the client is told if no later attempt succeeds."""
+    lack: tuple[LegRole, Lack] | None = None
+    """For a refusal that may be due to the worker's own limits, who refused and why."""
+    unfit: frozenset[str] = frozenset()
+    """The ids of all the workers that would refuse for the same reason."""
 
     def __post_init__(self) -> None:
         self.error.owner = self.owner

@@ -97,11 +97,13 @@ class Router:
             self.directory.suspect,
             resume_from_text=not settings.disable_text_resume,
             rethink=not settings.disable_rethink,
+            binds_late=not settings.disable_late_binding,
         )
         self._admission = admission = _admission(settings)
         metrics = Metrics(
             self._placer, admission, settings.prometheus_duration_buckets, [*CLIENT_APIS]
         )
+        metrics.held_requests = self.dispatcher.scheduler.held
         metrics.lost_workers = lambda: self.directory.lost
         self.edge = Edge(
             settings, self.directory, self._placer.fleet, admission, self.dispatcher, metrics, tasks

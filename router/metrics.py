@@ -28,6 +28,7 @@ _PREFIX = "pdgate_router_"
 _HISTOGRAMS = {
     "duration": ("request_duration_seconds", "From a request's arrival to its end."),
     "queue": ("queue_seconds", "Wait for admission."),
+    "held": ("held_seconds", "Wait for a prefill to have room, of the requests that had one."),
     "first_token": ("time_to_first_token_seconds", "From a stream's arrival to its first token."),
     "between_tokens": ("inter_token_seconds", "Time between the events of a stream."),
     "prefill": ("prefill_seconds", "A prefill leg: its queue, its compute and the hand-off."),
@@ -102,6 +103,7 @@ class Tally:
     def __init__(self, duration_bounds: Sequence[float], routes: Sequence[str] = ()) -> None:
         self.duration, self.between_tokens = Histogram(duration_bounds), Histogram(GAPS)
         self.queue, self.first_token, self.prefill = (Histogram(WAITS) for _ in range(3))
+        self.held = Histogram(WAITS)
         self.counts: defaultdict[tuple[object, ...], int] = defaultdict(int)
         """By a counter's name and its label values."""
         self.counts.update(dict.fromkeys(_START_AT_ZERO, 0))
@@ -129,6 +131,7 @@ class Metrics(Collector):
         self._tallies: dict[str, Tally] = {}
         self.lost_workers: Callable[[], Sequence[Worker]] = tuple
         """Gives crashed workers that are no longer listed, whose models still show as down."""
+        self.held_requests: Callable[[], dict[str, int]] = dict
 
     def tally(self, model: str) -> Tally:
         """Pass only the name of a served model, or "": never a name that a client made up."""
@@ -168,17 +171,30 @@ class Metrics(Collector):
         booked = _gauge("worker_bookings", "Attempts that this router has open.", "worker", "role")
         queued = _gauge("worker_queued_tokens", "Estimated prefill work.", "worker", "role")
         tripped = _gauge("worker_breaker_open", "1 while failures keep it out.", "worker", "role")
+        slow = _gauge(
+            "worker_slowdown",
+            "Its time over its peers' if it is slow, or else 1.",
+            "worker",
+            "role",
+        )
+        held, counts = (
+            _gauge("requests_held", "Waiting for a prefill.", "model"),
+            self.held_requests(),
+        )
+        for model in fleet.base_models:
+            held.add_metric([model], counts.get(model, 0))
         for targets in fleet.targets.values():
             labels = [targets[0].worker.url, targets[0].worker.role]
             booked.add_metric(labels, sum(len(target.bookings) for target in targets))
             queued.add_metric(labels, sum(target.queued for target in targets))
+            slow.add_metric(labels, max(target.lag for target in targets))
             tripped.add_metric(labels, targets[0].breaker.is_open(now))
         links = _gauge("link_breaker_open", "1 while a pair is avoided.", "prefill", "decode")
         for link, breaker in fleet.links.items():
             links.add_metric(
                 [fleet.targets[end][0].worker.url for end in link], breaker.is_open(now)
             )
-        yield from (ready, booked, queued, tripped, links)
+        yield from (ready, booked, queued, tripped, slow, held, links)
 
 
 def _gauge(name: str, text: str, *labels: str, value: float | None = None) -> GaugeMetricFamily:

@@ -140,8 +140,8 @@ class Routes:
         return await self._listings.run(reply)
 
     def _with_warnings(self) -> dict[str, Worker]:
-        workers = self._source.workers
-        return with_warnings(workers, sidelined(workers.values(), self._exclusions()))
+        workers, excluded = self._source.workers, self._exclusions()
+        return with_warnings(workers, {**excluded.slow, **sidelined(workers.values(), excluded)})
 
     async def _enlist(self, request: web.Request) -> web.Response:
         require_admin(request, self._token)

@@ -39,6 +39,8 @@ class Status(Record):
     """The ids of workers that are ready but get no traffic. Each one's `reason` says why."""
     started: float = 0.0
     """When the registry started. It knows of no earlier incident."""
+    slow: tuple[str, ...] = ()
+    """The ids of workers that this router avoids as slow. Each one's `reason` says how slow."""
 
 
 def status_of(
@@ -59,7 +61,7 @@ def status_of(
         if worker.model in unserved
     ]
     warnings = sidelined(workers.values(), excluded)
-    shown = with_warnings(workers, warnings).values()
+    shown = with_warnings(workers, {**excluded.slow, **warnings}).values()
     return Status(
         version=VERSION,
         at=time.time(),
@@ -72,6 +74,7 @@ def status_of(
         incidents=tuple(incidents[:MAX_INCIDENTS]),
         sidelined=tuple(warnings),
         started=started,
+        slow=tuple(worker_id for worker_id in excluded.slow if worker_id in workers),
     )
 
 
@@ -79,6 +82,8 @@ def with_warnings(workers: Mapping[str, Worker], warnings: Mapping[str, str]) ->
     """The records, with each warning put first in its worker's reason."""
     shown = dict(workers)
     for worker_id, warning in warnings.items():
+        if worker_id not in workers:
+            continue
         reason = "; ".join(filter(None, (warning, workers[worker_id].reason)))
         shown[worker_id] = workers[worker_id].model_copy(update={"reason": reason})
     return shown

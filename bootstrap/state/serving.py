@@ -3,8 +3,8 @@
 The router's readiness, `/status`, the page and the metrics all ask `model_status`, so they agree.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Set
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
 
 from bootstrap.records import Record, Role, Worker
 
@@ -21,6 +21,8 @@ class Exclusions:
     """Worker ids."""
     links: Set[tuple[str, str]] = frozenset()
     """Pairs of a prefill's id and a decode's id."""
+    slow: Mapping[str, str] = field(default_factory=dict)
+    """Workers that it avoids, though they still serve: by id, a sentence on how slow each is."""
 
 
 NO_EXCLUSIONS = Exclusions()

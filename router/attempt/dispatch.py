@@ -10,15 +10,18 @@ from time import monotonic
 
 from bootstrap.records import Worker
 from pdcore.errors import ApiError, Incident, bad_request
-from router.attempt.recovery import Recovery, RetryBudget, RetryRules, workers_to_probe
+from router.attempt.holding import Holding, waited_too_long
+from router.attempt.recovery import Recovery, RetryBudget, RetryRules, reconsider, workers_to_probe
 from router.attempt.runner import Attempt, AttemptDeps
 from router.client_apis.relayed import api_of
 from router.dialects import DIALECTS, PLAIN, resume
 from router.failures import Failure, Kind
 from router.placement.prefixes import Prompt
 from router.placement.requests import Placement, PlacementRequest
+from router.placement.slowness import FEWEST_GAPS
 from router.request.bodies import Body
 from router.request.calls import Answer, Call, Sink
+from router.scheduler.scheduler import Scheduler
 from router.stream.progress import Progress
 from router.upstream import Leg
 
@@ -32,6 +35,9 @@ _RESUME_MODES = {
     "text": "from its text",
     "rethink": "by letting the model think afresh",
 }
+LEAST_SHARE_LEFT = 0.1
+"""However long a request was held, its worker gets this share of the first-token timeout, so that
+a healthy one is not blamed for the wait."""
 HEAVY_BYTES = 2**20
 """A body above this size is suspected of every crash that it is in flight for."""
 
@@ -46,11 +52,15 @@ class Dispatcher:
         suspect: Callable[[str, Incident | None], object],
         resume_from_text: bool,
         rethink: bool = True,
+        binds_late: bool = True,
     ) -> None:
         self._deps, self._placer = deps, deps.placer
         self._rules, self._budget = rules, RetryBudget()
         self._suspect, self._resume_rules = suspect, resume.ResumeRules(resume_from_text, rethink)
-        self._live: dict[Attempt, None] = {}
+        self.scheduler = Scheduler(self._placer, binds_late and self._placer.counts_work)
+        self._holding = Holding(self.scheduler, self._placer)
+        self._live: dict[Attempt, Progress | None] = {}
+        self._marks: dict[Attempt, tuple[int, float]] = {}  # a stream's events, and when
         self._lingering: deque[tuple[float, Leg]] = deque()
         self._cut_by: ApiError | None = None
 
@@ -60,23 +70,57 @@ class Dispatcher:
         request = PlacementRequest(
             call.model, prompt, call.routing_key, None, frozenset(), call.id, is_single, api.task
         )
-        booking: Placement | None = self._placer.place(request, monotonic())
+        request.streams, request.has_tools = body.stream, "tools" in body.fields
+        if (pool := self._placer.fleet.pools.get(call.model)) and pool.is_uneven:
+            request.max_tokens = _max_tokens(body)
+        deps = self._deps
+        booking = self.scheduler.submit(request, call.share, call.arrived, monotonic())
+        if isinstance(booking, int):
+            booking, deps = await self._wait_for_turn(booking, call, request)
         if booking is None:
             raise self._nowhere(request)
         self._budget.earn()
         progress = None
         if body.stream:
             progress = Progress(is_single and self._rules.attempts > 1, api.is_cumulative)
-        attempt = self._attempt(call, body, booking)
+        attempt = self._attempt(deps, call, body, booking)
         try:
             return await self._run(attempt, sink, progress)
         except Failure as failed:
-            self._report(attempt, first := failed)
+            self._report(attempt, first := self._reconsider(attempt, failed))
         recovery = Recovery(self._rules, self._budget, self._placer, body.size > HEAVY_BYTES)
         try:
             return await self._recover(attempt, first, recovery, request, body, sink, progress)
         finally:
             recovery.settle(False, monotonic())
+
+    async def _wait_for_turn(
+        self, ticket: int, call: Call, request: PlacementRequest
+    ) -> tuple[Placement | None, AttemptDeps]:
+        """Also returns what the first attempt is to use, with the wait taken off its deadline."""
+        placer, limits, began = self._placer, self._deps.deadlines, monotonic()
+        # No first-token deadline applies to a reply that is neither streamed nor handed off.
+        shows_token = request.streams or placer.fleet.pools[request.model].prefills
+        is_whole = not shows_token or call.deadline - began < limits.first_token_s
+        try:
+            timeout_s = call.deadline - began if is_whole else limits.first_token_s
+            booking = await self._holding.wait(ticket, timeout_s)
+        except TimeoutError:
+            limit_s = limits.total_s if is_whole else limits.first_token_s
+            raise waited_too_long(call.model, limit_s, is_whole) from None
+        finally:
+            call.tally.held.observe(waited := monotonic() - began)
+        if booking is None and self._cut_by:
+            raise self._cut_by
+        if booking and not placer.fleet.can_run(booking):  # a worker left before this task woke
+            placer.release(booking)
+            booking = placer.place(request, monotonic())
+        if waited < SWEEP_S:
+            return booking, self._deps
+        left_s = max(
+            limits.first_token_s - round(waited, 1), limits.first_token_s * LEAST_SHARE_LEFT
+        )
+        return booking, replace(self._deps, deadlines=replace(limits, first_token_s=left_s))
 
     async def _recover(
         self,
@@ -95,26 +139,32 @@ class Dispatcher:
                 request = replace(request, begun_by=attempt.decode)
                 # To score the prompt the decode computes it all, and a room might expire meanwhile.
                 request.pairs &= not (api.is_cumulative and api.scores_prompt(body))
-            attempt = self._attempt(call, body, await self._place_again(call, request, recovery))
+            booking = await self._place_again(call, request, recovery)
+            attempt = self._attempt(self._deps, call, body, booking)
             attempt.fresh = recovery.distrusts_idle
-            if (
-                not resumes
-            ):  # getting further than the earlier attempts shows that they were at fault
+            # A first token, which the earlier attempts never gave, shows that they were at fault.
+            if not resumes:
                 attempt.on_token = lambda: recovery.settle(True, monotonic())
             call.tally.counts["retries",] += 1
             try:
                 answer = await self._run(attempt, sink, progress)
             except Failure as again:
-                if resumes and again.error.status < 500 and again.kind == Kind.FINAL:
+                failed = self._reconsider(attempt, again)
+                if resumes and failed.error.status < 500 and failed.kind == Kind.FINAL:
                     # The router wrote the refused request, so the client gets the earlier cause.
                     log.warning("a resume was refused: %s", again, extra=call.log_fields())
                     raise recovery.cause from None
-                self._report(attempt, failed := again)
+                self._report(attempt, failed)
             else:
                 recovery.settle(True, monotonic())
                 return answer
 
-    def _attempt(self, call: Call, body: Body, booking: Placement) -> Attempt:
+    def _reconsider(self, attempt: Attempt, failed: Failure) -> Failure:
+        return reconsider(
+            failed, attempt.booking, attempt.call.model, self._placer.fleet, monotonic()
+        )
+
+    def _attempt(self, deps: AttemptDeps, call: Call, body: Body, booking: Placement) -> Attempt:
         if self._cut_by:
             self._placer.release(booking)
             raise self._cut_by
@@ -122,11 +172,18 @@ class Dispatcher:
         if call.misnamed and decode.capabilities.refuses_other_names:
             body = body.edited({}, ["model"])
         dialect = DIALECTS.get(decode.dialect, PLAIN) if api_of(body).task == "generate" else PLAIN
-        return Attempt(self._deps, call, body, booking, dialect)
+        attempt = Attempt(deps, call, body, booking, dialect)
+        attempt.on_prefilled = self._prefilled
+        return attempt
+
+    def _prefilled(self, booking: Placement, now: float) -> None:
+        self._placer.prefilled(booking, now)
+        if self.scheduler.waiting:
+            self._holding.advance()
 
     async def _run(self, attempt: Attempt, sink: Sink, progress: Progress | None) -> Answer:
         booking, tally = attempt.booking, attempt.call.tally
-        self._live[attempt] = None
+        self._live[attempt] = progress
         sent_before, usage = progress.events if progress else 0, None
         try:
             is_alone = booking.prefill_id is None and attempt.decode.role == "decode"
@@ -137,10 +194,16 @@ class Dispatcher:
                 if progress.events:
                     await self._resume(attempt, progress)
             data, usage = await attempt.run()
-            self._placer.judge(booking, None, monotonic())
+            if progress:
+                made = progress.events - sent_before
+            else:
+                made = (usage and usage.completion_tokens) or 0
+            self._placer.answered(booking, made // attempt.call.unsplit, monotonic())
         finally:
             del self._live[attempt]
             self._placer.release(booking)
+            if self.scheduler.waiting:
+                self._holding.advance()
             for leg in attempt.close():
                 self._lingering.append((monotonic() + LINGER_S, leg))
             if progress and not usage:  # this also counts what was sent before a hang-up
@@ -208,6 +271,7 @@ class Dispatcher:
     def cut_short(self, error: ApiError) -> None:
         """End every attempt with this error, and start no more."""
         self._cut_by = error
+        self._holding.let_all_go()
         for attempt in self._live:
             attempt.cut_short(error)
 
@@ -220,6 +284,28 @@ class Dispatcher:
                 await asyncio.sleep(SWEEP_S)
             for attempt in self._live:
                 attempt.check(now)
+            self._measure_streams(now)
+            self._placer.review(now)
+            self._holding.advance()
             while self._lingering and self._lingering[0][0] < now:
                 self._lingering.popleft()[1].close()
             self._deps.upstreams.sweep(now)
+
+    def _measure_streams(self, now: float) -> None:
+        """A slow decode's streams take long to end, so they are measured while they run."""
+        before, self._marks = self._marks, {}
+        for attempt, progress in self._live.items():
+            if progress and attempt.has_token:
+                events, since = mark = before.get(attempt) or (progress.events, now)
+                if (new := (progress.events - events) // attempt.call.unsplit) >= FEWEST_GAPS:
+                    self._placer.decoded(attempt.booking, (now - since) / new)
+                    mark = progress.events, now
+                self._marks[attempt] = mark
+
+
+def _max_tokens(body: Body) -> int:
+    """0 if it is absent or malformed, which is for the worker to say."""
+    try:
+        return body.get("max_completion_tokens", int, 0) or body.get("max_tokens", int, 0)
+    except ApiError:
+        return 0

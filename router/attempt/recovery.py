@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from bootstrap.records import Worker
 from pdcore.errors import ApiError, Incident
 from router.failures import Failure, Kind, LegRole, death
+from router.placement.fit import bound_to_refuse, stand_ins
+from router.placement.fleet import Fleet
 from router.placement.placer import Placer
 from router.placement.requests import Link, Placement, PlacementRequest
 
@@ -64,6 +66,21 @@ def workers_to_probe(
     return [(worker.id, failure.error.incident if blamed else None) for worker in alive]
 
 
+def reconsider(
+    failure: Failure, booking: Placement, model: str, fleet: Fleet, now: float
+) -> Failure:
+    """A refusal for a worker's own limits is not final if another worker may lack that limit."""
+    if failure.lack is None or (pool := fleet.pools.get(model)) is None:
+        return failure
+    role, lack = failure.lack
+    if not (targets := fleet.targets.get(booking.worker_of(role) or "")):
+        return failure
+    unfit = bound_to_refuse(pool, targets[0], lack, now)
+    if all(target.worker.id in unfit for target in stand_ins(pool, targets[0])):
+        return failure
+    return Failure(Kind.UNFIT, failure.owner, failure.error, failure.lack, frozenset(unfit))
+
+
 @dataclass(frozen=True, slots=True)
 class _PossibleCrash:
     """A failure that may turn out to have been a crash while the request was in flight."""
@@ -111,7 +128,12 @@ class Recovery:
         """The first cause: a worker's own account of its crash, or else the first real failure."""
         first = min(
             self._failures,
-            key=lambda f: (not f.error.incident, f.error.code == "peer_left", f.kind == Kind.STALE),
+            key=lambda f: (
+                not f.error.incident,
+                f.error.code == "peer_left",
+                f.kind == Kind.STALE,
+                bool(f.unfit),
+            ),
         )
         # The registry may since have learnt why a connection broke.
         for each in self._possible_crashes if first.kind != Kind.FAILED else ():
@@ -198,7 +220,8 @@ class Recovery:
             until = now + (PRESUMED_S if failure.kind == Kind.LOST else 0)
             restarts = self._fleet.restarts(blamed)
             self._possible_crashes.append(_PossibleCrash(failure, worker, restarts, until))
-        if failure.kind == Kind.STALE or failure.owner == "router":
+        self._gone |= failure.unfit
+        if failure.kind == Kind.STALE or failure.owner == "router" or failure.unfit:
             return
         if (
             link

@@ -74,6 +74,7 @@ class Attempt:
         self.amends: list[Amend] = []
         self.on_token: Callable[[], None] | None = None
         """This is called at a stream's first token."""
+        self.on_prefilled: Callable[[Placement, float], None] = deps.placer.prefilled
         self._deps = deps
         self._state = AttemptState(
             self.prefill, self.decode, deps.deadlines, body.stream, call.deadline, monotonic()
@@ -228,7 +229,7 @@ class Attempt:
         self._pass_on_headers()
         if self.on_token:
             self.on_token()
-        self._deps.placer.prefilled(self.booking, now)
+        self.on_prefilled(self.booking, now)
         if not call.has_token:
             call.has_token = True
             call.tally.first_token.observe(now - call.arrived)
@@ -295,7 +296,7 @@ class Attempt:
             state.prefill_succeeded()
             if not state.failure:
                 self.call.tally.prefill.observe(now - state.started)
-                self._deps.placer.prefilled(self.booking, now)
+                self.on_prefilled(self.booking, now)
             if state.failure or state.needs_prefill_reply:
                 self._wake()
 

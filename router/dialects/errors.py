@@ -18,6 +18,15 @@ from router.upstream import Origin
 _MOST_CHARACTERS = 4000
 _FULL = re.compile(r"queue is full|overloaded|too many|at capacity|busy|higher priority", re.I)
 """SGLang and others answer 503 when they are full, and only their words tell that from a fault."""
+_NO_ROOM = re.compile(
+    r"context length|maximum (?:model|allowed) length|max_model_len|max_num_tokens|KV pool"
+    r"|exceeds the maximum number of tokens"
+)
+_NO_TOOLS = re.compile(
+    r"--tool-call-parser|--enable-auto-tool-choice"
+    r"|\btool(?:s|_choice)\W+(?:is |are |this parameter is )?not supported|not support tool"
+)
+"""These match a worker that takes no tools at all, and not a mistake in one of them."""
 
 
 def refusal(
@@ -38,7 +47,14 @@ def refusal(
                 Kind.FINAL, "client", 404, "not_found", f"{message}: use /v1/completions"
             )
         return failure(Kind.UNFIT, "client", 404, "not_found", message)
-    return read_failure(role, worker.url, status, origin.redact(reply))
+    failed = read_failure(role, worker.url, status, origin.redact(reply))
+    if failed.owner == "client" and api_of(sent).task == "generate":
+        error = failed.error
+        if error.code == "context_length_exceeded" or _NO_ROOM.search(error.message):
+            failed.lack = role, "room"
+        elif "tools" in sent.fields and _NO_TOOLS.search(error.message):
+            failed.lack = role, "tools"
+    return failed
 
 
 def hidden_failure(body: bytes) -> bytes | None:

@@ -1,5 +1,6 @@
 """The workers as targets and pools, with the breakers of workers and links."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from bootstrap.records import Worker
@@ -8,7 +9,8 @@ from pdcore.errors import ApiError, Incident
 from router.placement.breaker import Breaker, BreakerRules
 from router.placement.prefixes import PrefixIndex
 from router.placement.requests import Link, Placement
-from router.placement.targets import Others, Pace, Pool, Target
+from router.placement.slowness import describe
+from router.placement.targets import Others, Pool, Target
 
 UNKNOWN_CACHE_TOKENS = 1_500_000
 """The cache assumed of a worker that does not report its size."""
@@ -18,8 +20,9 @@ _MOST_DP_RANKS = 256
 
 
 def _standing(worker: Worker) -> tuple[object, ...]:
-    """All that decides which pool a worker is in, and with whom it pairs."""
-    return worker.routable, worker.names, worker.pairing_key, worker.generates, worker.max_model_len
+    """All that decides which pool a worker is in, with whom it pairs, and what fits it."""
+    limits = worker.max_model_len, worker.load.total_tokens
+    return worker.routable, worker.names, worker.pairing_key, worker.generates, limits
 
 
 class Fleet:
@@ -63,6 +66,11 @@ class Fleet:
         prefill_id = placement.prefill_id
         return self.targets[prefill_id][0].worker if prefill_id else decode, decode
 
+    def can_run(self, placement: Placement) -> bool:
+        """Whether its workers are still routable."""
+        workers = map(self.worker, placement.link or [placement.decode_id])
+        return all(worker and worker.routable for worker in workers)
+
     def spare_decode(self, prefill: Worker, other_than: str) -> str | None:
         """The id of another decode that pairs with this prefill."""
         pool = self.pools.get(prefill.model)
@@ -91,9 +99,11 @@ class Fleet:
             worker = targets[0].worker
             for name in worker.names:
                 if name not in self._pools:
-                    self._pools[name] = old.get(name) or Pool()
+                    self._pools[name] = old.get(name) or Pool(name)
                 for target in targets if worker.routable else ():
                     self._pools[name].add(target)
+        for pool in self._pools.values():
+            pool.complete(self._pools)
         workers = [
             targets[0].worker for targets in self.targets.values() if targets[0].worker.model
         ]
@@ -124,6 +134,8 @@ class Fleet:
         for target in targets:
             target.worker = worker
             target.cache.capacity = worker.load.total_tokens // ranks or UNKNOWN_CACHE_TOKENS
+            limits = worker.max_model_len, worker.load.total_tokens // ranks
+            target.limit = min((limit for limit in limits if limit > 0), default=math.inf)
             if old is None or old.load != worker.load:
                 target.others = _others(target, ranks)
         self._note_links(old, worker, now)
@@ -180,12 +192,20 @@ class Fleet:
         return pool.longest_context if pool else None
 
     def exclusions(self) -> Exclusions:
-        """An open breaker does not count here, since such a worker is still a last resort."""
-        return Exclusions(workers=self.unreachable)
+        """What status reports. An unreachable worker is listed, although it is a last resort.
+
+        One with an open breaker is a last resort too, but is not listed: it is soon tried again.
+        """
+        slow = {
+            worker_id: describe(targets)
+            for worker_id, targets in self.targets.items()
+            if targets[0].worker.routable and any(target.is_slow for target in targets)
+        }
+        return Exclusions(workers=self.unreachable, slow=slow)
 
     def status(self, model: str, lost: Sequence[Worker] = ()) -> ModelStatus:
         """`lost` are crashed workers that the registry no longer lists."""
-        return model_status(model, [*self._workers_for(model), *lost], self.exclusions())
+        return model_status(model, [*self._workers_for(model), *lost], Exclusions(self.unreachable))
 
     def trouble(self, model: str, now: float) -> tuple[str, Incident | None]:
         """Why a model cannot be served, in words, and the earliest incident behind that."""
@@ -220,7 +240,8 @@ class Fleet:
             target.cache.clear()
             target.breaker.reset()
             target.restarts += 1
-            target.pace, target.speed = Pace(), 1.0
+            target.forget_speed()
+            target.no_tools_until = -math.inf
 
     def _forget_links(self, worker_id: str) -> None:
         self.links = {link: b for link, b in self.links.items() if worker_id not in link}

@@ -1,13 +1,27 @@
 """Placement filters the workers, scores those that are left, picks one and books it."""
 
 import logging
+import math
 from collections.abc import Container
+from dataclasses import replace
 from functools import partial
 
 from bootstrap.records import Worker
 from router.failures import Failure
+from router.placement import slowness
+from router.placement.fit import unfit
 from router.placement.fleet import Fleet
-from router.placement.policies import STICKY, Choice, Policy, decode_pressure, rendezvous
+from router.placement.policies import (
+    LOAD_SLACK,
+    STICKY,
+    Choice,
+    Policy,
+    decode_pressure,
+    least_work,
+    load_bound,
+    needs_load_bound,
+    rendezvous,
+)
 from router.placement.prefixes import Prompt
 from router.placement.requests import Placement, PlacementRequest
 from router.placement.targets import Booking, Pool, Target
@@ -39,14 +53,57 @@ class Placer:
         if (pool := self.fleet.pools.get(request.model)) is None:
             return None
         self._turn += 1
+        may_not_fit = pool.is_uneven or (request.has_tools and now < pool.no_tools_until)
+        if may_not_fit and request.task == "generate" and (others := unfit(pool, request, now)):
+            fitting = replace(request, avoid=request.avoid | others)
+            if booking := self._place(pool, fitting, now):
+                return booking
+        return self._place(pool, request, now)
+
+    def _place(self, pool: Pool, request: PlacementRequest, now: float) -> Booking | None:
         # Breakers must not leave a model with nothing, so the second choice ignores them.
         for when in (now, _AFTER_ALL_BREAKERS):
             prefill, decode, is_fallback = self._choose(pool, request, when)
             if decode:
-                booking = self._book(pool, prefill, decode, request.prompt, now)
+                booking = self._book(pool, prefill, decode, request, now)
                 booking.fallback = is_fallback
                 return booking
         return None
+
+    @property
+    def counts_work(self) -> bool:
+        """Whether prompts go where there is least work, which late binding relies on."""
+        return self._prefill_policy is least_work
+
+    def least_uncached(self, pool: Pool, request: PlacementRequest) -> int:
+        """The tokens that the worker with the best cache would have to compute."""
+        prompt, targets = request.prompt, pool.computers
+        if len(targets) > MANY_PREFILLS:
+            targets = self._holders_of(prompt, targets)
+        return min([target.cache.uncached(prompt) for target in targets], default=prompt.tokens)
+
+    def needs_no_prefill(self, pool: Pool, request: PlacementRequest, now: float) -> bool:
+        """Whether the request is short enough to go straight to a decode."""
+        return bool(self._min_handoff and self._near_decode(pool, request, now))
+
+    def decoded(self, booking: Placement, gap_s: float) -> None:
+        """Record an attempt's recent time between tokens."""
+        if own := self._open.get(booking.id):
+            slowness.note_gap(own.decode, gap_s)
+
+    def answered(self, booking: Placement, tokens: int, now: float) -> None:
+        """Record a success, which made so many tokens."""
+        self.judge(booking, None, now)
+        own = self._open.get(booking.id)
+        # If the prefill's end was not seen, its time is included, and must be a small part.
+        if own and tokens >= slowness.FEWEST_GAPS and own.work <= 16 * tokens:
+            slowness.note_gap(own.decode, (now - own.decodes_from) / (tokens - 1))
+
+    def review(self, now: float) -> None:
+        """Find the slow workers. Call this several times a second."""
+        for pool in self.fleet.pools.values():
+            if pool.base is pool:
+                slowness.review(pool, now, self._turn)
 
     def can_serve(self, model: str, now: float) -> bool:
         return self.fleet.status(model).serving
@@ -55,9 +112,9 @@ class Placer:
         """Record that the prompt has been computed, which shows how fast its worker is."""
         if (own := self._open.get(booking.id)) and own.work:
             target = own.prefill or own.decode
-            if target.worker.role != "decode":
-                own.pool.learn(target, own.work, now - target.busy_since)
-            target.busy_since = now
+            if own in target.line:
+                own.pool.base.finished(target, own, now)
+            own.decodes_from = now
             _unqueue(own)
 
     def release(self, booking: Placement) -> None:
@@ -110,11 +167,17 @@ class Placer:
         self, pool: Pool, request: PlacementRequest, now: float
     ) -> tuple[Target | None, Target | None]:
         prefills = pool.prefills
+        crowded: tuple[Target | None, Target | None] = None, None
         while prefill := self._pick_prefill(prefills, pool, request, now):
             if decode := self._pick_decode(self._linked(prefill, pool, request, now), request, now):
-                return prefill, decode
-            prefills = _without_its_like(prefill, prefills, pool, request, now)
-        return None, None
+                if not _is_crowded_cohort(prefill, decode, pool):
+                    return prefill, decode
+                crowded = crowded if crowded[0] else (prefill, decode)
+                partners = pool.partners_of(prefill.worker)
+                prefills = [t for t in prefills if pool.partners_of(t.worker) is not partners]
+            else:
+                prefills = _without_its_like(prefill, prefills, pool, request, now)
+        return crowded
 
     def _linked(
         self, prefill: Target, pool: Pool, request: PlacementRequest, now: float
@@ -130,23 +193,27 @@ class Placer:
         """A decode that lacks so little of the prompt that a hand-off would not pay."""
         prompt, least = request.prompt, self._min_handoff
         able = _self_sufficient(pool.decodes)
-        return self._pick_decode(
-            [s for s in able if s.cache.uncached(prompt) < least], request, now
-        )
+        near = [target for target in able if target.cache.uncached(prompt) < least]
+        if near and len(near) < len(able):
+            bound = load_bound(able)
+            near = [target for target in near if target.load <= bound]
+        return self._pick_decode(near, request, now)
 
     def _pick_prefill(
         self, targets: list[Target], pool: Pool, request: PlacementRequest, now: float
     ) -> Target | None:
         prompt, policy = request.prompt, self._prefill_policy
         if len(targets) > MANY_PREFILLS and policy not in STICKY:
-            holders = _usable(self._holders_of(prompt, targets), request, now)
-            candidates = self._sample(targets, request, now) + holders
+            likely = self._holders_of(prompt, targets)
+            if (vacant := pool.base.vacant) and vacant in targets:
+                likely.append(vacant)
+            candidates = self._sample(targets, request, now) + _usable(likely, request, now)
         else:
             candidates = _usable(targets, request, now)
         uncached = []
         for target in candidates:
             uncached.append(target.cache.uncached(prompt))
-        return _pick("prefill", policy, Choice(candidates, uncached, request, now, pool.rate))
+        return _pick("prefill", policy, Choice(candidates, uncached, request, now, pool.base.rate))
 
     def _pick_decode(
         self, targets: list[Target], request: PlacementRequest, now: float
@@ -173,17 +240,26 @@ class Placer:
         return []
 
     def _book(
-        self, pool: Pool, prefill: Target | None, decode: Target, prompt: Prompt, now: float
+        self,
+        pool: Pool,
+        prefill: Target | None,
+        decode: Target,
+        request: PlacementRequest,
+        now: float,
     ) -> Booking:
+        prompt = request.prompt
         first, most_hashes = prefill or decode, self.fleet.hashes_each
         work = first.cache.add(prompt, most_hashes) if prompt.prefix_hashes else 0
         booking = Booking(prefill, decode, prompt.tokens, work, pool)
-        self._open[booking.id] = booking
-        if not first.queued:
-            first.busy_since = now
+        self._open[booking.id], booking.decodes_from = booking, now
+        is_seen = prefill or (request.streams and decode.worker.role == "both")
+        if work and is_seen and not _is_full(decode, prompt.tokens):
+            first.join_line(booking, now, pool.base.timing)
         first.queued += booking.work
         first.bookings[booking] = decode.bookings[booking] = None
         first.turn = decode.turn = self._turn
+        first.booked_at = decode.booked_at = now
+        first.is_invited = decode.is_invited = False
         decode.held += prompt.tokens
         if prefill and self._min_handoff:
             decode.cache.add(prompt, most_hashes)
@@ -236,24 +312,50 @@ def _without_its_like(
     return [target for target in prefills if pool.partners_of(target.worker) is not partners]
 
 
+def _is_crowded_cohort(prefill: Target, decode: Target, pool: Pool) -> bool:
+    """Whether the decodes that suit this prefill have far more to do than the model's others."""
+    if len(pool.partners) < 2 or len(pool.partners_of(prefill.worker)) == len(pool.decodes):
+        return False
+    return decode.load > LOAD_SLACK and decode.load > load_bound(pool.decodes)
+
+
+def _is_full(decode: Target, tokens: int) -> bool:
+    """Whether a request would wait for the decode's memory, which says nothing of its prefill."""
+    load = decode.worker.load
+    return 0 < load.total_tokens < load.used_tokens + tokens or 0 < load.max_running <= decode.load
+
+
 def _lighter(one: Target, other: Target) -> bool:
-    return (decode_pressure(one, 0), one.turn) < (decode_pressure(other, 0), other.turn)
+    ranks = [
+        (not target.is_invited, decode_pressure(target, 0) * target.lag**2, target.turn)
+        for target in (one, other)
+    ]
+    return ranks[0] < ranks[1]
 
 
 def _pick(role: str, policy: Policy, choice: Choice) -> Target | None:
     if not choice.targets:
         return None
     scores = policy(choice)
-    best = min(scores)
-    if scores.count(best) == 1:
-        picked = choice.targets[scores.index(best)]
-    else:
-        picked = _break_tie(choice, scores, best)
+    picked = _lowest(choice, scores)
+    if picked.load > LOAD_SLACK and needs_load_bound(policy, picked):
+        bound = load_bound(choice.targets)
+        if picked.load > bound:
+            for index, target in enumerate(choice.targets):
+                scores[index] = scores[index] if target.load <= bound else math.inf
+            picked = _lowest(choice, scores)
     if log.isEnabledFor(logging.DEBUG):
         table = ", ".join(map("{} {:.6g}".format, choice.targets, scores))
         extra = {"request_id": choice.request.request_id, "tokens": choice.request.prompt.tokens}
         log.debug("%s: picked %s, the lowest of %s", role, picked, table, extra=extra)
     return picked
+
+
+def _lowest(choice: Choice, scores: list[float]) -> Target:
+    best = min(scores)
+    if scores.count(best) == 1:
+        return choice.targets[scores.index(best)]
+    return _break_tie(choice, scores, best)
 
 
 def _break_tie(choice: Choice, scores: list[float], best: float) -> Target:
@@ -270,6 +372,7 @@ def _break_tie(choice: Choice, scores: list[float], best: float) -> Target:
 
 def _unqueue(booking: Booking) -> None:
     target = booking.prefill or booking.decode
+    target.leave_line(booking)
     target.queued -= booking.work
     booking.work = 0
     if booking.prefill:

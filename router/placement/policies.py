@@ -28,6 +28,10 @@ TOKENS_PER_STREAM = 256
 """What an open stream costs a worker that does both phases, in prompt tokens."""
 STREAMS_PER_TOKEN = 1 / 4096
 """What a token of context costs a decode, in open streams."""
+INVITED = -1.0
+"""This puts a worker that is to be tried ahead of an idle one."""
+LOAD_FACTOR, LOAD_SLACK = 1.25, 8
+"""Affinity gives way at a worker with this multiple of the mean load, plus this many requests."""
 
 
 @dataclass(slots=True)
@@ -57,12 +61,20 @@ def least_work(choice: Choice) -> list[float]:
     scores = []
     if not choice.uncached:
         for target in choice.targets:
-            scores.append(decode_pressure(target, choice.request.prompt.tokens))
+            score = decode_pressure(target, choice.request.prompt.tokens)
+            if target.decode_lag > 1:
+                score *= target.decode_lag**2
+            scores.append(INVITED if target.is_invited else score)
         return scores
     for index, target in enumerate(choice.targets):
         new = choice.uncached[index]
         score = (target.backlog(choice.now, choice.rate) + new) / target.speed + REUSE_WEIGHT * new
-        scores.append(score + TOKENS_PER_STREAM * target.load if target.held else score)
+        if target.held:
+            score += TOKENS_PER_STREAM * target.load
+        if target.decode_lag > 1:
+            score = (score + TOKENS_PER_STREAM) * target.decode_lag**2
+        # An invited worker counts as idle and healthy, so only a better cache keeps a prompt away.
+        scores.append((1 + REUSE_WEIGHT) * new + INVITED if target.is_invited else score)
     return scores
 
 
@@ -108,6 +120,20 @@ class CacheAware:
             return loads
         missing = [new / prompt.tokens for new in choice.uncached]
         return missing if 1 - min(missing, default=1) > self.cache_threshold else loads
+
+
+def load_bound(targets: list[Target]) -> float:
+    """The most requests that affinity may put on one of these, as in bounded-load hashing."""
+    loads = [target.load for target in targets if not target.is_slow]
+    return LOAD_FACTOR * sum(loads) / len(loads) + LOAD_SLACK if loads else math.inf
+
+
+def needs_load_bound(policy: Policy, target: Target) -> bool:
+    """Whether the policy would send a popular prefix or key here however many requests it has."""
+    if isinstance(policy, CacheAware):  # an operator who sets its thresholds has chosen a bound
+        usual = CacheAware(policy.cache_threshold)
+        return policy == usual
+    return policy in STICKY or (policy is least_work and target.worker.role == "both")
 
 
 def policy_named(name: PolicyName, cache_aware: CacheAware, dice: Random) -> Policy:

@@ -28,6 +28,11 @@ class PlacementRequest:
     pairs: bool = True
     """False if the request cannot be handed off, such as a batch that was left whole."""
     task: Task = "generate"
+    streams: bool = True
+    """Without a stream or a prefill leg, the router cannot see when the prompt is computed."""
+    max_tokens: int = 0
+    """The longest answer that it asks for. This is read only where workers' limits differ."""
+    has_tools: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -1,6 +1,7 @@
 """What the router knows about each place where a leg can run."""
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from zlib import crc32
 
@@ -9,20 +10,16 @@ from pdcore.errors import Owner
 from router.placement.breaker import Breaker
 from router.placement.prefixes import PrefixIndex
 from router.placement.requests import Placement
+from router.placement.timing import LARGEST_GROUP, Timing
+from router.placement.timing import Pace as Pace
 
+NEARLY = 0.9
+"""Limits within this share of each other count as equal, since tokens are only estimated."""
+_TELLING = 0.75
+"""A wait shows in a prompt's time if the work ahead of it takes this share of its own."""
+_JITTER_S = 0.02
+"""A prefill that takes less than this is never late, since a busy router errs by as much."""
 _booking_ids = itertools.count(1)
-
-
-@dataclass(slots=True)
-class Pace:
-    """Recent prefill work and the time that it took."""
-
-    tokens: float = 0.0
-    seconds: float = 0.0
-
-    def add(self, tokens: float, seconds: float, keep: float = 1.0) -> None:
-        self.tokens = self.tokens * keep + tokens
-        self.seconds = self.seconds * keep + seconds
 
 
 @dataclass(slots=True)
@@ -57,6 +54,25 @@ class Target:
     """Its prefill speed, as a multiple of the mean among its model's workers."""
     turn: int = 0
     restarts: int = 0
+    line: dict["Booking", None] = field(default_factory=dict)
+    """The bookings that are yet to be computed and whose end the router will see, in order."""
+    in_line: int = 0
+    """Their part of `queued`."""
+    booked_at: float = -math.inf
+    limit: float = math.inf
+    """The most tokens that its context and its KV pool allow one request."""
+    no_tools_until: float = -math.inf
+    prefill_samples: int = 0
+    was_late: bool = False
+    """Whether its last prefill took over twice as long as expected."""
+    gap_s: float = 0.0
+    """Its streams' usual time between tokens."""
+    gap_samples: int = 0
+    prefill_lag: float = 1.0
+    decode_lag: float = 1.0
+    """How many times as long it takes as its peers if it is slow, and otherwise 1."""
+    is_invited: bool = False
+    """Whether it gets the next request that it can serve, although it is slow."""
 
     def __post_init__(self) -> None:
         self.salt = crc32(f"{self.worker.id}@{self.dp_rank}".encode())
@@ -68,19 +84,60 @@ class Target:
     def load(self) -> int:
         return len(self.bookings) + self.others.requests
 
+    @property
+    def lag(self) -> float:
+        return max(self.prefill_lag, self.decode_lag)
+
+    @property
+    def is_slow(self) -> bool:
+        return self.prefill_lag > 1 or self.decode_lag > 1
+
     def backlog(self, now: float, mean_rate: float) -> float:
-        """The tokens ahead of a new prompt, less what the first in line has probably done."""
-        if not self.queued:
-            return self.others.queued
+        """The tokens ahead of a new prompt, less those that have probably been computed.
+
+        Work that is overdue counts again, since the worker may have become slow or be stuck.
+        """
+        if not self.line:
+            return self.others.queued + self.queued
         done = (now - self.busy_since) * mean_rate * self.speed
-        most = 0.9 * next(iter(self.bookings)).work
-        return self.others.queued + self.queued - (done if done < most else most)
+        # The first prompt may end only with the rest of its batch.
+        expected = min(self.in_line, next(iter(self.line)).work + LARGEST_GROUP)
+        if done > expected:
+            done = max(0.0, 2 * expected - done)
+        return self.others.queued + self.queued - done
+
+    def lane_for(self, tokens: int, now: float, timing: Timing) -> int:
+        """The `Booking.lane` of a prompt with so many uncached tokens, if it were sent now."""
+        if not self.line:
+            return 1
+        ahead_s, own_s = timing.own_s(self.in_line) - (now - self.busy_since), timing.own_s(tokens)
+        if len(self.line) == 1 and abs(ahead_s) < own_s / 10:
+            return 1
+        # On a worker with several lanes, the first in line began before the last one ended.
+        ahead_s -= max(0.0, self.busy_since - next(iter(self.line)).sent_at)
+        return len(self.line) + 1 if ahead_s >= own_s * _TELLING else 0
+
+    def join_line(self, booking: "Booking", now: float, timing: Timing) -> None:
+        booking.sent_at, booking.lane = now, self.lane_for(booking.work, now, timing)
+        if not self.line:
+            self.busy_since = now
+        self.line[booking] = None
+        self.in_line += booking.work
+
+    def leave_line(self, booking: "Booking") -> None:
+        if booking in self.line:
+            del self.line[booking]
+            self.in_line -= booking.work
+
+    def forget_speed(self) -> None:
+        self.pace, self.gap_s, self.prefill_samples, self.gap_samples = Pace(), 0.0, 0, 0
+        self.speed = self.prefill_lag = self.decode_lag = 1.0
 
 
 class Booking(Placement):
     """The placer's own record of a placement, with the load that it adds to its targets."""
 
-    __slots__ = ("decode", "pool", "prefill", "tokens", "work")
+    __slots__ = ("decode", "decodes_from", "lane", "pool", "prefill", "sent_at", "tokens", "work")
 
     def __init__(
         self,
@@ -98,6 +155,10 @@ class Booking(Placement):
         self.prefill, self.decode, self.tokens, self.pool = prefill, decode, tokens, pool
         self.work = work
         """The uncached tokens that are still booked as queued."""
+        self.sent_at = self.decodes_from = 0.0
+        self.lane = 0
+        """Its place in its target's line when it was sent, not counting a prompt that was all but
+        done. It is 0 if there was too little ahead of it for a wait to show."""
 
     def target_of(self, owner: Owner) -> Target | None:
         return {"prefill": self.prefill, "decode": self.decode}.get(owner)
@@ -106,11 +167,22 @@ class Booking(Placement):
 class Pool:
     """The routable targets of one model."""
 
-    _KEEP = 0.98  # the share of a target's pace that is kept after each round of prefills
-    _PRIOR = 0.15  # the share of the pool's pace in a target's, which outweighs a few samples
+    _KEEP = 0.98  # the share of the pool's pace that is kept after each round of prefills
+    _MEMORY = 8  # a target's pace covers about the time of this many typical prompts
+    _PRIOR = 2  # typical prompts at the mean speed are added to it, to outweigh a few samples
     _NOISE = 1.25  # speeds within this factor of the mean count as equal, so that ties stay ties
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.base = self
+        """For an adapter or a second name, the model's own pool, which does the learning."""
+        self.computers: list[Target] = []
+        """The targets that can start a request: prefills that have a decode, and `wholes`."""
+        self.vacant: Target | None = None
+        """The last of those that the scheduler found to have room."""
+        self.is_uneven = False
+        """Whether its workers' limits differ."""
+        self.no_tools_until = -math.inf
         self.prefills: list[Target] = []
         self.decodes: list[Target] = []
         self.wholes: list[Target] = []
@@ -121,7 +193,7 @@ class Pool:
         self.partners: dict[object, list[Target]] = {}
         self.takes_batches = True
         """False if batches must be split, since a hand-off or a resume is for one sample."""
-        self.pace, self.rate, self._samples = Pace(), 0.0, 0
+        self.pace, self.rate, self.timing = Pace(), 0.0, Timing()
 
     def clear(self) -> None:
         self.prefills, self.decodes, self.wholes, self.partners = [], [], [], {}
@@ -140,6 +212,16 @@ class Pool:
             target.worker.role == "both" and not target.worker.capabilities.resumes_from_ids
         )
 
+    def complete(self, pools: dict[str, "Pool"]) -> None:
+        """Call this once every target has been added."""
+        everyone = self.prefills + self.decodes + self.wholes
+        models = {target.worker.model for target in everyone}
+        self.base = pools[models.pop()] if len(models) == 1 else self
+        self.computers = [t for t in self.prefills if self.partners_of(t.worker)] + self.wholes
+        limits = [target.limit for target in everyone]
+        self.is_uneven = bool(limits) and min(limits) < NEARLY * max(limits)
+        self.vacant = None
+
     def partners_of(self, prefill: Worker) -> list[Target]:
         """The decodes that can take KV from this prefill."""
         key = prefill.pairing_key
@@ -150,21 +232,52 @@ class Pool:
                     partners.append(target)
         return partners
 
-    def learn(self, target: Target, tokens: int, seconds: float) -> None:
-        """Record a finished prefill.
+    def finished(self, target: Target, booking: Booking, now: float) -> None:
+        """Learn from a prompt in the target's line that has been computed."""
+        timing, seconds = self.timing, now - booking.sent_at
+        target.leave_line(booking)
+        first = next(iter(target.line), None)
+        if seconds > 0 and not target.is_slow:
+            has_company = first and first.sent_at < now - seconds / 4
+            was_alone = booking.lane == 1 and not has_company
+            shared_until = now if first and first.id < booking.id else target.busy_since
+            could_wait = shared_until - booking.sent_at > _TELLING * timing.own_s(booking.work)
+            timing.add(booking.work, seconds, booking.lane if could_wait else 0, was_alone)
+        self.learn(target, booking.work, min(seconds, now - target.busy_since))
+        timing.ended_at = target.busy_since = now
+        # A prompt that has been overtaken and is long overdue waits for something else.
+        while first and first.id < booking.id:
+            usual_s = timing.fixed_s + first.work / (self.rate * target.speed or math.inf)
+            if now - first.sent_at < 3 * usual_s:
+                break
+            target.leave_line(first)
+            first = next(iter(target.line), None)
 
-        Every target's record fades in turn, even if it is unused. That way, a target that once
-        looked slow is tried again.
-        """
+    def learn(self, target: Target, tokens: int, seconds: float) -> None:
+        """Record the time that a target took for so many tokens, since its previous end."""
         peers = self.wholes if target.worker.role == "both" else self.prefills
-        if not peers or seconds <= 0:
+        if not peers or seconds < 0 or not (seconds or self.rate):
             return
-        self.pace.add(tokens, seconds, 1 - (1 - self._KEEP) / len(peers))
-        self.rate = self.pace.tokens / self.pace.seconds
-        target.pace.add(tokens, seconds)
-        self._samples += 1
-        due = peers[self._samples % len(peers)]
-        due.pace.add(0, 0, self._KEEP)
-        prior = self._PRIOR * self.pace.seconds / len(peers)
-        speed = (due.pace.tokens / self.rate + prior) / (due.pace.seconds + prior)
-        due.speed = 1.0 if 1 / self._NOISE < speed < self._NOISE else speed
+        timing = self.timing
+        if target.prefill_lag == 1 or not self.rate:
+            keep = 1 - (1 - self._KEEP) / len(peers)
+            self.pace.add(tokens, seconds, keep)
+            self.rate = self.pace.tokens / self.pace.seconds
+            timing.longest_s = max(seconds, timing.longest_s * keep)
+        self._learn_speed(target, tokens, seconds)
+
+    def _learn_speed(self, target: Target, tokens: int, seconds: float) -> None:
+        rate, own_s = self.rate, self.timing.own_s(tokens)
+        # The rate counts on full batches, and a worker is not slow for having had only one prompt.
+        usual_s = max(tokens / rate, min(max(own_s, _JITTER_S), seconds))
+        # The rest of this prompt's batch has been computed too, and will be reported next.
+        rest_s = max(0.0, min(min(target.in_line, LARGEST_GROUP) / rate, seconds - usual_s))
+        was_late, target.was_late = target.was_late, seconds > 2 * (usual_s + rest_s)
+        if target.was_late and not was_late:  # once may be a prefix that the cache had lost
+            seconds = 2 * (usual_s + rest_s)
+        typical_s = (self.timing.typical or tokens) / rate
+        pace, prior = target.pace, self._PRIOR * typical_s / target.prefill_lag
+        pace.add(usual_s * rate, seconds, math.exp(-seconds / (self._MEMORY * typical_s)))
+        target.prefill_samples += 1
+        speed = (pace.tokens / rate + rest_s + prior) / (pace.seconds + prior)
+        target.speed = 1.0 if 1 / self._NOISE < speed < self._NOISE else speed

@@ -78,7 +78,7 @@ function stateOf({ state, reason, incident }) {
 
 function toneOf(worker) {
   const state = stateOf(worker);
-  if (state === "ready") return worker.sidelined ? "doubt" : "good";
+  if (state === "ready") return worker.caveat ? "doubt" : "good";
   if (["stopped", "draining"].includes(state)) return "quiet";
   return ["dead", "misconfigured"].includes(state) ? "bad" : "doubt";
 }
@@ -134,7 +134,7 @@ function workerCard(worker) {
   return keyed(worker.id, el("article", `card worker ${toneOf(worker)}`,
     el("div", "title",
       el("h3", "address", address(worker.url)),
-      el("span", "state", worker.sidelined ? "ready, but unused" : state)),
+      el("span", "state", worker.caveat ? `ready, but ${worker.caveat}` : state)),
     el("p", "faint", about.filter(Boolean).join(" · ")),
     others.length && el("p", "faint", `also serves ${some(others)}`),
     worker.reason !== state && worker.reason && el("p", "reason", worker.reason),
@@ -231,9 +231,12 @@ function verdict(status, workers) {
 
 function draw(status) {
   // A follower whose leader is known is drawn as a node of that worker.
-  const sidelined = new Set(status.sidelined);
+  const caveats = new Map([
+    ...status.slow.map((id) => [id, "slow"]),
+    ...status.sidelined.map((id) => [id, "unused"]),
+  ]);
   const workers = status.workers.filter((worker) => !worker.leader)
-    .map((worker) => ({ ...worker, sidelined: sidelined.has(worker.id) }));
+    .map((worker) => ({ ...worker, caveat: caveats.get(worker.id) }));
   const counts = [...groupBy(workers, stateOf)]
     .map(([state, group]) => `${group.length} ${state}`).sort().join(", ");
   const summary = workers.length ? `${plural(workers.length, "worker")}: ${counts}` : "No worker is listed.";

@@ -1,0 +1,74 @@
+"""Connects the scheduler to the event loop: a future for each waiting request, and one timer."""
+
+import asyncio
+import math
+from time import monotonic
+
+from pdcore.errors import ApiError
+from router.placement.placer import Placer
+from router.placement.requests import Placement
+from router.scheduler.scheduler import Scheduler
+
+SHORTEST_TIMER_S = 0.001
+
+
+class Holding:
+    """The requests that the scheduler has given tickets."""
+
+    def __init__(self, scheduler: Scheduler, placer: Placer) -> None:
+        self._scheduler, self._placer = scheduler, placer
+        self._turns: dict[int, asyncio.Future[Placement | None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+
+    async def wait(self, ticket: int, timeout_s: float) -> Placement | None:
+        """None if the request was let go with no placement. Raises TimeoutError."""
+        turn = self._turns[ticket] = asyncio.get_running_loop().create_future()
+        try:
+            self.advance()
+            if turn.done():
+                return turn.result()
+            async with asyncio.timeout(timeout_s):
+                return await turn
+        except BaseException:
+            self._scheduler.cancel(ticket)
+            if turn.done() and not turn.cancelled() and (booking := turn.result()):
+                self._placer.release(booking)
+            raise
+        finally:
+            del self._turns[ticket]
+
+    def advance(self) -> None:
+        """Wake the requests whose turn has come. Call this after anything that may make room."""
+        scheduler = self._scheduler
+        if not scheduler.waiting:
+            return
+        now = monotonic()
+        for ticket, booking in scheduler.decide(now):
+            if not (turn := self._turns[ticket]).done():
+                turn.set_result(booking)
+            elif booking:  # its task has been cancelled, and has not run since
+                self._placer.release(booking)
+        if scheduler.wake_at < self._timer_at:
+            if self._timer:
+                self._timer.cancel()
+            self._timer_at, delay = scheduler.wake_at, scheduler.wake_at - now
+            loop = asyncio.get_running_loop()
+            self._timer = loop.call_later(max(delay, SHORTEST_TIMER_S), self._on_timer)
+
+    def let_all_go(self) -> None:
+        for ticket, turn in self._turns.items():
+            self._scheduler.cancel(ticket)
+            if not turn.done():
+                turn.set_result(None)
+
+    def _on_timer(self) -> None:
+        self._timer, self._timer_at = None, math.inf
+        self.advance()
+
+
+def waited_too_long(model: str, limit_s: float, is_whole: bool) -> ApiError:
+    """`is_whole` says that the limit is the whole request's, and not the first token's."""
+    code = "request_timeout" if is_whole else "first_token_timeout"
+    message = f"the workers of {model} were busy with other requests for all of {limit_s:g} s"
+    return ApiError(504, code, message, owner="router")
