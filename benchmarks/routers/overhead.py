@@ -190,11 +190,15 @@ def session() -> aiohttp.ClientSession:
 
 @contextlib.asynccontextmanager
 async def running(
-    command: str, core: int, http: aiohttp.ClientSession, pairs: int = 2
+    command: str,
+    core: int,
+    http: aiohttp.ClientSession,
+    pairs: int = 2,
+    engine: type[Engine] = Engine,
 ) -> AsyncIterator[Load]:
     loop, ports = asyncio.get_running_loop(), []
     for role in ["prefill"] * pairs + ["decode"] * pairs:
-        server = await loop.create_server(lambda r=role: Engine(r), "127.0.0.1", 0, backlog=1024)
+        server = await loop.create_server(lambda r=role: engine(r), "127.0.0.1", 0, backlog=1024)
         ports.append(server.sockets[0].getsockname()[1])
     with router(command, ports[:pairs], ports[pairs:], core) as (url, group):
         load = Load(http, url, group)
