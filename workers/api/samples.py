@@ -164,6 +164,7 @@ def make_samples(
                 trace_id=context.trace_id,
                 rid=rids[index],
                 grammar=ask.grammar,
+                priority=ask.body.priority,
             )
             parser = Parser(ask.parsing, f"{reply_id} {index}") if ask.parsing else None
             transcript = Transcript(text.vocabulary, rules)

@@ -182,6 +182,7 @@ class Body(Schema):
     stream: bool = False
     rid: Annotated[list[Name], _PerChoice, _OneOrMore] = []
     cache_salt: Name = Field(default="", validation_alias=_any_of("cache_salt", "extra_key"))
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
     bootstrap_host: Annotated[
         list[Annotated[Host, BeforeValidator(_short_host)]], _PerChoice, _OneOrMore
     ] = []

@@ -76,12 +76,13 @@ async def test_every_sampling_parameter_reaches_the_engine(http, backend):
     sampling |= {"logit_bias": {5: -100}, "logprobs": 3}
     body = {"prompt": [4, 5], "max_tokens": 3, "min_tokens": 2, "stop_token_ids": [9]}
     headers = {"x-request-id": "r-1", "traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
-    body |= sampling | {"cache_salt": "tenant", "rid": "mine"}
+    body |= sampling | {"cache_salt": "tenant", "rid": "mine", "priority": -2}
     reply = await http.post(COMPLETIONS, json=body, headers=headers)
     (job,) = backend.jobs
     assert job.sampling == Sampling(**sampling)
     assert (job.prompt, job.max_tokens, job.min_tokens, job.stop_ids) == ([4, 5], 3, 2, {9, EOS})
     assert (job.cache_salt, job.rid, job.trace_id, job.room) == ("tenant", "mine", "a" * 32, None)
+    assert job.priority == -2
     assert job.request_id == reply.headers["x-request-id"] == "r-1"
 
 
