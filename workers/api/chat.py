@@ -35,12 +35,13 @@ def plan_chat(body: ChatBody, answer: Grammar | None, text: Text, context_length
     reasoning = _reasoning(body, prompt, text.reasoning)
     grammar = _grammar(body, tools, required, answer, text)
     parsing = ParserOptions(
-        reasoning if body.separate_reasoning else None,
+        reasoning if body.separate_reasoning or tools else None,
         text.tools.call_format if tools else None,
         {tool.name: tool for tool in tools},
         single_call=not body.parallel_tool_calls,
         enforced=grammar is not None,
-        structured=answer is not None,
+        structured=answer is not None and not required,
+        reasoning_as_text=not body.separate_reasoning,
     )
     if grammar:
         grammar = Grammar(grammar.answer, grammar.param, reasoning)
@@ -155,7 +156,9 @@ def _grammar(
     if required:
         return Grammar(call_format.only_calls(tools, single), "tools")
     if answer:
-        return Grammar(OneOf((call_format.only_calls(tools, single), answer.answer)), answer.param)
+        return Grammar(
+            OneOf((call_format.marked_calls(tools, single), answer.answer)), answer.param
+        )
     if any(tool.strict for tool in tools):
         return Grammar(call_format.text_and_calls(tools, single), "tools")
     return None

@@ -174,6 +174,12 @@ class Resume(Schema):
     id: Name = ""
     created: int = Field(default=0, ge=0, lt=2**63)
 
+    @field_validator("sent_chars", mode="before")
+    @classmethod
+    def _content_only(cls, given: object) -> object:
+        """A stream with reasoning or calls sends `{"content": N}`, which older workers refuse."""
+        return given.get("content") if isinstance(given, dict) else given
+
 
 class Body(Schema):
     """The fields that every generation route takes."""
@@ -310,7 +316,8 @@ class ChatBody(OpenAIBody):
         match given:
             case {"reasoning": {"effort": str(effort)}}:
                 implied["reasoning_effort"] = effort
-        return implied | given if implied else given
+        unset = {name: value for name, value in implied.items() if given.get(name) is None}
+        return given | unset if unset else given
 
     @field_validator("messages", mode="before")
     @classmethod

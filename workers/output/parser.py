@@ -24,9 +24,11 @@ class ParserOptions:
     single_call: bool = False
     """The answer ends with its first call."""
     enforced: bool = False
-    """A grammar shapes the calls, so one that it did not shape is only text."""
+    """Whether a grammar constrains the calls. They are then read only where it applies to them."""
     structured: bool = False
     """An answer that does not start with a call follows a grammar, and may spell any marker."""
+    reasoning_as_text: bool = False
+    """Reasoning is still found, since calls follow it, but is returned unchanged as text."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -112,23 +114,31 @@ class Parser:
             self._text.add(space)
             return
         yield from reader.space()
+        emit = self._copy_as_text if options.reasoning_as_text else self._reasoning.add
         ends = [reasoning.end]
         if options.call_format and not options.enforced:
             ends += options.call_format.ends_reasoning
-        yield from reader.until(ends, self._reasoning.add)
+        yield from reader.until(ends, emit)
         for literal in (reasoning.end, "\n", "\n"):
             yield from reader.accept(literal)
+        if options.reasoning_as_text:
+            self._copy_as_text()
+
+    def _copy_as_text(self, _: str = "") -> None:
+        """Pass on all that has been read, markers included."""
+        self._text.add_now(self._reader.take_recent())
 
     def _read_text_and_calls(self, call_format: CallFormat) -> Reading[None]:
         reader, options = self._reader, self._options
         openers = call_format.openers + (() if options.enforced else call_format.loose_openers)
+        at_start_only = options.structured or (options.enforced and not call_format.follows_text)
         while True:
             space = yield from reader.space()
             if self._text.started or not self.calls:
                 self._text.add(space)
-            first = () if self._text.started else call_format.first_openers
+            first = () if self._text.started or options.structured else call_format.first_openers
             if not (yield from reader.sees(*openers, *first)) and (
-                options.structured or not (yield from reader.until(openers, self._text.add))
+                at_start_only or not (yield from reader.until(openers, self._text.add))
             ):
                 return
             reader.take_recent()

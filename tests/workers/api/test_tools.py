@@ -109,6 +109,27 @@ async def test_the_request_decides_what_is_split(backend, folder, fields, reason
     assert ("hm" in message["content"]) == ("separate_reasoning" in fields)
 
 
+async def test_reasoning_that_stays_in_the_content_does_not_hide_the_calls(backend, folder):
+    body = ASK | {"separate_reasoning": False, "response_format": {"type": "json_object"}}
+    async with scripted(backend, folder) as http:
+        start, end = (backend.script.index(VOCAB_SIZE + at) for at in (1, 2))
+        del backend.script[start + 1 : end]  # A structured answer has no text before its calls.
+        message = message_of([(await http.post(CHAT, json=body)).json()])
+    assert (message["content"], calls_of(message)) == ("<think>\nhm 🙂\n</think>", CALLS)
+
+
+async def test_a_resume_may_give_its_characters_in_the_form_that_old_workers_refuse(
+    backend, folder
+):
+    async with scripted(backend, folder) as http:
+        unbroken = events_of(await http.post(CHAT, json=streamed(ASK)))
+        resume = resume_after(unbroken[:40])
+        assert resume["sent_chars"] > 0
+        resume["sent_chars"] = {"content": resume["sent_chars"]}
+        rest = events_of(await http.post(CHAT, json=streamed(ASK | {"resume": resume})))
+    assert rest == unbroken[40:]
+
+
 async def test_an_answer_that_an_older_worker_began_goes_on_as_plain_text(backend, folder):
     async with scripted(backend, folder) as http:
         body = streamed({"messages": HELLO})
@@ -162,7 +183,8 @@ async def test_a_template_that_knows_no_tools_gets_them_as_text(http, backend):
         ({"reasoning_effort": "max"}, True),
         ({"enable_thinking": False, "reasoning_effort": "high"}, False),
         ({"thinking": {"type": "disabled"}}, False),
-        ({"reasoning": {"effort": "none"}}, False),
+        ({"reasoning": {"effort": "none"}, "reasoning_effort": None}, False),
+        ({"thinking": {"type": "disabled"}, "enable_thinking": None}, False),
         ({"chat_template_kwargs": {"thinking": False}}, False),
         ({"chat_template_kwargs": {"enable_thinking": True}, "enable_thinking": False}, True),
     ],

@@ -13,9 +13,11 @@ from tests.workers.output.parsing import parse
 from tests.workers.output.test_parser import each_format
 from workers.api.vocabulary import Vocabulary
 from workers.grammar.compiler import Compiler, next_mask
+from workers.grammar.fields import ANY_OBJECT
 from workers.grammar.messages import Tokens
-from workers.grammar.spec import Grammar
+from workers.grammar.spec import Grammar, OneOf
 from workers.output.calls import Tool
+from workers.output.formats.llama3 import TAG, Llama3
 from workers.output.formats.qwen_xml import QwenXml
 from workers.output.parser import ParserOptions
 
@@ -119,6 +121,7 @@ def test_a_grammar_allows_the_calls_that_the_model_was_trained_on_and_plain_text
     [
         ({"anyOf": [SCHEMA]}, "may only list"),
         ({"required": ["absent"]}, "may only list"),
+        ({"properties": {"a": {"items": {"$ref": "#"}}}}, "must point into"),
         (
             {"properties": {str(n): {"$ref": "#/$defs/a"} for n in range(99)}}
             | {"$defs": {"a": {"description": "x" * 99_000}}},
@@ -129,3 +132,26 @@ def test_a_grammar_allows_the_calls_that_the_model_was_trained_on_and_plain_text
 def test_a_strict_schema_that_xml_cannot_enforce_is_refused(schema, words):
     with pytest.raises(ApiError, match=words):
         QwenXml().only_calls([Tool("f", schema, strict=True)], single=True)
+
+
+def accepts(writer, pattern, text):
+    matcher, ids = writer.compiler.compile(Grammar(pattern, "tools")), writer.ids(text)
+    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+
+def test_a_json_answer_beside_llamas_calls_is_allowed_and_is_never_a_call():
+    writer, tools = Writer([TAG]), {tool.name: tool for tool in TOOLS}
+    pattern = OneOf((Llama3().marked_calls(TOOLS, single=False), ANY_OBJECT))
+    options = ParserOptions(None, Llama3(), tools, enforced=True, structured=True)
+    for answer in ('{"answer": 3}', '{ "name": "plan", "parameters": {"bad": 1}}'):
+        assert accepts(writer, pattern, answer)
+        assert parse(options, answer)[1:3] == (answer, [])
+    call = TAG + Llama3().write("plain", {})
+    assert accepts(writer, pattern, call) and parse(options, call).calls == [("plain", {})]
+
+
+def test_llamas_tag_spelled_out_does_not_get_past_a_strict_tool():
+    invalid = TAG + Llama3().write("plan", {"bad": 1})
+    assert not accepts(Writer([]), Llama3().text_and_calls(TOOLS, single=False), invalid)
+    options = ParserOptions(None, Llama3(), {"plan": TOOLS[0]}, enforced=True)
+    assert parse(options, f"hi {invalid}")[1:3] == (f"hi {invalid}", [])

@@ -34,6 +34,8 @@ class CallFormat(ABC):
     """What starts a call in which the model has left out the opener."""
     ends_reasoning: ClassVar[tuple[str, ...]] = ()
     """What starts a call even though the model has not closed its reasoning."""
+    follows_text: ClassVar[bool] = True
+    """Whether the grammar of `text_and_calls` constrains a call that comes after text."""
     separator: ClassVar[str] = "\n"
     """What stands between two calls."""
 
@@ -53,6 +55,10 @@ class CallFormat(ABC):
         """The grammar of an answer that is one or more calls."""
         call = Concat((Marker(self.openers[0]), self.after_opener(tools, single)))
         return call if single else joined(call, self.separator)
+
+    def marked_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
+        """Like `only_calls`, but always with the opener, so that no JSON answer starts alike."""
+        return self.only_calls(tools, single)
 
     def text_and_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
         """The grammar of free text in which any call is well formed."""

@@ -15,7 +15,8 @@ from workers.output.formats.base import (
 from workers.output.reader import Reader, Reading
 
 TAG = "<|python_tag|>"
-_TEXT = Regex(r"\s*[^{\s](?s:.*)")
+_TEXT = Regex(r"\s*([^{<\s]|<[^|])(?s:.*)")
+"""Text that starts neither with a brace nor with the tag spelled out."""
 
 
 class Llama3(CallFormat):
@@ -23,6 +24,7 @@ class Llama3(CallFormat):
 
     markers = openers = (TAG,)
     first_openers = ("{",)
+    follows_text = False
     separator = "; "
 
     def read(self, reader: Reader, writer: CallWriter) -> Reading[None]:
@@ -45,6 +47,9 @@ class Llama3(CallFormat):
 
     def only_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
         return Concat((Repeat(Marker(TAG), most=1), self.after_opener(tools, single)))
+
+    def marked_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
+        return Concat((Marker(TAG), self.after_opener(tools, single)))
 
     def text_and_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
         return OneOf((self.only_calls(tools, single), _TEXT))

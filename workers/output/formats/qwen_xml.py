@@ -3,6 +3,7 @@
 Values are written raw, so only the tool's schema says whether `1` is a number or a string.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ _TYPE_NAMES = {
 }
 _ANNOTATIONS = {"type", "description", "title", "default", "examples", "$schema"}
 _DEFINITIONS = ("$defs", "definitions")
+_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _OBJECT_KEYWORDS = {"properties", "required", "additionalProperties", *_DEFINITIONS, *_ANNOTATIONS}
 
 
@@ -184,6 +186,10 @@ def _parameter_patterns(tool: Tool) -> Iterator[Pattern]:
     ):
         problem = f"for this model, the schema of the strict tool {tool.name!r} may only list "
         raise refusal("tools", problem + "its properties and say which of them are required")
+    if tool.strict and _OTHER_REFERENCE.search(to_json(schema)):
+        # Each parameter is compiled alone, with only the definitions beside it.
+        problem = f"for this model, each $ref in the strict tool {tool.name!r} must point "
+        raise refusal("tools", problem + "into $defs or definitions")
     if not (properties or tool.strict):
         free = Regex(r"[\w-]+>\n"), Until(f"\n{END_PARAMETER}"), Exact("\n")
         if schema.get("additionalProperties", True):
