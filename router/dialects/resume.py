@@ -78,7 +78,8 @@ def from_ids(body: Body, progress: Progress) -> Body:
     """For a native worker, which then makes exactly the tokens that the lost one would have."""
     resume = {
         "output_ids": progress.ids.tolist(),
-        "sent_chars": len(progress.text),
+        # A 0.1.0 worker would send reasoning or a call again as text. It refuses the second form.
+        "sent_chars": len(progress.text) if progress.is_plain else {"content": len(progress.text)},
         "cached_tokens": progress.cached_tokens,
         "id": progress.id,
         "created": progress.created,

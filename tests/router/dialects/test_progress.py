@@ -2,6 +2,8 @@
 
 import random
 
+from router.dialects.resume import from_ids
+from router.request.bodies import Body, Route
 from router.stream import progress as module
 from router.stream.progress import MOST_KEPT, MOST_PACKED_BYTES, PILE_BYTES, Progress
 from tests.router.puppets import chunk, event
@@ -38,3 +40,13 @@ def test_an_answer_beyond_the_stated_bound_is_let_go():
     record(progress, event(chunk("a")))
     progress.read()
     assert not progress.usable and not progress.text
+
+
+def test_a_resume_after_reasoning_has_a_form_that_the_first_release_refuses():
+    for delta, sent_chars in ({}, 2), ({"reasoning_content": "Hmm"}, {"content": 2}):
+        progress, sent = Progress(usable=True), chunk("Hi", chat=True, **delta)
+        progress.dialect, sent["choices"][0]["token_ids"] = "native", [7]
+        record(progress, event(sent))
+        progress.read()
+        resume = from_ids(Body(Route.CHAT, {}), progress).get("resume", dict, {})
+        assert (resume["sent_chars"], resume["output_ids"]) == (sent_chars, [7])
