@@ -68,7 +68,8 @@ _START_AT_ZERO = (
 
 
 class _Queue(Protocol):
-    running: int
+    @property
+    def running(self) -> int: ...
 
     @property
     def waiting(self) -> int: ...

@@ -45,8 +45,9 @@ def end(call: OpenCall, status: int, now: float) -> None:
     tokens, first_token = (meter.total(), meter.first_token) if meter else (Tokens(), None)
     if call.tenant and (paid := call.paid):
         call.tenant.limits.end(paid.samples, tokens.prompt + tokens.completion - paid.tokens, now)
-    for owner in filter(None, (call.tenant, call.alias)):
-        owner.ledger.account(call.model).add(status, tokens, now - call.arrived, first_token)
+    for owner in (call.tenant, call.alias):
+        if owner:
+            owner.ledger.account(call.model).add(status, tokens, now - call.arrived, first_token)
 
 
 def log_fields(call: OpenCall) -> dict[str, object]:
