@@ -6,6 +6,7 @@ from bootstrap.state.table import Table
 from router.attempt.state import AttemptState
 from router.failures import Failure
 from router.placement.placer import Placer
+from router.scheduler import scheduler as router_scheduler
 from testing.simulation.scenario import simulate
 from testing.simulation.world import Broken
 from workers.engine.scheduler import Scheduler
@@ -82,6 +83,17 @@ def overlapping_transfers(step, end, now):
         end._offer(end.links[due[0].link], due, now)
 
 
+@_wrap(router_scheduler.Scheduler, "cancel")
+def ignored_cancel(cancel, scheduler, ticket):
+    """A held request keeps its place when its client leaves."""
+
+
+@_wrap(router_scheduler.Scheduler, "decide")
+def lost_waiter(decide, scheduler, now):
+    """When two held requests are placed at once, only the first is started."""
+    return decide(scheduler, now)[:1]
+
+
 BUGS = {
     "a skipped release": (skipped_release, 5),
     "an ignored boot id": (ignored_boot_id, 3),
@@ -90,6 +102,8 @@ BUGS = {
     "a blamed bystander": (blamed_bystander, 6),
     "a blamed messenger": (blamed_messenger, 6),
     "overlapping transfers": (overlapping_transfers, 1),
+    "an ignored cancel": (ignored_cancel, 5),
+    "a lost waiter": (lost_waiter, 1),
 }
 """Each with the promise that it breaks."""
 

@@ -5,6 +5,7 @@ from collections import Counter
 from pdcore.errors import ApiError
 from testing.simulation.ranks import reference
 from testing.simulation.world import Broken
+from workers.handoff.state import Phase
 
 ROUTED_AFTER_S = {"kill": 1.0, "raise": 1.0, "freeze": 5.0, "freeze-node": 5.0, "kill-node": 1.0}
 """How long the router may go on choosing a worker after each fault."""
@@ -38,6 +39,18 @@ class Checker:
                 if (struck.url, struck.boot_id) == (target.worker.url, target.worker.boot_id):
                     late = self._world.now - fault.at > self._limit(fault)
                     require(not late, 3, f"{target} got traffic long after {fault}")
+
+    def let_go(self, request):
+        """Promise 5: a request whose client has left is sent to no worker."""
+        require(not request.ends, 5, f"{request.name} was placed after it had ended")
+
+    def offered(self):
+        """Promise 1. On NCCL, two transfers at once can deadlock, though few histories show it."""
+        for worker in self._cluster.current.values():
+            if worker.serial and worker.alive and worker.identity.role == "prefill":
+                links = worker.engine.end.links.values()
+                sending = sum(bool(link.offer) and link.phase is Phase.UP for link in links)
+                require(sending <= 1, 1, f"{worker} has {sending} transfers at once")
 
     def blamed(self, attempt, failure):
         """Promise 6: a failure counts against the worker that it names, and never an innocent."""
@@ -106,9 +119,10 @@ class Checker:
                     engine.scheduler.pool.in_use or engine.scheduler.live or engine.end.rooms.open
                 )
                 require(not held, 5, f"{worker} still holds pages, sequences or rooms")
+        require(not self._cluster.router.scheduler.waiting, 5, "the scheduler still holds requests")
         for [target] in self._cluster.router.fleet.targets.values():
             require(
-                not (target.bookings or target.queued or target.held),
+                not (target.bookings or target.queued or target.held or target.in_line),
                 5,
                 f"{target} is still booked",
             )

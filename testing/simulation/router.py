@@ -1,4 +1,4 @@
-"""The router's real placement, attempts and recovery, on simulated wires."""
+"""The router's real scheduler, placement, attempts and recovery, on simulated wires."""
 
 import itertools
 import json
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError
 from router.attempt.dispatch import SWEEP_S
+from router.attempt.holding import SHORTEST_TIMER_S
 from router.attempt.recovery import Recovery, RetryBudget, RetryRules, workers_to_probe
 from router.attempt.state import AttemptState, Deadlines, Stage
 from router.dialects.errors import read_failure
@@ -18,10 +19,13 @@ from router.placement.placer import Placer
 from router.placement.policies import least_work
 from router.placement.prefixes import Prompt
 from router.placement.requests import PlacementRequest
+from router.scheduler.scheduler import Scheduler
+from router.scheduler.shares import ANYONE, Share
 from testing.simulation.world import Pipe, Process
 from workers.engine.jobs import Job, RoomAddress
 
 DEADLINES = Deadlines(total_s=1800, first_token_s=300, between_tokens_s=120)
+_NO_WORKER = ApiError(503, "no_worker_available", "no worker can serve")
 
 
 @dataclass(eq=False)
@@ -29,6 +33,8 @@ class Request:
     name: str
     prompt: list
     max_tokens: int
+    share: Share = ANYONE
+    ticket: int | None = None
     sent: list = field(default_factory=list)
     ends: list = field(default_factory=list)
     """How it ended: "finished", "cancelled" or an ApiError. There must be exactly one."""
@@ -96,6 +102,7 @@ class Attempt:
             self.state.leg_failed(leg.role, result, now)
         elif leg.role == "prefill":
             self.state.prefill_succeeded()
+            self.router.placer.prefilled(self.booking, now)
         else:
             if not self.state.has_token:
                 self.state.first_token()
@@ -105,6 +112,7 @@ class Attempt:
             if result.finish:
                 self.state.answered()
         self.follow_state()
+        self.router.advance()
 
     def follow_state(self):
         router = self.router
@@ -122,6 +130,7 @@ class Router(Process):
         self.cluster, self.rooms = cluster, itertools.count(1)
         self.fleet, self._budget = Fleet(BreakerRules()), RetryBudget()
         self.placer = Placer(self.fleet, least_work, least_work)
+        self.scheduler, self._wake_at = Scheduler(self.placer), math.inf
         self.requests = []
         self.every(SWEEP_S, self._sweep)
 
@@ -133,6 +142,24 @@ class Router(Process):
             decode = self.fleet.worker(attempt.decode.id)
             attempt.state.check(self.world.now, attempt.last_token_at, decode)
             attempt.follow_state()
+        self.placer.review(self.world.now)
+        self.advance()
+
+    def advance(self):
+        """Start the held requests whose turn has come, as `router.attempt.holding` does."""
+        if not self.scheduler.waiting:
+            return
+        for ticket, booking in self.scheduler.decide(self.world.now):
+            [request] = [request for request in self.requests if request.ticket == ticket]
+            self.cluster.checker.let_go(request)
+            self._attempt(request, booking, _NO_WORKER)
+        if self.scheduler.wake_at < self._wake_at:
+            self._wake_at = self.scheduler.wake_at
+            self.later(max(self._wake_at - self.world.now, SHORTEST_TIMER_S), self._wake)
+
+    def _wake(self):
+        self._wake_at = math.inf
+        self.advance()
 
     def worker_changed(self, worker_id, worker):
         if worker is None:
@@ -150,10 +177,14 @@ class Router(Process):
     def serve(self, request):
         self.requests.append(request)
         self._budget.earn()
-        refusal = ApiError(503, "no_worker_available", "no worker can serve")
-        self._attempt(
-            request, self.placer.place(request.placement_request, self.world.now), refusal
-        )
+        now = self.world.now
+        booking = self.scheduler.submit(request.placement_request, request.share, now, now)
+        if isinstance(booking, int):
+            self.world.note(f"{request.name} is held")
+            request.ticket = booking
+            self.advance()
+        else:
+            self._attempt(request, booking, _NO_WORKER)
 
     def _attempt(self, request, booking, refusal):
         if booking is None:
@@ -197,6 +228,8 @@ class Router(Process):
     def end(self, request, how):
         self.world.note(f"{request.name} ends: {how}")
         self._close_attempt(request)
+        if request.ticket:
+            self.scheduler.cancel(request.ticket)
         request.ends.append(how)
         if request.recovery:
             request.recovery.settle(how == "finished", self.world.now)

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 
+from router.scheduler.shares import Share
 from testing.simulation.checker import Checker, require
 from testing.simulation.ranks import VOCABULARY, close_pair
 from testing.simulation.registry import Registry
@@ -14,12 +15,16 @@ from workers.messages import Failed
 from workers.settings import WorkerSettings
 
 RANK_FAULTS = ("kill", "freeze", "raise", "hang")
-FAULTS = (*RANK_FAULTS, "kill-node", "freeze-node", "drain", "close-link", "mute-link", "cut-kv")
+LINK_FAULTS = ("close-link", "mute-link", "cut-kv", "mute-kv")
+FAULTS = (*RANK_FAULTS, "kill-node", "freeze-node", "drain", *LINK_FAULTS)
 PHASES = (
     *("submit", "Hello", "Ask", "Grant", "Connect", "Built", "Join", "Meet", "Claim", "Forward"),
     *("Gather", "Offer", "Accept", "Transfer", "Scatter", "Commit", "Leave"),
 )
 """A fault strikes, or a client leaves, as a worker sends this op or gets this message."""
+SETTLE_S = {"freeze": 3.5, "hang": 13, "mute-link": 4.5, "mute-kv": 6}
+"""How long a fault may take to be noticed."""
+SHARES = (Share("light"), Share("heavy", weight=4), Share("urgent", priority=1))
 START_S, DEADLINE_S = 1.5, 60.0
 LONGEST = 40
 
@@ -95,7 +100,11 @@ class Cluster:
     def _arrive(self, name):
         rng = self._rng
         prompt = rng.choice([*self._prefixes, [0]]) + self._tokens(rng.choice([0, 1, 5, 12]))
-        self.router.serve(Request(name, prompt, rng.choice([1, 2, 6, 12])))
+        request = Request(name, prompt, rng.choice([1, 2, 6, 12]), rng.choice(SHARES))
+        self.router.serve(request)
+        is_held = not (request.attempt or request.ends)
+        if is_held and rng.random() < 0.2:
+            self.router.end(request, "cancelled")
 
     def _cancel(self, worker, phase):
         aboard = {sequence.job.rid for sequence in worker.engine.scheduler.live}
@@ -108,6 +117,8 @@ class Cluster:
 
     def _on_phase(self, phase, worker):
         self._seen[phase] += 1
+        if phase == "Offer":
+            self.checker.offered()
         for action in self._planned.pop((phase, self._seen[phase]), ()):
             self.world.after(self._rng.random() * 0.002, action, worker, phase)
 
@@ -128,7 +139,7 @@ class Cluster:
         rank = rng.choice(worker.ranks) if kind in RANK_FAULTS else None
         self.faults.append(Fault(kind, worker, rank and rank.shard.rank, phase, self.world.now))
         self.world.note(self.faults[-1])
-        self._soon({"freeze": 3.5, "hang": 13, "mute-link": 4.5}.get(kind, 0), lambda: None)
+        self._soon(SETTLE_S.get(kind, 0), lambda: None)
         if rank:
             self._strike_rank(worker, rank, kind)
         elif kind == "kill-node":
@@ -158,6 +169,9 @@ class Cluster:
         elif kind == "cut-kv":
             for pair in connection.groups.values():
                 close_pair(pair)
+        elif kind == "mute-kv":
+            for pair in connection.groups.values():
+                pair.muted = True
         else:
             for pipe in connection.pipes.values():
                 pipe.cut = True
@@ -186,6 +200,8 @@ class Cluster:
         # A burst, and then stragglers, who show where the router sends work after the faults.
         burst = rng.choice([0.01, 0.3, 1.0])
         arrivals = [rng.random() * burst for _ in range(16)] + [rng.random() * 7 for _ in range(5)]
+        # A second burst comes once the scheduler has learnt enough to hold some of it.
+        arrivals += [burst + rng.random() * 2] * rng.choice([0, 0, 16])
         for number, at in enumerate(arrivals):
             world.after(START_S + at, self._arrive, f"request{number}")
         world.run_until(START_S + max(arrivals))
