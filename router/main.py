@@ -178,7 +178,7 @@ class Router:
         fleet = self._placer.fleet
         worker = fleet.worker(worker_id)
         self.edge.models.fleet_changed()
-        if fleet.set_reachable(worker_id, is_reachable) and worker and worker.routable:
+        if fleet.set_reachable(worker_id, is_reachable, monotonic()) and worker and worker.routable:
             news = "works again" if is_reachable else "is cut, so the worker is avoided"
             log.warning("the path from the router to %s %s %s", worker.role, worker.url, news)
 

@@ -162,14 +162,17 @@ class Fleet:
         links += [link for link in avoid if isinstance(link, tuple)]
         return {decode for prefill, decode in links if prefill == prefill_id}
 
-    def set_reachable(self, worker_id: str, is_reachable: bool) -> bool:
-        """Record whether the router's own path to a worker works. Returns whether that is news."""
+    def set_reachable(self, worker_id: str, is_reachable: bool, now: float = -math.inf) -> bool:
+        """Record whether the router's own path to a worker works. Returns whether that is news.
+
+        A worker returns on trial, since a path that connects may still lose large packets.
+        """
         targets = self.targets.get(worker_id)
         if not targets or is_reachable == (worker_id not in self.unreachable):
             return False
         if is_reachable:
             self.unreachable.remove(worker_id)
-            targets[0].breaker.reset()
+            targets[0].breaker.trip(now)
         else:
             self.unreachable.add(worker_id)
             targets[0].breaker.hold_open()

@@ -298,3 +298,13 @@ def test_a_broken_connection_gets_the_incident_that_the_registry_has_since_found
 
 def test_a_live_worker_that_resets_every_connection_uses_up_the_attempts():
     assert len(fail_all(placer_of("b1"), Kind.LOST, "decode")[0]) == 1 + RetryRules().attempts
+
+
+def test_a_worker_whose_path_returns_is_on_trial():
+    placer = placer_of("b1", "b2")
+    for is_reachable in (False, True):
+        placer.fleet.set_reachable("b1", is_reachable, 0)
+    assert {serve(placer, facts(topic), 1)[1] for topic in range(20)} == {"b2"}
+    assert not placer.fleet.is_avoided("b1", 6)
+    placer.fleet.targets["b1"][0].breaker.failed(6)
+    assert placer.fleet.is_avoided("b1", 7)
