@@ -176,19 +176,26 @@ class Recovery:
         if is_free and len(self._failures) - self._attempts_counted <= MOST_FREE_MOVES:
             return
         self._attempts_counted += 1
-        if self._attempts_counted >= self._rules.attempts or not self._budget.spend(now):
+        if self._attempts_counted >= self._rules.attempts:
+            raise self.cause
+        if not self._budget.spend(now):
+            self._unconfirmed = []  # with no second opinion, the request may well be at fault
             raise self.cause
 
     def settle(self, succeeded: bool, now: float) -> None:
-        """Count the failures against their workers, if the request itself was not the cause.
+        """Count the failures against their workers, unless the request itself may be the cause.
 
-        It was not if another attempt succeeded. If it failed on several workers it probably was.
-        If it could try only one, that one is blamed if its peers have been doing better.
+        A success elsewhere shows that the workers were at fault. A request that failed on several
+        workers is probably at fault itself. If it could try only one, that worker is blamed when
+        a peer has succeeded since the worker's previous failure.
         """
         unconfirmed, self._unconfirmed = self._unconfirmed, []
         for booking, failure in unconfirmed:
             if succeeded or (len(unconfirmed) == 1 and self._peers_do_better(booking, failure)):
                 self._placer.judge(booking, failure, now)
+            if not succeeded and (blamed := booking.worker_of(failure.owner)):
+                for target in self._fleet.targets.get(blamed, ()):
+                    target.breaker.suspected_at = now
 
     def _peers_do_better(self, booking: Placement, failure: Failure) -> bool:
         blamed = booking.worker_of(failure.owner)

@@ -17,7 +17,10 @@ class BreakerRules:
 class Breaker:
     """Failures open it for a while. It is then on trial, and one more failure reopens it."""
 
-    __slots__ = ("_failures", "_first_failure", "_owed", "_rules", "open_until", "succeeded_at")
+    __slots__ = (
+        *("_failures", "_first_failure", "_owed", "_rules"),
+        *("open_until", "succeeded_at", "suspected_at"),
+    )
 
     def __init__(self, rules: BreakerRules) -> None:
         self._rules = rules
@@ -25,6 +28,8 @@ class Breaker:
 
     def reset(self) -> None:
         self.open_until = self.succeeded_at = float("-inf")
+        self.suspected_at = float("-inf")
+        """When a request last failed here and succeeded nowhere."""
         self._failures, self._first_failure = 0, 0.0
         self._owed = 0  # successes still needed to end the trial
 

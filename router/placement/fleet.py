@@ -179,13 +179,14 @@ class Fleet:
         return True
 
     def has_better_peer(self, worker_id: str) -> bool:
-        """Whether another worker of its model and role has succeeded more recently than it has."""
+        """Whether a worker of its model and role has succeeded since it last served or failed."""
         if not (targets := self.targets.get(worker_id)):
             return False
-        own, last_success = targets[0].worker, targets[0].breaker.succeeded_at
+        own, breaker = targets[0].worker, targets[0].breaker
+        last_heard = max(breaker.succeeded_at, breaker.suspected_at)
         return any(
             (peer.worker.model, peer.worker.role) == (own.model, own.role)
-            and peer.breaker.succeeded_at > last_success
+            and peer.breaker.succeeded_at > last_heard
             for peer, *_ in self.targets.values()
         )
 

@@ -308,3 +308,25 @@ def test_a_worker_whose_path_returns_is_on_trial():
     assert not placer.fleet.is_avoided("b1", 6)
     placer.fleet.targets["b1"][0].breaker.failed(6)
     assert placer.fleet.is_avoided("b1", 7)
+
+
+@pytest.mark.parametrize(
+    ("attempts", "peer_keeps_serving", "opens"),
+    [(5, True, False), (1, False, False), (1, True, True)],
+    ids=["the budget is spent", "a peer once served", "a peer keeps serving"],
+)
+def test_a_lone_failure_counts_only_with_evidence(attempts, peer_keeps_serving, opens):
+    placer, spent = placer_of("b1", "b2"), RetryBudget(per_second=0, most=0)
+    peer = placer.fleet.targets["b2"][0].breaker
+    peer.succeeded(0)
+    request = facts()
+    request.avoid = frozenset({"b2"})
+    for now in (step / 10 for step in range(1, 30)):
+        recovery = Recovery(RetryRules(attempts), spent, placer)
+        placer.release(booking := placer.place(request, now))
+        with pytest.raises(ApiError):
+            recovery.failed(booking, failure(Kind.FAILED, "decode", 500, "x", "no"), now, True)
+        recovery.settle(False, now)
+        if peer_keeps_serving:
+            peer.succeeded(now + 0.05)
+    assert placer.fleet.is_avoided("b1", 3) == opens
