@@ -198,7 +198,8 @@ class Dispatcher:
                 made = progress.events - sent_before
             else:
                 made = (usage and usage.completion_tokens) or 0
-            self._placer.answered(booking, made // attempt.call.unsplit, monotonic())
+            if api_of(attempt.body).task != "tokenize":  # which works even if the model does not
+                self._placer.answered(booking, made // attempt.call.unsplit, monotonic())
         finally:
             del self._live[attempt]
             self._placer.release(booking)

@@ -75,3 +75,18 @@ async def test_a_model_whose_worker_the_router_cannot_reach_is_shown_as_down(sta
     await worker.start()
     await stage.router.answers("/readiness")
     await stage.serves()
+
+
+async def test_tokenizing_does_not_heal_a_worker_that_cannot_generate(stage):
+    broken, _ = await stage.start(
+        "--cb-failure-threshold", 3, "--cb-timeout-duration-secs", 600, layout="BB"
+    )
+    broken.script = lambda leg: leg.refuse(500)
+    for puppet in stage.puppets:
+        puppet.routes["/tokenize"] = {"tokens": [1], "count": 1}
+    for number in range(30):
+        assert (await stage.ask(prompt=str(number))).status == 200
+        for _ in range(2):
+            assert (await stage.ask("/tokenize", prompt="Hi")).status == 200
+    assert any(leg.path == "/tokenize" for leg in broken.calls)
+    assert await stage.metric("worker_breaker_open", worker=broken.url) == 1
