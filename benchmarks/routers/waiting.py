@@ -25,26 +25,42 @@ from pdcore.serving import raise_file_limit
 from testing import peers
 
 PEER, FEW = "smg", 32
-BATCH, BATCH_S = 8, 0.01
+BATCH, BATCH_S = 8, 0.02
+ROOM = re.compile(rb'"bootstrap_room":\s*(\d+)')
 
 
 class PacedEngine(Engine):
-    """A prefill answers BATCH prompts every BATCH_S."""
+    """A prefill answers BATCH prompts every BATCH_S, and a decode answers after its prefill."""
 
     queues: ClassVar = defaultdict(list)
+    rooms: ClassVar = {}
+    """The leg of each room that was ready first."""
+
+    def data_received(self, data):
+        if found := ROOM.search(self.buffer + data):
+            self.room = found[1]
+        super().data_received(data)
 
     def generate(self, stream):
         if self.role == "decode":
-            super().generate(stream)
+            self.meet()
             return
         queue = self.queues[self.transport.get_extra_info("sockname")]
         queue.append(self)
         if len(queue) == 1:
             asyncio.get_running_loop().call_later(BATCH_S, self.end_batch, queue)
 
+    def meet(self):
+        if (other := self.rooms.pop(self.room, None)) is None:
+            self.rooms[self.room] = self
+            return
+        for leg in sorted((self, other), key=lambda leg: leg.role == "decode"):
+            if not leg.transport.is_closing():
+                Engine.generate(leg, stream=False)
+
     def end_batch(self, queue):
         for engine in queue[:BATCH]:
-            Engine.generate(engine, stream=False)
+            engine.meet()
         del queue[:BATCH]
         if queue:
             asyncio.get_running_loop().call_later(BATCH_S, self.end_batch, queue)
@@ -98,7 +114,7 @@ async def measure(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--clients", type=int, default=10_200)
-    parser.add_argument("--seconds", type=float, default=8, help="for each measurement")
+    parser.add_argument("--seconds", type=float, default=10, help="for each measurement")
     options = parser.parse_args()
     raise_file_limit()
     rows = uvloop.run(measure(options))
