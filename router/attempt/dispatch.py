@@ -115,7 +115,7 @@ class Dispatcher:
         if booking and not placer.fleet.can_run(booking):  # a worker left before this task woke
             placer.release(booking)
             booking = placer.place(request, monotonic())
-        if waited < SWEEP_S:
+        if waited < limits.first_token_s / 100:
             return booking, self._deps
         left_s = max(
             limits.first_token_s - round(waited, 1), limits.first_token_s * LEAST_SHARE_LEFT
@@ -178,8 +178,7 @@ class Dispatcher:
 
     def _prefilled(self, booking: Placement, now: float) -> None:
         self._placer.prefilled(booking, now)
-        if self.scheduler.waiting:
-            self._holding.advance()
+        self._holding.advance()
 
     async def _run(self, attempt: Attempt, sink: Sink, progress: Progress | None) -> Answer:
         booking, tally = attempt.booking, attempt.call.tally
@@ -202,8 +201,7 @@ class Dispatcher:
                 self._placer.answered(booking, made // attempt.call.unsplit, monotonic())
         finally:
             del self._live[attempt]
-            self._placer.release(booking)
-            if self.scheduler.waiting:
+            if self._placer.release(booking):
                 self._holding.advance()
             for leg in attempt.close():
                 self._lingering.append((monotonic() + LINGER_S, leg))

@@ -19,35 +19,38 @@ class Holding:
         self._scheduler, self._placer = scheduler, placer
         self._turns: dict[int, asyncio.Future[Placement | None]] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = math.inf
+        self._timer_at, self._is_due = math.inf, False
 
     async def wait(self, ticket: int, timeout_s: float) -> Placement | None:
         """None if the request was let go with no placement. Raises TimeoutError."""
-        turn = self._turns[ticket] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        turn = self._turns[ticket] = loop.create_future()
+        deadline = loop.call_later(timeout_s, _expire, turn)  # far cheaper than asyncio.timeout
         try:
             self.advance()
-            if turn.done():
-                return turn.result()
-            async with asyncio.timeout(timeout_s):
-                return await turn
+            return await turn
         except BaseException:
             self._scheduler.cancel(ticket)
-            if turn.done() and not turn.cancelled() and (booking := turn.result()):
+            was_granted = turn.done() and not turn.cancelled() and not turn.exception()
+            if was_granted and (booking := turn.result()):
                 self._placer.release(booking)
             raise
         finally:
+            deadline.cancel()
             del self._turns[ticket]
 
     def advance(self) -> None:
-        """Wake the requests whose turn has come. Call this after anything that may make room."""
-        scheduler = self._scheduler
-        if not scheduler.waiting:
-            return
-        now = monotonic()
+        """Call this after anything that may make room. Events in one turn share a decision."""
+        if self._scheduler.waiting and not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._decide)
+
+    def _decide(self) -> None:
+        scheduler, now, self._is_due = self._scheduler, monotonic(), False
         for ticket, booking in scheduler.decide(now):
             if not (turn := self._turns[ticket]).done():
                 turn.set_result(booking)
-            elif booking:  # its task has been cancelled, and has not run since
+            elif booking:  # its wait has just ended, and its task has not run since
                 self._placer.release(booking)
         if scheduler.wake_at < self._timer_at:
             if self._timer:
@@ -64,7 +67,12 @@ class Holding:
 
     def _on_timer(self) -> None:
         self._timer, self._timer_at = None, math.inf
-        self.advance()
+        self._decide()
+
+
+def _expire(turn: asyncio.Future[Placement | None]) -> None:
+    if not turn.done():
+        turn.set_exception(TimeoutError())
 
 
 def waited_too_long(model: str, limit_s: float, is_whole: bool) -> ApiError:

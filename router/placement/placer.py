@@ -117,13 +117,15 @@ class Placer:
             own.decodes_from = now
             _unqueue(own)
 
-    def release(self, booking: Placement) -> None:
-        """End a booking. Releasing it again does nothing."""
-        if own := self._open.pop(booking.id, None):
-            if own.work:
-                _unqueue(own)
-            del own.decode.bookings[own]
-            own.decode.held -= own.tokens
+    def release(self, booking: Placement) -> bool:
+        """End a booking, and say whether it still had prefill work. A second call does nothing."""
+        if (own := self._open.pop(booking.id, None)) is None:
+            return False
+        if had_work := own.work > 0:
+            _unqueue(own)
+        del own.decode.bookings[own]
+        own.decode.held -= own.tokens
+        return had_work
 
     def judge(self, booking: Placement, failure: Failure | None, now: float) -> None:
         """Tell the breakers: all of them of a success, and only the owner's of a failure."""

@@ -60,4 +60,7 @@ def _wait_at(target: Target, pool: Pool, allowed: float, now: float) -> float:
         allowed += LARGEST_GROUP * (2.0 ** min(periods, 40) - 1)
     unseen = target.queued - target.in_line
     excess = target.backlog(now, pool.rate) - unseen - allowed
-    return min(excess / (pool.rate * target.speed), patience)
+    if excess <= 0:
+        return 0.0
+    # Waking a little later lets several short prompts go at once, which saves CPU.
+    return min((excess + allowed / 3) / (pool.rate * target.speed), patience)
