@@ -120,6 +120,9 @@ async def test_a_decode_killed_inside_a_call_costs_the_client_nothing(fleet, fro
     asked = {"messages": [{"role": "user", "content": "What is the weather in San Francisco?"}]}
     async with Cutter(victim, on_cut=victim.kill) as cutter:
         router = await front(prefill, cutter)
+        # This goes first. Later it could reach the dead decode's proxy, and leave blocks held.
+        whole = await turn(router, "whole", tools=TOOLS, **asked)
+        await router.has_in_flight(0)
         cutter.cuts = {"call": [in_call]}
         with prefill.frozen(but_for_http=True):
             request = asyncio.create_task(turn(router, "call", tools=TOOLS, **asked))
@@ -127,9 +130,10 @@ async def test_a_decode_killed_inside_a_call_costs_the_client_nothing(fleet, fro
             await router.enlist(spare)
         broken = await request
         assert victim.status is not None
-        assert broken == await turn(router, "whole", tools=TOOLS, **asked)
+        assert broken == whole
     assert (broken.names, broken.finishes) == (["get_weather"], ["tool_calls"])
     assert json.loads(broken.arguments).keys() == {"city"}
+    assert fleet.real or not await prefill.holdings()
 
 
 @pytest.mark.dialects("sglang", "vllm-nixl", "vllm-mooncake", real=False)

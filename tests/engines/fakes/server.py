@@ -19,8 +19,6 @@ from tests.engines.fakes.scheduler import Scheduler, start_rank
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 KEEP_ALIVE_S = 5
-HANG_UP_TURNS = 10
-"""The turns of the event loop between a hang-up and its effect."""
 _TYPES = {
     "max_tokens": int,
     "max_completion_tokens": int,
@@ -169,7 +167,7 @@ def _close_late(connection):
         elif connection.transport:
             connection.transport.close()
 
-    close(HANG_UP_TURNS)
+    close(10)
     return True
 
 

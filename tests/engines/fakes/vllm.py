@@ -15,7 +15,6 @@ from tests.engines.fakes.scheduler import crash
 from tests.engines.fakes.server import (
     CHAT,
     COMPLETIONS,
-    HANG_UP_TURNS,
     Fake,
     Job,
     Refusal,
@@ -144,9 +143,6 @@ class Vllm(Fake):
                 if job.streams:
                     await job.open()
                 await self.scheduler.step()
-                # On a busy machine, an earlier hang-up can be read together with the step's end.
-                for _ in range(2 * HANG_UP_TURNS):
-                    await asyncio.sleep(0)
         except (Refusal, ConnectionError, asyncio.CancelledError):
             if params.get("do_remote_prefill") and not is_before(0, 21):
                 self.chores.add(asyncio.create_task(self.fetch(params, notify_only=True)))
