@@ -100,9 +100,11 @@ class SGLang(Dialect):
         for outcome in outcomes:
             if outcome.error or outcome.object == "error" or "error" in outcome.finishes:
                 return False
-        if not api_of(attempt.body).has_choices:
+        if outcomes[0].meta_info:
             documents = value_of(data)
             return not any(map(_has_status, documents if type(documents) is list else [documents]))
+        if not attempt.body.stream and not outcomes[0].usage:  # an orderly reply always has it
+            return False
         if are_at_least(_STATES_CAUSES, attempt.prefill, attempt.decode):
             return True
         # A failed hand-off comes before the decode's tokens, though after the prefill's one.

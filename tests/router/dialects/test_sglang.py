@@ -3,7 +3,7 @@
 import pytest
 
 from router.dialects.request_names import EARLY_ABORT_S, RequestNames
-from tests.router.puppets import CHAT, DONE, GENERATE, chunk, event, hold
+from tests.router.puppets import CHAT, DONE, GENERATE, USAGE, chunk, event, hold
 
 
 def aborted(text, **cause):
@@ -32,7 +32,7 @@ async def test_an_abort_at_the_prefill_ends_the_request_and_the_waiting_decode(s
     call = stage.ask(CHAT, stream=stream, rid="rollout-7")
     leg, waiting = await stage.next_leg("prefill"), await stage.next_leg("decode")
     ending = chunk("", "abort", chat=True)
-    leg.end(event(ending) + DONE) if stream else leg.reply(ending)
+    leg.end(event(ending) + DONE) if stream else leg.reply(ending | {"usage": USAGE})
     assert [choice["finish_reason"] for choice in (await call).choices] == ["abort"]
     await waiting.closed()
     assert [c.body for c in decode.calls if c.path == "/abort_request"] == [{"rid": "rollout-7"}]
