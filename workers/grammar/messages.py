@@ -47,6 +47,10 @@ class Started(Message, frozen=True):
     pid: int
 
 
+class Compiled(Message, frozen=True):
+    """Compiling is over, whether or not it worked. Later CPU time is spent on masks."""
+
+
 class Mask(Message, frozen=True):
     """The tokens that may come next, in the form of `Chunk.mask`."""
 

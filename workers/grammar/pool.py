@@ -21,7 +21,16 @@ from pdcore.errors import ApiError, describe
 from pdcore.tasks import Tasks
 from workers.grammar import limits
 from workers.grammar.forks import ForkServer
-from workers.grammar.messages import Advance, Compile, Mask, Refused, Release, Started, Tokens
+from workers.grammar.messages import (
+    Advance,
+    Compile,
+    Compiled,
+    Mask,
+    Refused,
+    Release,
+    Started,
+    Tokens,
+)
 from workers.grammar.spec import Grammar, refusal
 from workers.grammar.usage import usage_of
 from workers.messages import FRAME_LENGTH, frame
@@ -31,7 +40,7 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.05
 _MEMORY_TICKS = 10
 """A process whose answers are quick has its memory read only once in this many ticks."""
-_answers = msgspec.msgpack.Decoder(Started | Mask | Refused)
+_answers = msgspec.msgpack.Decoder(Started | Compiled | Mask | Refused)
 _TOO_COMPLEX = (
     "it is too complex to enforce: the grammar library crashed on it, or took over "
     f"{limits.CPU_LIMIT_S:g} s or {limits.MEMORY_LIMIT_BYTES >> 20} MiB"
@@ -182,12 +191,14 @@ class GrammarPool:
         reader, process.writer = await asyncio.open_unix_connection(sock=ours)
         return reader
 
-    def _answered(self, process: _Process, answer: Started | Mask | Refused) -> None:
+    def _answered(self, process: _Process, answer: Started | Compiled | Mask | Refused) -> None:
         process.silent_s, process.cpu_before_s, process.answer_cpu_s = 0.0, None, 0.0
         if isinstance(answer, Started):
             process.started, process.pid = True, answer.pid
             return
-        process.compiled = True
+        if isinstance(answer, Compiled):
+            process.compiled = True
+            return
         del process.owed[answer.key]
         if (output := self._outputs.get(answer.key)) is None:
             return

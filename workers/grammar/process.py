@@ -20,7 +20,16 @@ from llguidance import LLMatcher
 from pdcore.processes import child_environment, die_with_parent, settle_heap
 from workers.grammar.compiler import Compiler, GrammarError, next_mask
 from workers.grammar.limits import CPU_LIMIT_S, MEMORY_LIMIT_BYTES
-from workers.grammar.messages import Advance, Compile, Mask, Refused, Release, Started, Tokens
+from workers.grammar.messages import (
+    Advance,
+    Compile,
+    Compiled,
+    Mask,
+    Refused,
+    Release,
+    Started,
+    Tokens,
+)
 from workers.grammar.spec import Grammar
 from workers.messages import FRAME_LENGTH, frame
 
@@ -71,6 +80,7 @@ def _serve_grammar(channel: socket.socket, compiler: Compiler | str) -> None:
         match order:
             case Compile(grammar):
                 start = _compile(compiler, grammar)
+                channel.sendall(frame(Compiled()))
             case Advance(key) if isinstance(start, str):
                 channel.sendall(frame(Refused(key, start)))
             case Advance(key, tokens) if not isinstance(start, str):

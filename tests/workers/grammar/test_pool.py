@@ -18,7 +18,7 @@ from workers.grammar import limits
 from workers.grammar.compiler import Compiler, next_mask
 from workers.grammar.messages import Tokens
 from workers.grammar.pool import GrammarPool
-from workers.grammar.spec import Ebnf, Exact, Grammar, Json, OneOf, Regex
+from workers.grammar.spec import Concat, Ebnf, Exact, Grammar, Json, OneOf, Regex
 
 TOKENS = Tokens((Path(tiny_model()) / "tokenizer.json").read_text(), 320, [EOS])
 DIGITS = Grammar(Regex("[0-9]{2}"), "regex")
@@ -102,15 +102,25 @@ async def test_the_slowest_grammar_is_shed_when_too_many_are_slow(client, monkey
     assert not second.done()
 
 
+async def test_a_slow_first_mask_does_not_get_the_allowance_for_compiling(client, monkeypatch):
+    monkeypatch.setattr(limits, "SLOW_PROCESSES", 0)
+    monkeypatch.setattr(limits, "SLOW_COMPILE_S", limits.CPU_LIMIT_S)
+
+    error = await client.ask(0, Grammar(Json.of(hostile_schemas()["nested repeats"], ""), ""))
+
+    assert error.status == 429
+
+
 async def test_a_grammar_of_many_tools_keeps_its_priority(client, monkeypatch):
     monkeypatch.setattr(limits, "SLOW_PROCESSES", 0)
-    monkeypatch.setattr(limits, "SLOW_MASK_S", 0.001)
     tools = [
         {"type": "object", "properties": {f"p{tool}_{n}": {"type": "string"} for n in range(8)}}
         for tool in range(128)
     ]
 
-    mask = await client.ask(0, Grammar(OneOf(tuple(Json.of(t, "") for t in tools)), "tools"))
+    calls = [Concat((Exact(f"f{n}="), Json.of(tool, ""))) for n, tool in enumerate(tools)]
+
+    mask = await client.ask(0, Grammar(OneOf(tuple(calls)), "tools"))
 
     assert isinstance(mask, bytes)
     assert niceness(client) == [os.nice(0)]
