@@ -8,6 +8,13 @@ REFUSAL_KEPT_S = 60.0
 """How long a worker that refused `tools` is passed over by requests that have them."""
 
 
+def may_not_fit(pool: Pool, request: PlacementRequest, now: float) -> bool:
+    """A quick test for whether `unfit` may find any worker."""
+    if pool.is_uneven and request.prompt.tokens + max(request.max_tokens, 0) >= pool.least_limit:
+        return True
+    return request.has_tools and now < pool.no_tools_until
+
+
 def unfit(pool: Pool, request: PlacementRequest, now: float) -> set[str]:
     """The ids of the workers that would probably refuse the request, or cut its answer short.
 

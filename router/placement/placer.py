@@ -9,7 +9,7 @@ from functools import partial
 from bootstrap.records import Worker
 from router.failures import Failure
 from router.placement import slowness
-from router.placement.fit import unfit
+from router.placement.fit import may_not_fit, unfit
 from router.placement.fleet import Fleet
 from router.placement.policies import (
     LOAD_SLACK,
@@ -53,8 +53,8 @@ class Placer:
         if (pool := self.fleet.pools.get(request.model)) is None:
             return None
         self._turn += 1
-        may_not_fit = pool.is_uneven or (request.has_tools and now < pool.no_tools_until)
-        if may_not_fit and request.task == "generate" and (others := unfit(pool, request, now)):
+        is_in_doubt = may_not_fit(pool, request, now)
+        if is_in_doubt and request.task == "generate" and (others := unfit(pool, request, now)):
             fitting = replace(request, avoid=request.avoid | others)
             if booking := self._place(pool, fitting, now):
                 return booking

@@ -182,6 +182,7 @@ class Pool:
         """The last of those that the scheduler found to have room."""
         self.is_uneven = False
         """Whether its workers' limits differ."""
+        self.least_limit = math.inf
         self.no_tools_until = -math.inf
         self.prefills: list[Target] = []
         self.decodes: list[Target] = []
@@ -219,7 +220,8 @@ class Pool:
         self.base = pools[models.pop()] if len(models) == 1 else self
         self.computers = [t for t in self.prefills if self.partners_of(t.worker)] + self.wholes
         limits = [target.limit for target in everyone]
-        self.is_uneven = bool(limits) and min(limits) < NEARLY * max(limits)
+        self.least_limit = min(limits, default=math.inf)
+        self.is_uneven = bool(limits) and self.least_limit < NEARLY * max(limits)
         self.vacant = None
 
     def partners_of(self, prefill: Worker) -> list[Target]:

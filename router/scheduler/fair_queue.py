@@ -1,7 +1,8 @@
 """The order in which one model's waiting requests are sent."""
 
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush, heapreplace
 
@@ -11,6 +12,9 @@ from router.scheduler.shares import Share
 MOST_IDLE_TENANTS = 4096
 PASSED_OVER = 19
 """After this many requests of a higher priority in a row, one of a lower priority is sent."""
+
+Group = Hashable
+"""Requests of one group can use the same workers."""
 
 
 @dataclass(slots=True, eq=False)
@@ -23,15 +27,41 @@ class Waiter:
     tokens: int
     """Its uncached tokens, as they were estimated on its arrival."""
     is_gone: bool = False
+    group: Group = None
+
+
+@dataclass(slots=True, eq=False)
+class _Heap:
+    """One tenant's waiters of one group. One that has left stays until it comes to the top."""
+
+    entries: list[tuple[float, int, Waiter]] = field(default_factory=list)
+    count: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class _Tenant:
     used: float
     """The tokens that it has been sent, divided by its weight."""
-    waiters: list[tuple[float, int, Waiter]] = field(default_factory=list)
-    """A heap by rank. One that has left stays until it comes to the top."""
-    count: int = 0
+    heaps: dict[Group, _Heap] = field(default_factory=dict)
+
+    def first(self, blocked: Collection[Group]) -> Waiter | None:
+        best = None
+        for group, heap in self.heaps.items():
+            if group not in blocked:
+                while heap.entries[0][-1].is_gone:
+                    heappop(heap.entries)
+                if best is None or heap.entries[0] < best:
+                    best = heap.entries[0]
+        return best[-1] if best else None
+
+    def remove(self, waiter: Waiter) -> None:
+        heap, waiter.is_gone = self.heaps[waiter.group], True
+        heap.count -= 1
+        if not heap.count:
+            del self.heaps[waiter.group]
+        elif len(heap.entries) > 2 * heap.count:
+            heap.entries = [entry for entry in heap.entries if not entry[-1].is_gone]
+            heapify(heap.entries)
 
 
 class _Level:
@@ -40,6 +70,7 @@ class _Level:
     def __init__(self) -> None:
         self.count = 0
         self._clock = 0.0  # the usage of the tenants that are being served
+        self._credit = 0.0
         self._active: dict[str, _Tenant] = {}
         self._heap: list[tuple[float, int, str]] = []  # one entry for each active tenant
         self._idle: OrderedDict[str, float] = OrderedDict()
@@ -51,33 +82,39 @@ class _Level:
             least = self._clock - credit / waiter.share.weight
             tenant = self._active[name] = _Tenant(max(self._idle.pop(name, least), least))
             heappush(self._heap, (tenant.used, next(self._turns), name))
-        heappush(tenant.waiters, (rank, waiter.ticket, waiter))
-        tenant.count += 1
+        if (heap := tenant.heaps.get(waiter.group)) is None:
+            heap = tenant.heaps[waiter.group] = _Heap()
+        heappush(heap.entries, (rank, waiter.ticket, waiter))
+        heap.count += 1
         self.count += 1
+        self._credit = credit
 
-    def first(self) -> Waiter:
-        while not (tenant := self._active[self._heap[0][2]]).count:
+    def first(self, blocked: Collection[Group]) -> Waiter | None:
+        while not (tenant := self._active[self._heap[0][2]]).heaps:
             self._retire(heappop(self._heap)[2])
-        while tenant.waiters[0][2].is_gone:
-            heappop(tenant.waiters)
-        return tenant.waiters[0][2]
+        if waiter := tenant.first(blocked):
+            return waiter
+        self._heap.sort()  # a sorted list is still a heap
+        return next(filter(None, (self._active[e[2]].first(blocked) for e in self._heap)), None)
 
     def charge(self, share: Share, tokens: int) -> None:
         """Charge the tenant whose request `first` has just given."""
         tenant = self._active[share.name]
         self._clock = max(self._clock, tenant.used)
-        tenant.used += tokens / share.weight
-        heapreplace(self._heap, (tenant.used, next(self._turns), share.name))
+        # A tenant that was passed while its own workers were busy is owed no more than an idle one.
+        least = self._clock - self._credit / share.weight
+        tenant.used = max(tenant.used, least) + tokens / share.weight
+        entry = tenant.used, next(self._turns), share.name
+        if self._heap[0][2] == share.name:
+            heapreplace(self._heap, entry)
+        else:
+            self._heap = sorted(entry if old[2] == share.name else old for old in self._heap)
 
     def remove(self, waiter: Waiter) -> None:
-        tenant, waiter.is_gone = self._active[waiter.share.name], True
-        tenant.count -= 1
+        self._active[waiter.share.name].remove(waiter)
         self.count -= 1
-        if len(tenant.waiters) > 2 * tenant.count:
-            tenant.waiters = [entry for entry in tenant.waiters if not entry[2].is_gone]
-            heapify(tenant.waiters)
         if not self.count or len(self._heap) > 2 * self.count + 64:
-            for name in [name for name, each in self._active.items() if not each.count]:
+            for name in [name for name, each in self._active.items() if not each.heaps]:
                 self._retire(name)
             self._heap = [entry for entry in self._heap if entry[2] in self._active]
             heapify(self._heap)
@@ -92,11 +129,13 @@ class _Level:
 class FairQueue:
     """Tenants go by priority and then by weighted usage, and a tenant's requests go by rank.
 
-    Each operation takes a time that is logarithmic in the number of waiters.
+    Each operation takes a time that is logarithmic in the number of waiters. Passing over a
+    blocked group takes one that is linear in the number of tenants.
     """
 
     def __init__(self) -> None:
         self.count = self.tokens = 0
+        self.groups: Counter[Group] = Counter()
         self._levels: dict[int, _Level] = {}
         self._waiting: list[int] = []  # the priorities that have waiters, the highest first
         self._streak = self._exceptions = 0
@@ -111,13 +150,17 @@ class FairQueue:
         level.add(waiter, rank, credit)
         self.count += 1
         self.tokens += waiter.tokens
+        self.groups[waiter.group] += 1
 
-    def first(self) -> Waiter:
-        """The request that is to go next. The queue must not be empty."""
+    def first(self, blocked: Collection[Group] = ()) -> Waiter | None:
+        """The request that is to go next, among those whose group is not blocked."""
         waiting, index = self._waiting, 0
         if self._streak >= PASSED_OVER and len(waiting) > 1:
             index = 1 + self._exceptions % (len(waiting) - 1)
-        return self._levels[waiting[index]].first()
+        for priority in waiting[index:] + waiting[:index]:
+            if waiter := self._levels[priority].first(blocked):
+                return waiter
+        return None
 
     def serve(self, waiter: Waiter, tokens: int) -> None:
         """Take out the request that `first` gave, and charge its tenant for so many tokens."""
@@ -136,3 +179,6 @@ class FairQueue:
             self._waiting.remove(waiter.share.priority)
         self.count -= 1
         self.tokens -= waiter.tokens
+        self.groups[waiter.group] -= 1
+        if not self.groups[waiter.group]:
+            del self.groups[waiter.group]

@@ -10,20 +10,20 @@ LONG_QUEUE = 2
 """With this many typical prompts waiting for each worker, throughput matters more than order."""
 
 
-def wait_for_room(pool: Pool, tokens: int, behind: int, now: float) -> float:
+def wait_for_room(pool: Pool, targets: list[Target], tokens: int, behind: int, now: float) -> float:
     """The seconds until a prompt with so many uncached tokens may be due; 0 means that it is.
 
-    `behind` is the work of the model's other waiting requests. The worker that has room is left
-    in `pool.vacant`.
+    `targets` are those that it can use, and `behind` is the work of the model's other waiting
+    requests. The worker that has room is left in `pool.vacant`.
     """
     timing, soonest, busy, allowed = pool.timing, math.inf, 0, 0.0
     if timing.samples < FEWEST_SAMPLES:
         return 0.0
     lanes = int(timing.lanes)
-    may_probe = timing.probes and behind > LONG_QUEUE * len(pool.computers) * timing.typical
+    may_probe = timing.probes and behind > LONG_QUEUE * len(targets) * timing.typical
     slow: Target | None = None
     probed: Target | None = None
-    for target in pool.computers:
+    for target in targets:
         if target.breaker.open_until > now:
             continue
         if target.is_slow:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from router.placement.placer import Placer
 from router.placement.requests import Placement, PlacementRequest
-from router.placement.targets import Pool
-from router.scheduler.fair_queue import FairQueue, Waiter
+from router.placement.targets import Pool, Target
+from router.scheduler.fair_queue import FairQueue, Group, Waiter
 from router.scheduler.gate import wait_for_room
+from router.scheduler.reach import reach
 from router.scheduler.shares import Share
 
 AGEING = 5.0
@@ -50,13 +51,16 @@ class Scheduler:
         base = pool.base
         queue = self._queues.get(base.name)
         is_first = not (queue and queue.count)
-        if is_first and not wait_for_room(base, request.prompt.tokens, 0, now):
+        targets = reach(placer.fleet, pool, request, now)
+        if is_first and not wait_for_room(base, targets, request.prompt.tokens, 0, now):
             return placer.place(request, now)
         if placer.needs_no_prefill(pool, request, now):
             return placer.place(request, now)
         if queue is None:
             queue = self._queues[base.name] = FairQueue()
         waiter = Waiter(next(self._tickets), request, share, placer.least_uncached(pool, request))
+        if len(targets) < len(base.computers):
+            waiter.group = frozenset(targets)
         rank = arrived + (AGEING * waiter.tokens / base.rate if base.rate else 0)
         queue.add(waiter, rank, credit=len(base.computers) * base.timing.typical)
         self._waiters[waiter.ticket] = queue, waiter
@@ -70,7 +74,7 @@ class Scheduler:
             self.waiting -= 1
 
     def decide(self, now: float, most: int = 256) -> list[Decision]:
-        """Place the requests whose turn has come. After `most` of a model, `wake_at` is now."""
+        """Place the requests that are due. After about `most` of a model, `wake_at` is now."""
         decisions: list[Decision] = []
         self.wake_at, pools = math.inf, self._placer.fleet.pools
         for name, queue in list(self._queues.items()):
@@ -88,12 +92,29 @@ class Scheduler:
     def _serve(
         self, queue: FairQueue, pool: Pool | None, now: float, most: int, decisions: list[Decision]
     ) -> float:
-        """Returns the seconds until the queue is to be looked at again."""
-        for _ in range(most):
-            waiter = queue.first()
-            behind = queue.tokens - waiter.tokens
-            if pool and (wait := wait_for_room(pool, waiter.tokens, behind, now)):
-                return wait
+        """Returns the seconds until the queue is to be looked at again.
+
+        A request that must wait keeps the targets that it can use. Later ones may use the rest.
+        """
+        fleet, soonest = self._placer.fleet, math.inf
+        blocked: set[Group] = set()
+        kept: set[Target] = set()
+        for _ in range(most + len(queue.groups)):
+            if (waiter := queue.first(blocked)) is None:
+                return soonest
+            if pool and (own := fleet.pools.get(waiter.request.model)):
+                targets = reach(fleet, own, waiter.request, now)
+                free = [target for target in targets if target not in kept] if kept else targets
+                wait, behind = math.inf, queue.tokens - waiter.tokens
+                if free or not targets:
+                    wait = wait_for_room(pool, free, waiter.tokens, behind, now)
+                if wait:
+                    soonest = min(soonest, wait)
+                    if len(kept) + len(free) >= len(pool.computers):
+                        return soonest
+                    blocked.add(waiter.group)
+                    kept.update(free)
+                    continue
             booking = self._placer.place(waiter.request, now)
             queue.serve(waiter, booking.work if booking else 0)
             del self._waiters[waiter.ticket]

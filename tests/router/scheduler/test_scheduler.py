@@ -208,5 +208,5 @@ def test_the_queue_keeps_no_more_than_it_must(monkeypatch):
         queue.add(waiter := Waiter(ticket, None, Share(str(ticket) * (ticket % 2)), 1), 1, 0)
         queue.remove(waiter)
     [level] = queue._levels.values()
-    assert len(level._active) + len(level._idle) + len(level._active[""].waiters) < 100
+    assert len(level._active) + len(level._idle) + len(level._active[""].heaps[None].entries) < 100
     assert queue.first() is stays and (queue.count, queue.tokens) == (1, 1)

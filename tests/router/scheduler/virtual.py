@@ -53,10 +53,10 @@ class Cluster:
             action(*arguments)
         self.now = end
 
-    def ask(self, tokens, share=ANYONE, streams=True):
+    def ask(self, tokens, share=ANYONE, streams=True, model="m"):
         self.jobs.append(job := Job(tokens, share, self.now))
         prompt = Prompt([len(self.jobs)], 4 * tokens, tokens)
-        request = PlacementRequest("m", prompt, streams=streams)
+        request = PlacementRequest(model, prompt, streams=streams)
         answer = self.scheduler.submit(request, share, self.now, self.now)
         if isinstance(answer, int):
             self.tickets[answer] = job

@@ -1,0 +1,50 @@
+"""One tenant's flood leaves another its share, whatever the fleet and the requests are like."""
+
+import pytest
+
+from router.scheduler.shares import Share
+from tests.router.placement.test_placement import worker
+from tests.router.scheduler.virtual import Cluster
+
+FLOODER, OTHER = Share("flooder"), Share("other")
+WITH_ADAPTER = worker("b1", served_names=("m", "lora"))
+
+
+def wait_behind_flood(cluster, tokens=100, model="m", streams=True, after_s=1):
+    """The seconds to another tenant's first token, behind 50 s of work."""
+    flood = [cluster.ask(5000, FLOODER, streams, model) for _ in range(100)]
+    cluster.run(after_s)
+    job = cluster.ask(tokens, OTHER, model=model)
+    cluster.run(56 - after_s)
+    assert max(each.prefilled for each in flood) < cluster.now
+    return job.prefilled - job.arrived
+
+
+def test_an_idle_worker_without_the_adapter_does_not_end_holding():
+    assert wait_behind_flood(Cluster(WITH_ADAPTER, "b2").warm(), model="lora") < 2
+
+
+def test_an_idle_prefill_that_is_too_small_does_not_end_holding():
+    cluster = Cluster("p1", worker("p2", max_model_len=4096), "d1").warm()
+    assert wait_behind_flood(cluster, tokens=4500) < 3
+
+
+@pytest.mark.parametrize("fault", ["link", "decode"])
+def test_an_idle_prefill_that_reaches_no_decode_does_not_end_holding(fault):
+    others = [worker(name, dialect="sglang") for name in ("p2", "d2")]
+    cluster = Cluster("p1", "d1", *others).warm()
+    fleet = cluster.placer.fleet
+    breaker = (
+        fleet.link_breaker(("p2", "d2")) if fault == "link" else fleet.targets["d2"][0].breaker
+    )
+    breaker.hold_open()
+    assert wait_behind_flood(cluster) < 2
+
+
+@pytest.mark.parametrize("share", [FLOODER, OTHER, Share("low", priority=-1)])
+def test_a_request_that_waits_for_one_worker_does_not_idle_the_others(share):
+    cluster = Cluster(WITH_ADAPTER, "b2").warm()
+    jobs = [cluster.ask(5000, FLOODER, model="lora") for _ in range(40)]
+    jobs += [cluster.ask(5000, share) for _ in range(40)]
+    cluster.run(23)
+    assert max(job.prefilled for job in jobs) < cluster.now
