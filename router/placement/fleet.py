@@ -138,6 +138,8 @@ class Fleet:
             target.limit = min((limit for limit in limits if limit > 0), default=math.inf)
             if old is None or old.load != worker.load:
                 target.others = _others(target, ranks)
+                if worker.role == "both" and not worker.load.waiting:  # so all of ours have begun
+                    target.stalled.clear()
         self._note_links(old, worker, now)
 
     def remove(self, worker_id: str) -> None:

@@ -104,6 +104,7 @@ class Placer:
         for pool in self.fleet.pools.values():
             if pool.base is pool:
                 slowness.review(pool, now, self._turn)
+                pool.has_stalled = any(target.stalled for target in pool.decodes + pool.wholes)
 
     def can_serve(self, model: str, now: float) -> bool:
         return self.fleet.status(model).serving
@@ -114,18 +115,20 @@ class Placer:
             target = own.prefill or own.decode
             if own in target.line:
                 own.pool.base.finished(target, own, now)
+            elif own in own.decode.stalled:
+                own.decode.stalled_since = now
             own.decodes_from = now
             _unqueue(own)
 
     def release(self, booking: Placement) -> bool:
-        """End a booking, and say whether it still had prefill work. A second call does nothing."""
+        """End a booking, and say whether that may make room. A second call does nothing."""
         if (own := self._open.pop(booking.id, None)) is None:
             return False
         if had_work := own.work > 0:
             _unqueue(own)
         del own.decode.bookings[own]
         own.decode.held -= own.tokens
-        return had_work
+        return had_work or bool(own.decode.stalled)
 
     def judge(self, booking: Placement, failure: Failure | None, now: float) -> None:
         """Tell the breakers: all of them of a success, and only the owner's of a failure."""
@@ -255,7 +258,11 @@ class Placer:
         booking = Booking(prefill, decode, prompt.tokens, work, pool)
         self._open[booking.id], booking.decodes_from = booking, now
         is_seen = prefill or (request.streams and decode.worker.role == "both")
-        if work and is_seen and not _is_full(decode, prompt.tokens):
+        if work and decode.is_full(prompt.tokens):  # its time would say nothing of its prefill
+            if not decode.stalled:
+                decode.stalled_since = now
+            decode.stalled[booking], pool.base.has_stalled = None, True
+        elif work and is_seen:
             first.join_line(booking, now, pool.base.timing)
         first.queued += booking.work
         first.bookings[booking] = decode.bookings[booking] = None
@@ -321,12 +328,6 @@ def _is_crowded_cohort(prefill: Target, decode: Target, pool: Pool) -> bool:
     return decode.load > LOAD_SLACK and decode.load > load_bound(pool.decodes)
 
 
-def _is_full(decode: Target, tokens: int) -> bool:
-    """Whether a request would wait for the decode's memory, which says nothing of its prefill."""
-    load = decode.worker.load
-    return 0 < load.total_tokens < load.used_tokens + tokens or 0 < load.max_running <= decode.load
-
-
 def _lighter(one: Target, other: Target) -> bool:
     ranks = [
         (not target.is_invited, decode_pressure(target, 0) * target.lag**2, target.turn)
@@ -375,6 +376,7 @@ def _break_tie(choice: Choice, scores: list[float], best: float) -> Target:
 def _unqueue(booking: Booking) -> None:
     target = booking.prefill or booking.decode
     target.leave_line(booking)
+    booking.decode.stalled.pop(booking, None)
     target.queued -= booking.work
     booking.work = 0
     if booking.prefill:

@@ -58,6 +58,10 @@ class Target:
     """The bookings that are yet to be computed and whose end the router will see, in order."""
     in_line: int = 0
     """Their part of `queued`."""
+    stalled: dict["Booking", None] = field(default_factory=dict)
+    """The bookings that were sent while this decode was full, until their prompts are computed."""
+    stalled_since: float = 0.0
+    """When the first of those was sent, or one was last computed."""
     booked_at: float = -math.inf
     limit: float = math.inf
     """The most tokens that its context and its KV pool allow one request."""
@@ -91,6 +95,13 @@ class Target:
     @property
     def is_slow(self) -> bool:
         return self.prefill_lag > 1 or self.decode_lag > 1
+
+    def is_full(self, tokens: int) -> bool:
+        """Whether a prompt of this size would wait for memory or for a place to decode in."""
+        load = self.worker.load
+        return (
+            0 < load.total_tokens < load.used_tokens + tokens or 0 < load.max_running <= self.load
+        )
 
     def backlog(self, now: float, mean_rate: float) -> float:
         """The tokens ahead of a new prompt, less those that have probably been computed.
@@ -180,6 +191,8 @@ class Pool:
         """The targets that can start a request: prefills that have a decode, and `wholes`."""
         self.vacant: Target | None = None
         """The last of those that the scheduler found to have room."""
+        self.has_stalled = False
+        """Whether any decode may have stalled bookings."""
         self.is_uneven = False
         """Whether its workers' limits differ."""
         self.least_limit = math.inf

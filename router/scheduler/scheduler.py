@@ -9,7 +9,7 @@ from router.placement.requests import Placement, PlacementRequest
 from router.placement.targets import Pool, Target
 from router.scheduler.fair_queue import FairQueue, Group, Waiter
 from router.scheduler.gate import wait_for_room
-from router.scheduler.reach import reach
+from router.scheduler.reach import STALL_PATIENCE_S, not_backed_up, reach
 from router.scheduler.shares import Share
 
 AGEING = 5.0
@@ -52,7 +52,7 @@ class Scheduler:
         queue = self._queues.get(base.name)
         is_first = not (queue and queue.count)
         targets = reach(placer.fleet, pool, request, now)
-        if is_first and not wait_for_room(base, targets, request.prompt.tokens, 0, now):
+        if is_first and not _wait(pool, targets, request, request.prompt.tokens, 0, now):
             return placer.place(request, now)
         if placer.needs_no_prefill(pool, request, now):
             return placer.place(request, now)
@@ -107,7 +107,7 @@ class Scheduler:
                 free = [target for target in targets if target not in kept] if kept else targets
                 wait, behind = math.inf, queue.tokens - waiter.tokens
                 if free or not targets:
-                    wait = wait_for_room(pool, free, waiter.tokens, behind, now)
+                    wait = _wait(own, free, waiter.request, waiter.tokens, behind, now)
                 if wait:
                     soonest = min(soonest, wait)
                     if len(kept) + len(free) >= len(pool.computers):
@@ -123,3 +123,19 @@ class Scheduler:
             if not queue.count:
                 return math.inf
         return 0.0
+
+
+def _wait(
+    pool: Pool,
+    targets: list[Target],
+    request: PlacementRequest,
+    tokens: int,
+    behind: int,
+    now: float,
+) -> float:
+    """As `wait_for_room`, but only a target whose decode can take the request counts."""
+    if pool.base.has_stalled and targets:
+        targets = not_backed_up(pool, targets, request, now)
+        if not targets:
+            return STALL_PATIENCE_S
+    return wait_for_room(pool.base, targets, tokens, behind, now)

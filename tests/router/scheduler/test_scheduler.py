@@ -119,13 +119,39 @@ def test_unstreamed_requests_to_plain_workers_hold_nothing_up():
     assert {cluster.ask(10_000, streams=False).held_s for _ in range(50)} == {0}
 
 
-@pytest.mark.parametrize(
-    "load", [Load(used_tokens=990, total_tokens=1000), Load(running=4, max_running=4)]
-)
-def test_prompts_that_wait_for_a_full_decode_hold_nothing_up(load):
+FULL = [Load(used_tokens=9900, total_tokens=10_000), Load(running=4, max_running=4)]
+
+
+@pytest.mark.parametrize("load", FULL, ids=["memory", "places"])
+@pytest.mark.parametrize("workers", [("p1", "d1"), ("b1",)], ids=FLEETS)
+def test_a_full_decode_is_sent_a_few_and_the_rest_keep_their_shares(workers, load):
+    cluster = Cluster(*workers).warm()
+    cluster.placer.fleet.update(worker(workers[-1], load=load), cluster.now)
+    flood = [cluster.ask(5000, Share("flooder")) for _ in range(100)]
+    cluster.run(1)
+    other = cluster.ask(200, Share("other"))
+    cluster.run(54)
+    assert other.prefilled - other.arrived < 3
+    assert max(job.prefilled for job in flood) < cluster.now
+
+
+@pytest.mark.parametrize("load", FULL, ids=["memory", "places"])
+def test_a_full_decode_that_takes_nothing_is_sent_everything_in_the_end(load):
     cluster = Cluster("p1", "d1").warm()
     cluster.placer.fleet.update(worker("d1", load=load), cluster.now)
-    assert {cluster.ask(900).held_s for _ in range(50)} == {0}
+    cluster.is_stuck = lambda job: True
+    jobs = [cluster.ask(900) for _ in range(50)]
+    cluster.run(60)
+    assert 10 < max(job.held_s for job in jobs) < 60
+
+
+def test_a_full_worker_holds_nothing_back_from_one_with_room():
+    cluster = Cluster("b1", "b2").warm()
+    cluster.placer.fleet.update(worker("b1", load=FULL[0]), cluster.now)
+    cluster.is_stuck = lambda job: job.booking.decode_id == "b1"
+    jobs = [cluster.ask(1000) for _ in range(80)]
+    cluster.run(9)
+    assert sum(job.prefilled < cluster.now for job in jobs) >= 75
 
 
 def test_workers_that_answer_nothing_are_soon_sent_everything():
