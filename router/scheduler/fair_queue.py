@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush, heapreplace
 
 from router.placement.requests import PlacementRequest
-from router.scheduler.shares import Share
+from router.scheduler.shares import Arrears, Share
 
 MOST_IDLE_TENANTS = 4096
-PASSED_OVER = 19
-"""After this many requests of a higher priority in a row, one of a lower priority is sent."""
 
 Group = Hashable
 """Requests of one group can use the same workers."""
@@ -34,7 +32,7 @@ class Waiter:
 class _Heap:
     """One tenant's waiters of one group. One that has left stays until it comes to the top."""
 
-    entries: list[tuple[float, int, Waiter]] = field(default_factory=list)
+    entries: list[tuple[int, float, int, Waiter]] = field(default_factory=list)
     count: int = 0
 
 
@@ -84,7 +82,7 @@ class _Level:
             heappush(self._heap, (tenant.used, next(self._turns), name))
         if (heap := tenant.heaps.get(waiter.group)) is None:
             heap = tenant.heaps[waiter.group] = _Heap()
-        heappush(heap.entries, (rank, waiter.ticket, waiter))
+        heappush(heap.entries, (-waiter.share.priority, rank, waiter.ticket, waiter))
         heap.count += 1
         self.count += 1
         self._credit = credit
@@ -127,7 +125,7 @@ class _Level:
 
 
 class FairQueue:
-    """Tenants go by priority and then by weighted usage, and a tenant's requests go by rank.
+    """Tenants go by level and weighted usage, and a tenant's requests by priority and rank.
 
     Each operation takes a time that is logarithmic in the number of waiters. Passing over a
     blocked group takes one that is linear in the number of tenants.
@@ -138,11 +136,11 @@ class FairQueue:
         self.groups: Counter[Group] = Counter()
         self._levels: dict[int, _Level] = {}
         self._waiting: list[int] = []  # the priorities that have waiters, the highest first
-        self._streak = self._exceptions = 0
+        self._arrears = Arrears()
 
     def add(self, waiter: Waiter, rank: float, credit: float) -> None:
         """A lower rank goes first. A tenant that was idle is owed at most `credit` tokens."""
-        priority = waiter.share.priority
+        priority = waiter.share.level
         if (level := self._levels.get(priority)) is None:
             level = self._levels[priority] = _Level()
         if not level.count:
@@ -154,29 +152,27 @@ class FairQueue:
 
     def first(self, blocked: Collection[Group] = ()) -> Waiter | None:
         """The request that is to go next, among those whose group is not blocked."""
-        waiting, index = self._waiting, 0
-        if self._streak >= PASSED_OVER and len(waiting) > 1:
-            index = 1 + self._exceptions % (len(waiting) - 1)
-        for priority in waiting[index:] + waiting[:index]:
+        for lower in self._waiting[1:]:
+            waiter = self._levels[lower].first(blocked)
+            if waiter and self._arrears.covers(lower, waiter.tokens):
+                return waiter
+        for priority in self._waiting:
             if waiter := self._levels[priority].first(blocked):
                 return waiter
         return None
 
     def serve(self, waiter: Waiter, tokens: int) -> None:
         """Take out the request that `first` gave, and charge its tenant for so many tokens."""
-        priority = waiter.share.priority
-        if priority != self._waiting[0]:
-            self._streak, self._exceptions = 0, self._exceptions + 1
-        else:
-            self._streak = self._streak + 1 if len(self._waiting) > 1 else 0
-        self._levels[priority].charge(waiter.share, tokens)
+        self._arrears.served(waiter.share.level, tokens, self._waiting)
+        self._levels[waiter.share.level].charge(waiter.share, tokens)
         self.remove(waiter)
 
     def remove(self, waiter: Waiter) -> None:
-        level = self._levels[waiter.share.priority]
+        level = self._levels[waiter.share.level]
         level.remove(waiter)
         if not level.count:
-            self._waiting.remove(waiter.share.priority)
+            self._waiting.remove(waiter.share.level)
+            self._arrears.forget(waiter.share.level)
         self.count -= 1
         self.tokens -= waiter.tokens
         self.groups[waiter.group] -= 1

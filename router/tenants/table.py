@@ -24,7 +24,7 @@ class Tenant:
         self.limits, self.ledger = Limits(), Ledger()
 
     def configure(self, config: TenantConfig, now: float) -> None:
-        self.share = Share(self.name, config.weight, config.priority)
+        self.share = Share(self.name, config.weight, config.priority, config.priority)
         self.models = None if config.models is None else frozenset(config.models)
         self.has_private_cache = config.private_cache
         self.limits.configure(config, now)

@@ -1,5 +1,8 @@
 """One tenant's flood leaves another its share, whatever the fleet and the requests are like."""
 
+from collections import Counter
+from dataclasses import replace
+
 import pytest
 
 from router.scheduler.shares import Share
@@ -48,3 +51,35 @@ def test_a_request_that_waits_for_one_worker_does_not_idle_the_others(share):
     jobs += [cluster.ask(5000, share) for _ in range(40)]
     cluster.run(23)
     assert max(job.prefilled for job in jobs) < cluster.now
+
+
+def tokens_sent(cluster, seconds):
+    """Each tenant's part of the tokens that are sent in the next so many seconds."""
+    start, sent = cluster.now, Counter()
+    cluster.run(seconds)
+    for job in cluster.jobs:
+        sent[job.share.name] += job.tokens if start < job.sent < cluster.now else 0
+    return {name: tokens / sent.total() for name, tokens in sent.items()}
+
+
+@pytest.mark.parametrize("size", [500, 20_000])
+def test_a_low_priority_gets_a_twentieth_of_the_tokens_whatever_its_sizes(size):
+    cluster = Cluster("p1", "d1").warm()
+    for _ in range(200):
+        cluster.ask(5000, OTHER)
+        cluster.ask(size, Share("low", priority=-1))
+    assert tokens_sent(cluster, 90)["low"] == pytest.approx(0.05, abs=0.01)
+
+
+def test_a_bodys_priority_orders_only_its_own_tenants_requests():
+    cluster, tenant = Cluster("p1", "d1").warm(), Share("many", tenant_priority=0)
+    for index in range(300):
+        cluster.ask(1000, OTHER)
+        cluster.ask(1000, Share("low", priority=-1))
+        cluster.ask(1000, replace(tenant, priority=-(index % 100)))
+    held = [job for job in cluster.tickets.values() if job.share.name == "many"]
+    parts = tokens_sent(cluster, 30)
+    assert parts["low"] == pytest.approx(0.05, abs=0.01)
+    assert parts["many"] == pytest.approx(parts["other"], rel=0.1)
+    priorities = [job.share.priority for job in sorted(held, key=lambda job: job.sent)[:100]]
+    assert priorities == sorted(priorities, reverse=True)
