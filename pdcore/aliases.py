@@ -21,12 +21,23 @@ def install() -> None:
         sys.meta_path.insert(0, _Finder())
 
 
+def skip_old_arguments() -> None:
+    """For a process that runs only today's code. Each old argument would cost it an extra call."""
+    for finder in sys.meta_path:
+        if isinstance(finder, _Finder):
+            finder.forget_arguments()
+
+
 class _Finder(MetaPathFinder):
     def __init__(self) -> None:
         self._renames: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for old, new in NAMES.items():
             module, _, name = old.partition(":")
             self._renames[module][name] = new
+
+    def forget_arguments(self) -> None:
+        for module, renames in self._renames.items():
+            self._renames[module] = {old: new for old, new in renames.items() if "(" not in old}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

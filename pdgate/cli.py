@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from pdcore import VERSION, logs, output
+from pdcore import VERSION, aliases, logs, output
 from pdcore.errors import FatalError
 from pdcore.processes import die_with_parent
 from pdcore.serving import raise_file_limit
@@ -68,6 +68,8 @@ def _run(name: str, argv: Sequence[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     die_with_parent()
+    if argv is None:  # This is the `pdgate` command itself, and not a call from another program.
+        aliases.skip_old_arguments()
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help", "help", "--version"):
         print(f"pdgate {VERSION}" if name == "--version" else _usage())

@@ -89,11 +89,11 @@ async def test_a_prompt_that_one_leg_can_never_take_is_refused_with_that_limit(c
 
     decode.kill()
     await cluster.ready(decode := cluster.add_worker("decode"))
-    error = error_of(
-        await router.post(COMPLETIONS, sent(GREEDY | {"prompt": [7] * 150}, True)), 400
-    )
+    long = sent(GREEDY | {"prompt": [7] * 150}, True)
+    error = error_of(await prefill.leader.post(COMPLETIONS, long | prefill.room()), 400)
     assert "context length of 100 tokens" in error["message"]
-    assert await decode.metric("pdgate_engine_generated_tokens_total") == 0
+    served = await router.post(COMPLETIONS, long)  # The decode has room, so it prefills for itself.
+    assert (served.status_code, served.headers["x-pdgate-prefill"]) == (200, decode.url)
     await assert_serves(cluster, prefill, decode)
     for worker in (prefill, decode):
         await worker.at_rest()

@@ -11,6 +11,8 @@ SLOW_NICENESS = 10
 """What a slow answer adds to its process's niceness. It leaves a tenth of a core beside a rank."""
 SLOW_PROCESSES = 4
 """How many processes may be at work on slow answers at once."""
+TURN_S = 0.5
+"""A new grammar keeps the next one waiting until its first mask, but for no longer than this."""
 
 MEMORY_LIMIT_BYTES = 2**30
 """For one process."""

@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from pdcore.errors import ApiError, describe
+from pdcore.processes import usable_cores
 from pdcore.tasks import Tasks
 from workers.grammar import limits
 from workers.grammar.forks import ForkServer
@@ -71,6 +72,9 @@ class _Process:
     """Known from when it has started until it has ended."""
     started: bool = False
     compiled: bool = False
+    queued: bool = True
+    """Whether it is still waiting for its turn to start."""
+    has_turn: bool = False
 
     @property
     def slow(self) -> bool:
@@ -99,6 +103,8 @@ class GrammarPool:
         self._unflushed: dict[_Process, None] = {}
         self._outputs: dict[int, _Output] = {}
         self._watcher: asyncio.Task[None] | None = None
+        # Nobody knows what a new grammar costs until its first mask, so only a few start at once.
+        self._turns = asyncio.Semaphore(max(1, usable_cores() // 4))
 
     def advance(self, key: int, grammar: Grammar, tokens: list[int]) -> None:
         """Add tokens to a sequence, and ask for the mask that follows them.
@@ -164,6 +170,8 @@ class GrammarPool:
                 os.kill(process.pid, signal.SIGKILL)
 
     async def _run(self, process: _Process) -> None:
+        await self._turns.acquire()
+        process.queued, process.has_turn = False, True
         try:
             reader = await self._connect(process)
             self._unflushed[process] = None
@@ -177,8 +185,14 @@ class GrammarPool:
             process.pid = None
             self._restart(process)
         finally:
+            self._end_turn(process)
             if process.writer:
                 process.writer.transport.abort()
+
+    def _end_turn(self, process: _Process) -> None:
+        if process.has_turn:
+            process.has_turn = False
+            self._turns.release()
 
     async def _connect(self, process: _Process) -> asyncio.StreamReader:
         ours, theirs = socket.socketpair()
@@ -199,6 +213,7 @@ class GrammarPool:
         if isinstance(answer, Compiled):
             process.compiled = True
             return
+        self._end_turn(process)
         del process.owed[answer.key]
         if (output := self._outputs.get(answer.key)) is None:
             return
@@ -240,7 +255,10 @@ class GrammarPool:
             for tick in itertools.count():
                 await asyncio.sleep(_TICK_S)
                 for process in self._processes.values():
-                    process.silent_s = process.silent_s + _TICK_S if process.owed else 0.0
+                    is_due = process.owed and not process.queued
+                    process.silent_s = process.silent_s + _TICK_S if is_due else 0.0
+                    if process.slow or (process.started and process.silent_s > limits.TURN_S):
+                        self._end_turn(process)
                     if process.owed or (process.keys and tick % _MEMORY_TICKS == 0):
                         self._measure(process)
                 self._limit_slow()
