@@ -96,7 +96,7 @@ class Placer:
         self.judge(booking, None, now)
         own = self._open.get(booking.id)
         # If the prefill's end was not seen, its time is included, and must be a small part.
-        if own and tokens >= slowness.FEWEST_GAPS and own.work <= 16 * tokens:
+        if own and tokens >= slowness.FEWEST_GAPS and own.work + own.unseen_work <= 16 * tokens:
             slowness.note_gap(own.decode, (now - own.decodes_from) / (tokens - 1))
 
     def review(self, now: float) -> None:
@@ -104,6 +104,8 @@ class Placer:
         for pool in self.fleet.pools.values():
             if pool.base is pool:
                 slowness.review(pool, now, self._turn)
+                for target in pool.wholes:
+                    target.pass_estimated(now)
                 pool.has_stalled = any(target.stalled for target in pool.decodes + pool.wholes)
 
     def can_serve(self, model: str, now: float) -> bool:
@@ -113,7 +115,7 @@ class Placer:
         """Record that the prompt has been computed, which shows how fast its worker is."""
         if (own := self._open.get(booking.id)) and own.work:
             target = own.prefill or own.decode
-            if own in target.line:
+            if own in target.line and not own.estimated_s:
                 own.pool.base.finished(target, own, now)
             elif own in own.decode.stalled:
                 own.decode.stalled_since = now
@@ -264,6 +266,8 @@ class Placer:
             decode.stalled[booking], pool.base.has_stalled = None, True
         elif work and is_seen:
             first.join_line(booking, now, pool.base.timing)
+        elif work and decode.worker.role == "both" and request.task == "generate":
+            first.join_line_unseen(booking, now, pool.base)
         first.queued += booking.work
         first.bookings[booking] = decode.bookings[booking] = None
         first.turn = decode.turn = self._turn

@@ -19,6 +19,10 @@ _TELLING = 0.75
 """A wait shows in a prompt's time if the work ahead of it takes this share of its own."""
 _JITTER_S = 0.02
 """A prefill that takes less than this is never late, since a busy router errs by as much."""
+_SHORTEST_TELLING_TOKENS = 256
+"""A rate learnt from shorter prompts is mostly a batch's fixed cost, so no estimate rests on it."""
+_ESTIMATE_HALF_LIFE_S = 120.0
+"""Estimates that keep a worker busy halve in this time, so that a wrong rate cannot throttle it."""
 _booking_ids = itertools.count(1)
 
 
@@ -55,9 +59,14 @@ class Target:
     turn: int = 0
     restarts: int = 0
     line: dict["Booking", None] = field(default_factory=dict)
-    """The bookings that are yet to be computed and whose end the router will see, in order."""
+    """The bookings that are yet to be computed and whose end is seen or estimated, in order."""
     in_line: int = 0
     """Their part of `queued`."""
+    estimates: int = 0
+    """How many of the line's prompts have an estimated end."""
+    estimated_since: float = 0.0
+    estimated_until: float = -math.inf
+    """The latest stretch of time for which the line has rested on estimates alone."""
     stalled: dict["Booking", None] = field(default_factory=dict)
     """The bookings that were sent while this decode was full, until their prompts are computed."""
     stalled_since: float = 0.0
@@ -135,10 +144,44 @@ class Target:
         self.line[booking] = None
         self.in_line += booking.work
 
+    def join_line_unseen(self, booking: "Booking", now: float, pool: "Pool") -> None:
+        """Give an estimated time to a prompt whose end will not be seen, if a rate is known."""
+        if not pool.rate or pool.timing.typical < _SHORTEST_TELLING_TOKENS:
+            return
+        if not self.line:
+            self.busy_since = now
+            if now - self.estimated_until > pool.timing.longest_s:
+                self.estimated_since = now
+        at_rate_s = booking.work / pool.rate
+        # The shorter of two estimates is taken, since a long one would leave the worker idle.
+        seconds = max(min(at_rate_s, booking.work * pool.timing.per_token_s), at_rate_s / 2)
+        halvings = min((now - self.estimated_since) / _ESTIMATE_HALF_LIFE_S, 20)
+        booking.estimated_s = seconds / self.speed * 0.5**halvings
+        self.estimates += 1
+        self.line[booking] = None
+        self.in_line += booking.work
+
+    def pass_estimated(self, now: float) -> float:
+        """Drop the prompts whose estimated end has come. Returns the seconds until the next."""
+        while self.line and (first := next(iter(self.line))).estimated_s:
+            if (end := self.busy_since + first.estimated_s) > now:
+                return end - now
+            self.busy_since = end
+            self.take_as_computed(first, end)
+        return math.inf
+
+    def take_as_computed(self, booking: "Booking", now: float) -> None:
+        """End a prompt's estimated time in the line."""
+        self.leave_line(booking)
+        self.queued -= booking.work
+        booking.unseen_work, booking.work, self.estimated_until = booking.work, 0, now
+
     def leave_line(self, booking: "Booking") -> None:
         if booking in self.line:
             del self.line[booking]
             self.in_line -= booking.work
+            if booking.estimated_s:
+                self.estimates -= 1
 
     def forget_speed(self) -> None:
         self.pace, self.gap_s, self.prefill_samples, self.gap_samples = Pace(), 0.0, 0, 0
@@ -148,7 +191,18 @@ class Target:
 class Booking(Placement):
     """The placer's own record of a placement, with the load that it adds to its targets."""
 
-    __slots__ = ("decode", "decodes_from", "lane", "pool", "prefill", "sent_at", "tokens", "work")
+    __slots__ = (
+        "decode",
+        "decodes_from",
+        "estimated_s",
+        "lane",
+        "pool",
+        "prefill",
+        "sent_at",
+        "tokens",
+        "unseen_work",
+        "work",
+    )
 
     def __init__(
         self,
@@ -166,6 +220,10 @@ class Booking(Placement):
         self.prefill, self.decode, self.tokens, self.pool = prefill, decode, tokens, pool
         self.work = work
         """The uncached tokens that are still booked as queued."""
+        self.estimated_s = 0.0
+        """Its prompt's estimated time, if it is in a line and its end will not be seen."""
+        self.unseen_work = 0
+        """What `work` was when that time ran out."""
         self.sent_at = self.decodes_from = 0.0
         self.lane = 0
         """Its place in its target's line when it was sent, not counting a prompt that was all but
@@ -251,6 +309,8 @@ class Pool:
         """Learn from a prompt in the target's line that has been computed."""
         timing, seconds = self.timing, now - booking.sent_at
         target.leave_line(booking)
+        if self._ended_among_estimates(target, booking, now):
+            return
         first = next(iter(target.line), None)
         if seconds > 0 and not target.is_slow:
             has_company = first and first.sent_at < now - seconds / 4
@@ -261,12 +321,32 @@ class Pool:
         self.learn(target, booking.work, min(seconds, now - target.busy_since))
         timing.ended_at = target.busy_since = now
         # A prompt that has been overtaken and is long overdue waits for something else.
-        while first and first.id < booking.id:
+        while first and first.id < booking.id and not first.estimated_s:
             usual_s = timing.fixed_s + first.work / (self.rate * target.speed or math.inf)
             if now - first.sent_at < 3 * usual_s:
                 break
             target.leave_line(first)
             first = next(iter(target.line), None)
+
+    def _ended_among_estimates(self, target: Target, booking: Booking, now: float) -> bool:
+        """Whether unseen work is part of the prompt's time. If so, only the line is corrected."""
+        first, seconds = next(iter(target.line), None), now - booking.sent_at
+        while first and first.estimated_s and first.id < booking.id:
+            target.busy_since += first.estimated_s
+            target.take_as_computed(first, now)
+            first = next(iter(target.line), None)
+        has_company = first and target.estimates and first.sent_at < now - seconds / 4
+        if not has_company and booking.sent_at >= target.estimated_until:
+            return False
+        if seconds > 2 * self.timing.own_s(booking.work):  # it waited, so the worker was not idle
+            target.estimated_since = now
+        if has_company:  # the rest of its batch would seem to have taken no time
+            target.estimated_until = now
+        # The next prompts may have been computed in the same batch.
+        began = target.busy_since + booking.work * self.timing.per_token_s
+        began = min(now, max(began, now - LARGEST_GROUP / self.rate))
+        self.timing.ended_at, target.busy_since = now, began if has_company else now
+        return True
 
     def learn(self, target: Target, tokens: int, seconds: float) -> None:
         """Record the time that a target took for so many tokens, since its previous end."""

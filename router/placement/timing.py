@@ -46,11 +46,12 @@ class Timing:
         self.probes = FIRST_PROBES
         """How many probes may still be sent."""
         self._alone = Pace()  # of prompts that had a worker to themselves, less the fixed time
-        self._per_token_s = 0.0
+        self.per_token_s = 0.0
+        """What each token adds to the time of a prompt on an idle worker."""
 
     def own_s(self, tokens: float) -> float:
         """How long a prompt takes on an idle worker; 0 until that is known."""
-        return self.fixed_s + tokens * self._per_token_s if self.samples else 0.0
+        return self.fixed_s + tokens * self.per_token_s if self.samples else 0.0
 
     def add(self, tokens: int, seconds: float, lane: int, was_alone: bool) -> None:
         """`seconds` includes any wait at the worker. `lane` is as in `Booking`."""
@@ -62,7 +63,7 @@ class Timing:
             self.fixed_s = seconds
         if was_alone:
             self._alone.add(tokens, seconds - self.fixed_s, 0.95)
-            self._per_token_s = self._alone.seconds / self._alone.tokens
+            self.per_token_s = self._alone.seconds / self._alone.tokens
         if not samples % PROBE_EVERY:
             self.probes = self.probes or 1
         if lane > 1:

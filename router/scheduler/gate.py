@@ -26,13 +26,14 @@ def wait_for_room(pool: Pool, targets: list[Target], tokens: int, behind: int, n
     for target in targets:
         if target.breaker.open_until > now:
             continue
+        next_end_s = target.pass_estimated(now) if target.line else math.inf
         if target.is_slow:
             slow = target if len(target.line) < lanes else slow
             continue
         if len(target.line) >= lanes:
             allowed = allowed or timing.allowance(tokens, pool.rate)
             if (wait := _wait_at(target, pool, allowed, now)) > 0:
-                soonest, busy = min(wait, soonest), busy + 1
+                soonest, busy = min(wait, next_end_s, soonest), busy + 1
                 if may_probe and target.lane_for(tokens, now, timing) == lanes + 1:
                     probed = target
                 continue

@@ -83,3 +83,12 @@ def test_a_bodys_priority_orders_only_its_own_tenants_requests():
     assert parts["many"] == pytest.approx(parts["other"], rel=0.1)
     priorities = [job.share.priority for job in sorted(held, key=lambda job: job.sent)[:100]]
     assert priorities == sorted(priorities, reverse=True)
+
+
+@pytest.mark.parametrize("after_s", [1, 10])
+def test_unstreamed_requests_to_a_plain_worker_wait_their_turn_and_teach_nothing(after_s):
+    cluster = Cluster("b1").warm()
+    pool = cluster.placer.fleet.pools["m"]
+    rate = pool.rate
+    assert wait_behind_flood(cluster, streams=False, after_s=after_s) < 2.5
+    assert pool.rate == rate and (pool.wholes[0].queued, pool.wholes[0].in_line) == (0, 0)

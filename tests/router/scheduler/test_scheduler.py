@@ -114,9 +114,37 @@ def test_nothing_is_held_before_anything_is_learnt():
     assert {cluster.ask(10_000).held_s for _ in range(50)} == {0}
 
 
-def test_unstreamed_requests_to_plain_workers_hold_nothing_up():
-    cluster = Cluster("b1").warm()
+@pytest.mark.parametrize("seen", [0, 20])
+def test_unstreamed_requests_are_not_held_without_a_rate_from_long_prompts(seen):
+    cluster = Cluster("b1")
+    cluster.stream_of(seen, 1, 10)
     assert {cluster.ask(10_000, streams=False).held_s for _ in range(50)} == {0}
+
+
+@pytest.mark.parametrize("streamed", [0, 0.3])
+@pytest.mark.parametrize("sizes", [(50, 50), (100, 1000), (100, 12_000)])
+def test_holding_unstreamed_requests_costs_no_throughput(sizes, streamed):
+    def seconds_for_all(holds):
+        cluster, dice = Cluster("b1", "b2", holds=holds).warm(), Random(0)
+        start = cluster.now
+        for _ in range(1500 if max(sizes) < 100 else 300):
+            cluster.ask(dice.randint(*sizes), streams=dice.random() < streamed)
+        cluster.run(120)
+        assert {each.prefill_lag for each in cluster.placer.fleet.pools["m"].wholes} == {1}
+        return max(job.prefilled for job in cluster.jobs) - start
+
+    assert seconds_for_all(holds=True) < 1.06 * seconds_for_all(holds=False)
+
+
+def test_estimates_that_are_too_long_fade():
+    cluster = Cluster("b1").warm()
+    cluster.slowdown["b1"] = 0.5
+    jobs = [cluster.ask(50_000, streams=False) for _ in range(150)]
+    cluster.run(150)
+    start = cluster.now
+    cluster.run(100)
+    done = sum(job.tokens for job in jobs if start < job.prefilled < cluster.now)
+    assert done > 0.9 * 100 * 2 * RATE
 
 
 FULL = [Load(used_tokens=9900, total_tokens=10_000), Load(running=4, max_running=4)]

@@ -24,6 +24,7 @@ class Job:
     sent: float = math.inf
     prefilled: float = math.inf
     booking: object = None
+    streams: bool = True
 
     @property
     def held_s(self):
@@ -54,7 +55,7 @@ class Cluster:
         self.now = end
 
     def ask(self, tokens, share=ANYONE, streams=True, model="m"):
-        self.jobs.append(job := Job(tokens, share, self.now))
+        self.jobs.append(job := Job(tokens, share, self.now, streams=streams))
         prompt = Prompt([len(self.jobs)], 4 * tokens, tokens)
         request = PlacementRequest(model, prompt, streams=streams)
         answer = self.scheduler.submit(request, share, self.now, self.now)
@@ -127,8 +128,9 @@ class Cluster:
 
     def _prefilled(self, job):
         job.prefilled = self.now
-        self.placer.prefilled(job.booking, self.now)
-        self.advance()
+        if job.streams or job.booking.prefill_id:
+            self.placer.prefilled(job.booking, self.now)
+            self.advance()
         self.at(self.now + OUTPUT * GAP_S * self.slowdown[job.booking.decode_id], self._end, job)
 
     def _end(self, job):
