@@ -27,10 +27,16 @@ class Prompt:
     tokens: int
 
     @classmethod
-    def of(cls, text: bytes | memoryview, tokens: int, salt: int = 0) -> "Prompt":
-        """`salt` stands for whatever else decides a cache hit, such as the tools."""
-        hashes, size = [], len(text)
+    def of(
+        cls, text: bytes | memoryview, tokens: int, salt: int = 0, head: bytes | memoryview = b""
+    ) -> "Prompt":
+        """`head` comes before the text. `salt` stands for whatever else decides a cache hit."""
+        hashes, shift = [], len(head)
+        size = shift + len(text)
         for span in _SPANS[: bisect_left(_CUTS, size) + 1]:
+            if shift:
+                salt = crc32(head[span], salt)
+                span = slice(max(0, span.start - shift), max(0, span.stop - shift))
             salt = crc32(text[span], salt)
             hashes.append(salt)
         return cls(hashes, size, tokens or 1)

@@ -9,14 +9,19 @@ from router.client_apis.relayed import api_of
 from router.placement.prefixes import Prompt
 from router.request.bodies import Body
 
-_SALTS = frozenset({"tools", "cache_salt", "extra_key", "lora_path", "chat_template_kwargs"})
+_SALTS = frozenset({"cache_salt", "extra_key", "lora_path", "chat_template_kwargs"})
 """Equal prompts share no KV unless these are equal too."""
 
 BYTES_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 1000
 _SMALLEST_WITH_MEDIA = 2**16
 _MOST_MEDIA = 4096
-_MEDIA = re.compile(rb';base64,[^"]*')
+_MEDIA = re.compile(
+    rb'_url"(?<="(?:image|video|audio)_url")\s*+:\s*+'
+    rb'(?:\{\s*+(?:"detail"\s*+:\s*+(?:"\w*+"|null)\s*+,\s*+)?"url"\s*+:\s*+)?'
+    rb'"data:[^";]{0,100}+;[^"]*+'
+)
+"""A media part's data: URL. Text cannot imitate one, since JSON escapes the quotes in a string."""
 _BATCH = re.compile(rb'\[\s*+["\[]')
 _IDS = re.compile(rb"\[\s*+\d")
 
@@ -50,4 +55,7 @@ def prompt_of(body: Body) -> Prompt:
     if not _SALTS.isdisjoint(body.fields):
         for name in sorted(_SALTS.intersection(body.fields)):
             salt = crc32(memoryview(body.fields[name]), salt)
+    if "tools" in body.fields:  # chat templates put them first, so they are cached like a prefix
+        tools = memoryview(body.fields["tools"])
+        return Prompt.of(text, tokens + len(tools) // BYTES_PER_TOKEN, salt, tools)
     return Prompt.of(text, tokens, salt)
