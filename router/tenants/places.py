@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-from router.scheduler.shares import Share
+from router.scheduler.shares import Arrears, Share
 
 Waiter = TypeVar("Waiter", bound=Hashable)
 
@@ -42,7 +42,8 @@ class Places(Generic[Waiter]):
     """The running places, the rate at which they are given out, and the queue for them.
 
     A free place goes to the highest priority, and then to the tenant that runs least for its
-    weight. One tenant's requests of one priority go in the order of their arrival.
+    weight. Lower priorities that wait get one place in 20. One tenant's requests go by their own
+    priority, and then in the order of their arrival.
     """
 
     def __init__(self, most_running: int, per_second: float | None, now: float) -> None:
@@ -51,6 +52,7 @@ class Places(Generic[Waiter]):
         self._most_running, self._per_second = most_running, per_second
         self._credit, self._credited_at = max(1.0, per_second or 0), now
         self._lanes: dict[Share, OrderedDict[Waiter, int]] = {}  # least recently served first
+        self._arrears = Arrears()
 
     def enter(self, share: Share, samples: int, now: float) -> bool:
         """Take a place if there is one and nobody waits."""
@@ -76,11 +78,19 @@ class Places(Generic[Waiter]):
         """Give a place to the waiter whose turn it is. None may pass one that does not fit."""
         if not self._lanes:
             return None
-        share = min(self._lanes, key=lambda share: (-share.priority, self.running.load(share)))
+        levels = {share.level for share in self._lanes}
+        share = self._first(max(levels))
+        for lower in sorted(levels, reverse=True)[1:]:
+            lane = self._first(lower)
+            if self._arrears.covers(lower, next(iter(self._lanes[lane].values()))):
+                share = lane
+                break
         waiter, samples = next(iter(self._lanes[share].items()))
         if not self._take(share, samples, now):
             return None
-        self._lanes[share] = self._lanes.pop(share)
+        self._arrears.served(share.level, samples, levels)
+        for lane in [lane for lane in self._lanes if lane.name == share.name]:
+            self._lanes[lane] = self._lanes.pop(lane)
         self._dequeue(waiter, share)
         return waiter
 
@@ -103,6 +113,12 @@ class Places(Generic[Waiter]):
     def lift_limits(self) -> None:
         self._most_running, self._per_second = sys.maxsize, None
 
+    def _first(self, level: int) -> Share:
+        """The lane that is next among those of one level."""
+        lanes = [share for share in self._lanes if share.level == level]
+        name = min(lanes, key=self.running.load).name
+        return max((lane for lane in lanes if lane.name == name), key=lambda lane: lane.priority)
+
     def _take(self, share: Share, samples: int, now: float) -> bool:
         running = self.running.total
         if running and running + samples > self._most_running:
@@ -123,4 +139,6 @@ class Places(Generic[Waiter]):
         self.queued -= 1
         if not self._lanes[share]:
             del self._lanes[share]
+            if not any(lane.level == share.level for lane in self._lanes):
+                self._arrears.forget(share.level)
         return samples

@@ -51,6 +51,25 @@ def test_a_higher_priority_goes_first_whatever_it_runs():
     assert [places.next(0), places.next(0)] == ["urgent", None]
 
 
+def test_lower_priorities_get_one_place_in_twenty_between_them():
+    lower = [Share("low", priority=-1), Share("lowest", priority=-2)]
+    counts = served(Places(1, None, 0), [A, *lower], 1000)
+
+    assert counts["low"] == counts["lowest"] == pytest.approx(25, abs=1)
+
+
+def test_a_bodys_priority_orders_only_its_own_tenants_requests():
+    places, order = Places(1, None, 0), []
+    for priority in (-2, -1, 0):
+        places.join(priority, Share("many", 1, priority, tenant_priority=0), 1)
+        places.join(f"a{priority}", A, 1)
+    for turn in range(6):
+        order.append(places.next(0))
+        places.leave(A if turn % 2 else Share("many"), 1)
+
+    assert order == [0, "a-2", -1, "a-1", -2, "a0"]
+
+
 async def test_a_full_queue_drops_the_newest_of_the_tenant_furthest_over_its_share():
     admission = Admission(1, most_waiting=7, most_bytes=100, per_second=None)
     assert admission.enter(1, HEAVY)
