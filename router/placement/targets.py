@@ -85,7 +85,8 @@ class Target:
     decode_lag: float = 1.0
     """How many times as long it takes as its peers if it is slow, and otherwise 1."""
     is_invited: bool = False
-    """Whether it gets the next request that it can serve, although it is slow."""
+    """Whether placement scores it as idle and healthy until its next booking. This is set to try a
+    slow worker, to use one while the queue is long, and to probe for another lane at a busy one."""
 
     def __post_init__(self) -> None:
         self.salt = crc32(f"{self.worker.id}@{self.dp_rank}".encode())
@@ -226,8 +227,9 @@ class Booking(Placement):
         """What `work` was when that time ran out."""
         self.sent_at = self.decodes_from = 0.0
         self.lane = 0
-        """Its place in its target's line when it was sent, not counting a prompt that was all but
-        done. It is 0 if there was too little ahead of it for a wait to show."""
+        """1 if it was sent to a target that was idle or about to be; otherwise its place in line.
+        0 means that its time says nothing about lanes, since the work ahead was too small to delay
+        it noticeably."""
 
     def target_of(self, owner: Owner) -> Target | None:
         return {"prefill": self.prefill, "decode": self.decode}.get(owner)
@@ -315,9 +317,11 @@ class Pool:
         if seconds > 0 and not target.is_slow:
             has_company = first and first.sent_at < now - seconds / 4
             was_alone = booking.lane == 1 and not has_company
-            shared_until = now if first and first.id < booking.id else target.busy_since
-            could_wait = shared_until - booking.sent_at > _TELLING * timing.own_s(booking.work)
-            timing.add(booking.work, seconds, booking.lane if could_wait else 0, was_alone)
+            # Earlier prompts were there until the last one ended, or still are if it overtook one.
+            ahead_until = now if first and first.id < booking.id else target.busy_since
+            ahead_s = ahead_until - booking.sent_at
+            shows_lanes = ahead_s > _TELLING * timing.own_s(booking.work)
+            timing.add(booking.work, seconds, booking.lane if shows_lanes else 0, was_alone)
         self.learn(target, booking.work, min(seconds, now - target.busy_since))
         timing.ended_at = target.busy_since = now
         # A prompt that has been overtaken and is long overdue waits for something else.

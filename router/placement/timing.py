@@ -15,7 +15,9 @@ SIDE_BY_SIDE = 1.3
 """A prompt ran beside those ahead of it if it took less than this multiple of its own time."""
 MOST_LANES = 1024
 FIRST_PROBES, PROBE_EVERY = 4, 128
-"""A probe is a prompt sent into one more lane. A success earns more, as do this many prefills."""
+"""A probe is a prompt sent to a busy worker, to see whether it runs one more side by side. A model
+starts with `FIRST_PROBES`, and gains three for each that runs at once. When none is left, it gets
+one for every `PROBE_EVERY` prefills."""
 
 
 @dataclass(slots=True)

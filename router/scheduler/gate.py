@@ -43,7 +43,7 @@ def wait_for_room(pool: Pool, targets: list[Target], tokens: int, behind: int, n
         timing.probes -= 1
         probed.is_invited, pool.vacant = True, probed
         return 0.0
-    # A slow worker is worth using once the others could not reach the queue's end any sooner.
+    # A slow worker gets a prompt if it would finish it before the healthy ones empty the queue.
     if slow and busy and behind >= busy * max(tokens, timing.typical) * slow.lag:
         slow.is_invited, pool.vacant = True, slow
         return 0.0
