@@ -311,7 +311,8 @@ class Pool:
         """Learn from a prompt in the target's line that has been computed."""
         timing, seconds = self.timing, now - booking.sent_at
         target.leave_line(booking)
-        if self._ended_among_estimates(target, booking, now):
+        may_be_mixed = target.estimates or booking.sent_at < target.estimated_until
+        if may_be_mixed and self._ended_among_estimates(target, booking, now):
             return
         first = next(iter(target.line), None)
         if seconds > 0 and not target.is_slow:

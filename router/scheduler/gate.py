@@ -26,7 +26,7 @@ def wait_for_room(pool: Pool, targets: list[Target], tokens: int, behind: int, n
     for target in targets:
         if target.breaker.open_until > now:
             continue
-        next_end_s = target.pass_estimated(now) if target.line else math.inf
+        next_end_s = target.pass_estimated(now) if target.estimates else math.inf
         if target.is_slow:
             slow = target if len(target.line) < lanes else slow
             continue

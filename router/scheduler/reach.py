@@ -18,6 +18,8 @@ def reach(fleet: Fleet, pool: Pool, request: PlacementRequest, now: float) -> li
     if not (too_small or is_mixed or fleet.links):
         return pool.computers
     cut = {link for link, breaker in fleet.links.items() if breaker.is_open(now)}
+    if not (too_small or is_mixed or cut):
+        return pool.computers
     avoid, usable = too_small or (), []
     for target in pool.computers:
         worker = target.worker
