@@ -17,7 +17,7 @@ class Tenant:
     """It outlives reloads of the file, and so do its limits and its usage."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.share = name, Share(name)
+        self.name, self.share = name, Share(name, tenant_priority=0)
         self.models: frozenset[str] | None = None
         """The names that it may ask for. None allows all."""
         self.has_private_cache = False

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,8 @@ from pdcore.errors import ApiError
 from router.scheduler.shares import ANYONE, Share
 from router.server.admission import Admission
 from router.tenants.places import Places
+from router.tenants.sections import TenantConfig
+from router.tenants.table import Tenants
 
 A, B, HEAVY = Share("a"), Share("b"), Share("heavy", weight=3)
 
@@ -68,6 +71,14 @@ def test_a_bodys_priority_orders_only_its_own_tenants_requests():
         places.leave(A if turn % 2 else Share("many"), 1)
 
     assert order == [0, "a-2", -1, "a-1", -2, "a0"]
+
+
+def test_no_tenant_changes_its_level_by_a_bodys_priority():
+    tenants = Tenants()
+    tenants.configure({"a": TenantConfig(keys=["sk-a-long-enough-key"], priority=2)}, 0)
+    shares = tenants.by_name["a"].share, tenants.default.share
+
+    assert [replace(share, priority=-5).level for share in shares] == [2, 0]
 
 
 async def test_a_full_queue_drops_the_newest_of_the_tenant_furthest_over_its_share():
