@@ -19,8 +19,10 @@ _RENAMED = "<|start_of_role|>", "<|im_start|>"
 _STYLED = r"""
 {%- for message in messages %}
     {{- '<|start_of_role|>' + message.role + '<|end_of_role|>' }}
+    {%- set given = message.content %}
+    {%- set content = given if given is string else given | map(attribute='text') | join %}
     {%- if message.role == 'assistant' and loop.last %}
-        {%- set parts = message.content.split('</think>') %}
+        {%- set parts = content.split('</think>') %}
         {%- if style == 'qwen3' %}
             {%- set written = parts[0].split('<think>')[-1] if parts | length > 1 else '' %}
             {{- '<think>\n' + (message.reasoning_content or written).strip('\n') }}
@@ -29,7 +31,7 @@ _STYLED = r"""
             {{- parts[-1] }}
         {%- endif %}
     {%- else %}
-        {{- message.content }}
+        {{- content }}
     {%- endif %}
     {{- '<|end_of_text|>\n' }}
 {%- endfor %}
