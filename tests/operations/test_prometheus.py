@@ -71,7 +71,9 @@ class Prometheus:
 @pytest.mark.programs
 async def test_prometheus_finds_every_node_feeds_every_panel_and_names_a_dead_rank(cluster):
     flags, token = ("--cluster-token", "t0ken"), {"Authorization": "Bearer t0ken"}
-    registry, router = cluster.add_registry(*flags), cluster.add_router(*flags)
+    config = cluster.folder / "router.yaml"  # A service with no file has no metric for reloads.
+    config.write_text("log-level: info\n")
+    registry, router = cluster.add_registry(*flags), cluster.add_router(*flags, "--config", config)
     prefill = cluster.add_worker("prefill", *flags, tp=2, nnodes=2)
     decode = cluster.add_worker("decode", *flags)
     for worker in prefill, decode:
