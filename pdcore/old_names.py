@@ -122,7 +122,6 @@ NAMES = {
     "workers.api.samples:Context": "RequestContext",
     "workers.api.samples:News": "Delta",
     "workers.api.transcript:Rules": "StopRules",
-    "workers.engine.scheduler:GROWTH_TOKENS": "workers.engine.shares:GROWTH_TOKENS",
     "workers.node.followers:Chief": "FollowerHost",
     "workers.rank.attention.backend:AttentionBackend.attend_run": "attend_prefill",
     "workers.rank.attention.backend:AttentionBackend.attend_run(run)": "chunk",

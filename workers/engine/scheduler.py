@@ -8,7 +8,13 @@ from pdcore.errors import ApiError
 from workers.engine.jobs import FinishReason, Step
 from workers.engine.pages import PagePool
 from workers.engine.sequence import Sequence, Stage
-from workers.engine.shares import Shares, least_served, pages_soon
+from workers.engine.shares import (
+    GROWTH_TOKENS,
+    PROMPT_TOKENS_PER_GROWTH,
+    Shares,
+    least_served,
+    pages_soon,
+)
 from workers.messages import Chunk, Outcome, Token
 
 ADMIT_TOKENS = 131072
@@ -106,17 +112,19 @@ class Scheduler:
         while True:
             surplus = self._shares.surplus(sequence)
             if len(self.holding) < self.limits.max_running:
-                spare = self._growth(set(surplus)) if sequence.leg == "decode" else 0
+                spare = self._growth(sequence, set(surplus)) if sequence.leg == "decode" else 0
                 if self._reserve(sequence, spare):
                     return True
             if (victim := _last_running(surplus)) is None:
                 return False
             self._preempt(victim)
 
-    def _growth(self, left_out: Collection[Sequence]) -> int:
-        """The pages that running sequences will soon ask for."""
-        running = (s for s in self.holding if s.leg is None and s not in left_out)
-        return sum(max(0, pages_soon(s, self.pool) - len(s.pages)) for s in running)
+    def _growth(self, claim: Sequence, left_out: Collection[Sequence]) -> int:
+        """The pages that running sequences will ask for while a claim's prompt is computed."""
+        running = [s for s in self.holding if s.leg is None and s not in left_out]
+        shared = len(claim.tokens) // PROMPT_TOKENS_PER_GROWTH
+        tokens = GROWTH_TOKENS + shared // max(1, len(running))
+        return sum(max(0, pages_soon(s, self.pool, tokens) - len(s.pages)) for s in running)
 
     def _reserve(self, sequence: Sequence, spare: int) -> bool:
         pool, length = self.pool, len(sequence.tokens)

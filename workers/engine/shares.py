@@ -21,13 +21,15 @@ from workers.engine.sequence import Sequence
 
 GROWTH_TOKENS = 256
 """A claim cannot be preempted, so it leaves running sequences room for this many more tokens."""
+PROMPT_TOKENS_PER_GROWTH = 16
+"""A longer prompt holds its claim for longer, so it leaves one more token for every so many."""
 MOST_OVERTAKES = 8
 """After this many admissions out of order, priorities are ignored until one is in order."""
 
 
-def pages_soon(sequence: Sequence, pool: PagePool) -> int:
-    """How many pages a sequence will hold within its next `GROWTH_TOKENS` tokens."""
-    ahead = min(sequence.job.max_tokens - sequence.generated, GROWTH_TOKENS)
+def pages_soon(sequence: Sequence, pool: PagePool, tokens: int = GROWTH_TOKENS) -> int:
+    """How many pages a sequence will hold within its next so many tokens."""
+    ahead = min(sequence.job.max_tokens - sequence.generated, tokens)
     return pool.pages_for(len(sequence.tokens) + ahead)
 
 

@@ -145,3 +145,14 @@ def test_a_low_priority_is_not_starved():
     low = worker.ask(priority=-1)
 
     assert 8 < worker.steps_to_finish(low, lambda: worker.ask(priority=1)) < 50
+
+
+@pytest.mark.parametrize(("prompt", "is_claimed"), [(3500, True), (3700, False)])
+def test_a_long_prompts_claim_leaves_a_running_stream_more_room(prompt, is_claimed):
+    worker = Worker("decode")
+    worker.ask(max_tokens=2000)
+    worker.step()
+
+    [claim] = worker.ask(prompt=prompt)
+
+    assert (claim in worker.scheduler.admit(0)) == is_claimed
