@@ -31,7 +31,7 @@ FULL = 64 * MIB - 4096
 LONGEST_PAUSE_S = 1.0
 PATIENCE_S = 8.0
 """A valid body may take hours to answer, so its client hangs up after this long."""
-MEMORY_MULTIPLE, MEMORY_BASE = 8, 100 * MIB
+MEMORY_MULTIPLE, MEMORY_BASE = 8, 200 * MIB
 MEMORY_CAP = 2 * 2**30
 """Each service may map this much more than it had at the start."""
 TEXT, CHAT, GENERATE = "/v1/completions", "/v1/chat/completions", "/generate"
