@@ -24,7 +24,8 @@ class Holding:
     async def wait(self, ticket: int, timeout_s: float) -> Placement | None:
         """None if the request was let go with no placement. Raises TimeoutError."""
         loop = asyncio.get_running_loop()
-        turn = self._turns[ticket] = loop.create_future()
+        turn: asyncio.Future[Placement | None] = loop.create_future()
+        self._turns[ticket] = turn
         deadline = loop.call_later(timeout_s, _expire, turn)  # far cheaper than asyncio.timeout
         try:
             self.advance()
