@@ -28,6 +28,6 @@ $(BIN)/pip:
 
 # One stamp for each extra. torch goes first, by its exact version, so that nothing pulls another.
 $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[worker,$*]'
+	$(BIN)/pip install -c constraints.txt torch==2.13.0
+	$(BIN)/pip install -c constraints.txt -e '.[worker,$*]'
 	touch $@
