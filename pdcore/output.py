@@ -50,8 +50,8 @@ class QueuedStream(io.TextIOBase):
 
     @property
     def caught_up(self) -> bool:
-        """Whether nothing is queued, and the last write worked."""
-        return not (self._queue or self._last_write_failed)
+        """Whether nothing is queued or being written, and the last write worked."""
+        return not (self._queue or self._last_write_failed) and self._writing_since is None
 
     def fileno(self) -> int:
         return self._fd

@@ -82,6 +82,7 @@ async def test_the_log_says_how_many_lines_are_missing(pipe, monkeypatch):
     for number in range(200):
         logging.error("line %d", number)
     await until(lambda: any("line 199" in line for line in pipe.lines()), "the last line")
+    await until(lambda: stream.caught_up, "the writer to rest")
 
     logging.error("the end")
     await until(lambda: "the end" in pipe.lines()[-1], "the line after the gap")
