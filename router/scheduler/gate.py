@@ -17,7 +17,7 @@ def wait_for_room(pool: Pool, targets: list[Target], tokens: int, behind: int, n
     requests. The worker that has room is left in `pool.vacant`.
     """
     timing, soonest, busy, allowed = pool.timing, math.inf, 0, 0.0
-    if timing.samples < FEWEST_SAMPLES:
+    if timing.samples < FEWEST_SAMPLES or not pool.rate:
         return 0.0
     lanes = int(timing.lanes)
     may_probe = timing.probes and behind > LONG_QUEUE * len(targets) * timing.typical

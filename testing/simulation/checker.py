@@ -37,7 +37,7 @@ class Checker:
             for fault in cluster.faults if not cluster.registry_faulted else ():
                 struck = fault.worker.identity
                 if (struck.url, struck.boot_id) == (target.worker.url, target.worker.boot_id):
-                    late = self._world.now - fault.at > self._limit(fault)
+                    late = self._world.now - self._seen_from(fault) > self._limit(fault)
                     require(not late, 3, f"{target} got traffic long after {fault}")
 
     def let_go(self, request):
@@ -61,6 +61,11 @@ class Checker:
         if failure.blames and (leg := attempt.legs.get(failure.owner)):
             struck = {fault.worker.url for fault in self._cluster.faults}
             require(leg.url in struck, 6, f"{leg.url} had no fault, and was blamed for: {failure}")
+
+    def _seen_from(self, fault):
+        """A frozen node's last heartbeat may still be on its way, and the silence starts then."""
+        heard_at = self._cluster.registry.heard_at.get(fault.worker.url, 0)
+        return max(fault.at, heard_at) if fault.kind == "freeze-node" else fault.at
 
     def _limit(self, fault):
         worker = fault.worker

@@ -15,6 +15,7 @@ class Registry(Process):
         super().__init__(cluster.world)
         self._cluster, self._feed = cluster, Pipe(cluster.router)
         self.table = Table(ProbeRules(), self._changed, wall=lambda: self.world.now)
+        self.heard_at = {}
         self.every(0.1, self._tick)
 
     def _changed(self, worker_id, worker):
@@ -27,6 +28,7 @@ class Registry(Process):
         self.later(delay, self._heard, beat)
 
     def _heard(self, beat):
+        self.heard_at[beat.worker.url] = self.world.now
         with contextlib.suppress(ApiError):
             self.table.heartbeat(beat, self.clock())
 
