@@ -97,7 +97,7 @@ def read_failure(role: LegRole, url: str, status: int, body: bytes) -> Failure:
     is_full = status == 429 or (status == 503 and _FULL.search(message[:200]))
     kind = _KINDS.get(code, Kind.BUSY if is_full else Kind.FAILED)
     # The worker that reports an expired room is the one that came, so it is not to blame.
-    owner = "link" if code == "room_expired" else fields.get("owner")
+    owner: Any = "link" if code == "room_expired" else fields.get("owner")
     error = ApiError(
         status if status == 429 or 500 <= status < 600 else 502,
         code or ("overloaded" if status == 429 else f"{role}_failed"),
