@@ -121,6 +121,8 @@ def _canonical(config: ModelConfig) -> bytes:
     """Leaves out unused fields that earlier releases lack, so that their workers still link."""
     if config.multipliers == Multipliers():
         config = msgspec.structs.replace(config, multipliers=msgspec.UNSET)
+    if not config.layer_states:
+        config = msgspec.structs.replace(config, layer_states=msgspec.UNSET)
     return msgspec.json.encode(config, order="deterministic")
 
 

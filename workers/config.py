@@ -30,6 +30,30 @@ class Multipliers(msgspec.Struct, frozen=True):
     logits: float = 1.0
 
 
+class Paged(msgspec.Struct, frozen=True, tag=True):
+    """A layer that keeps `parts` vectors of `width` values for each token and KV head.
+
+    They are in the model's type. Ordinary attention has two parts, a key and a value. Latent
+    attention has one part and one KV head, which every rank of a stage therefore holds.
+    """
+
+    parts: int
+    width: int
+
+
+class Fixed(msgspec.Struct, frozen=True, tag=True):
+    """A recurrent layer, which keeps `size` float32 values for a sequence of any length.
+
+    Every rank of a stage holds the whole of it.
+    """
+
+    size: int
+
+
+LayerState = Paged | Fixed | None
+"""What one layer keeps between steps. A layer that is only an MLP keeps nothing."""
+
+
 class ModelConfig(msgspec.Struct, frozen=True):
     """What a rank needs to know of a model, checked and in one form for all families."""
 
@@ -54,6 +78,13 @@ class ModelConfig(msgspec.Struct, frozen=True):
     biased: tuple[str, ...] = ()
     """The projections that have a bias, such as `self_attn.q_proj`."""
     multipliers: Multipliers = Multipliers()
+    layer_states: tuple[LayerState, ...] = ()
+    """Read this through `states`. It is empty if every layer keeps plain keys and values."""
+
+    @property
+    def states(self) -> tuple[LayerState, ...]:
+        """What each layer keeps between steps."""
+        return self.layer_states or (Paged(2, self.head_dim),) * self.layers
 
     @property
     def attention_scale(self) -> float:
