@@ -10,7 +10,7 @@ from pydantic import SecretStr
 
 from bootstrap.api.app import Routes
 from bootstrap.api.metrics import Collector
-from bootstrap.records import Worker
+from bootstrap.records import Demand, Worker
 from bootstrap.replication.following import Following
 from bootstrap.running.journal import Journal
 from bootstrap.running.registry import Registry
@@ -28,7 +28,8 @@ class Directory:
     `on_change(worker_id, worker)` is called on the loop whenever a record changes, its load
     included, and with None when a worker is gone. `api_key` is the router's key for clients:
     with no cluster token, the registry's routes want it from other machines. `exclusions` gives
-    what the router cannot use, which `/status` and the metrics take into account.
+    what the router cannot use, which `/status` and the metrics take into account. `demand` gives
+    the load that only this router knows, for the balancer; it is called about once a second.
     """
 
     def __init__(
@@ -37,8 +38,9 @@ class Directory:
         on_change: OnChange,
         api_key: SecretStr | None = None,
         exclusions: Callable[[], Exclusions] = Exclusions,
+        demand: Callable[[], Demand] = dict,
     ) -> None:
-        self._exclusions = exclusions
+        self._exclusions, self._demand = exclusions, demand
         self._settings, self._on_change, self._api_key = settings, on_change, api_key
         self._journal = Journal()
         self._source = (Following if settings.registry else Registry)(settings, self._changed)

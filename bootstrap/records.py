@@ -18,6 +18,8 @@ MAX_RANKS = 256
 MAX_SERVED_NAMES = 1024
 STOPPED = "stopped"
 """The reason of a dead worker that left as planned."""
+CHANGING = "changing"
+"""How a worker is shown while it takes no traffic because it is changing its role."""
 
 Role = Literal["prefill", "decode", "both"]
 RankState = Literal["missing", "starting", "ready", "failed", "stopped"]
@@ -31,6 +33,8 @@ Name = Annotated[str, Field(max_length=500)]
 Reason = Annotated[str, Field(max_length=4000)]
 Integer = Annotated[int, Field(ge=-(2**63), le=2**63 - 1)]
 """JSON allows integers of any length, which would overflow where they are divided."""
+Count = Annotated[int, Field(ge=0, le=2**53)]
+Measure = Annotated[float, Field(ge=0, le=1e12)]
 _RELEASE = re.compile(r"v?([0-9]+)\.([0-9]+)\.([0-9]+)")
 """Builds with no tag report "0.1.dev5" or "0.0.0", neither of which counts as a release."""
 
@@ -90,7 +94,8 @@ class Load(Record):
 
 
 class Identity(Record):
-    """What a native worker is. All its nodes send the same identity until it restarts."""
+    """What a native worker is. All its nodes send the same, and only a restart or a new role
+    changes it."""
 
     url: Url
     boot_id: Annotated[str, Field(min_length=1, max_length=64)]
@@ -109,6 +114,9 @@ class Identity(Record):
     """Link protocol, backend, dtype and model fingerprint. A pair needs equal formats."""
     template_fingerprint: Name = ""
     """Identifies the chat template. The two legs of a pair must render the same prompt."""
+    auto_role: bool = False
+    """It was started with `--disaggregation-mode auto`, so the cluster may choose its role."""
+    can_change_role: bool = False
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -141,6 +149,23 @@ class Heartbeat(Record):
     cache_epoch: Integer = 0
     """Rises when the prefix cache is flushed."""
     incident: Incident | None = None
+    next_role: Role | None = None
+    """The role that it is changing to. Until it is done, `worker.role` is the old one."""
+    role_changes: Integer = 0
+    """The changes of role that it has begun since it started."""
+    role_reason: Reason = ""
+    """The reason that it was given for the latest."""
+    balancer: Name = ""
+    """The one registry that may choose this worker's role. `Heartbeats` fills this in."""
+
+
+class RoleRequest(Record):
+    """The body of `POST /role` at a native leader, and of a registry's `/workers/{id}/role`."""
+
+    role: Literal["prefill", "decode"]
+    if_changes: Integer | None = None
+    """If this is given, the worker refuses unless it equals its `role_changes`."""
+    reason: Reason = ""
 
 
 class HeartbeatReply(Record):
@@ -149,12 +174,32 @@ class HeartbeatReply(Record):
     drain: bool = False
     interval: float = HEARTBEAT_INTERVAL_S
     """Seconds until the next routine heartbeat. A registry of many nodes asks for a longer time."""
+    balancer: Name = ""
+    """The registry's id, if it offers to choose roles. A node follows the lowest on offer."""
 
 
 class Suspicion(Record):
     """`POST /workers/{id}/check`: a request failed there, perhaps with the worker's own cause."""
 
     incident: Incident | None = None
+
+
+class ModelDemand(Record):
+    """What one router knows of a model's load, and its workers do not."""
+
+    held_requests: Count = 0
+    held_tokens: Count = 0
+    """The requests that wait in the router, and their uncached prompt tokens."""
+    computing: dict[Name, Count] = {}
+    """By a prefill's id, the uncached tokens that it was sent and could be computing now."""
+    prefill_rate: Measure = 0.0
+    """The tokens that a busy prefill computes in a second. 0 until that is known."""
+    token_gaps: dict[Name, Measure] = {}
+    """By a decode's id, the seconds between tokens of the streams that it has now."""
+
+
+Demand = dict[str, ModelDemand]
+"""By model."""
 
 
 class Node(Record):
@@ -218,6 +263,14 @@ class Worker(Record):
     """False for a worker that only embeds or reranks."""
     template_fingerprint: str = ""
     """Identifies a native worker's chat template. Like `kv_format`, it must match in a pair."""
+    auto_role: bool = False
+    """A native worker whose role the cluster may choose."""
+    can_change_role: bool = False
+    next_role: Role | None = None
+    role_changes: int = 0
+    role_reason: str = ""
+    balancer: str = ""
+    """These four are as in a heartbeat. Only a native worker counts its changes."""
 
     @property
     def pairing_key(self) -> tuple[str | None, str, str]:
@@ -239,7 +292,10 @@ class Worker(Record):
 
     @property
     def shown_state(self) -> str:
-        """The state for people. On the wire a planned stop is `dead`, which every release reads."""
+        """The state for people. On the wire a planned stop is `dead` and a change of role is
+        `starting`, which every release reads."""
+        if self.next_role and self.state == "starting":
+            return CHANGING
         planned = self.state == "dead" and self.incident is None and self.reason == STOPPED
         return STOPPED if planned else self.state
 

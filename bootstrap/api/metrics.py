@@ -8,7 +8,7 @@ from prometheus_client import registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from bootstrap.api.status import links_of
-from bootstrap.records import STOPPED, RankState, Role, Worker, WorkerState
+from bootstrap.records import CHANGING, STOPPED, RankState, Role, Worker, WorkerState
 from bootstrap.replication.following import Following
 from bootstrap.running.registry import Registry
 from bootstrap.state.probe_results import Verdict
@@ -81,9 +81,8 @@ def _text(number: int | None) -> str:
 
 def _of_workers(workers: Mapping[str, Worker]) -> Iterator[Metric]:
     counts = Counter((worker.role, worker.shown_state) for worker in workers.values())
-    pairs = [
-        (r, s) for r in typing.get_args(Role) for s in (*typing.get_args(WorkerState), STOPPED)
-    ]
+    states = (*typing.get_args(WorkerState), STOPPED, CHANGING)
+    pairs = [(role, state) for role in typing.get_args(Role) for state in states]
     yield _gauge("workers", "Listed workers.", ["role", "state"], ((p, counts[p]) for p in pairs))
     yield _gauge(
         "worker_state",

@@ -86,7 +86,8 @@ class Entry:
         spec = self.spec
         if spec.bootstrap_port and spec.bootstrap_port != worker.bootstrap_port:
             worker = _with(worker, bootstrap_port=spec.bootstrap_port)
-        if spec.worker_type in (None, worker.role) or worker.state == "dead":
+        has_chosen = worker.auto_role or worker.role_changes  # Its listing cannot know its role.
+        if spec.worker_type in (None, worker.role) or worker.state == "dead" or has_chosen:
             return worker
         reason = wrong_role(spec, worker)
         if self.registered:  # Its heartbeats alone would list it, so this is only a warning.

@@ -88,6 +88,12 @@ def worker_of(beat: Heartbeat, worker_id: str, nodes: tuple[Node, ...] = ()) -> 
         incident=beat.incident,
         engine_version=identity.version,
         served_names=(identity.model,),
+        auto_role=identity.auto_role,
+        can_change_role=identity.can_change_role,
+        next_role=beat.next_role,
+        role_changes=beat.role_changes,
+        role_reason=beat.role_reason,
+        balancer=beat.balancer,
         metadata={
             "engine": "pdgate",
             "version": identity.version,
