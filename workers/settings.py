@@ -152,6 +152,13 @@ class WorkerSettings(EngineSettings, ServiceSettings):
     max_payload_size: Count = Field(default=64 * 2**20, description="Largest body, in bytes.")
     ssl_certfile: Path | None = Field(default=None, description="Serve --port over TLS with this.")
     ssl_keyfile: Path | None = Field(default=None, description="The certificate's key, if apart.")
+    enable_trace: bool = Field(
+        default=False, description="Export OpenTelemetry spans; needs pdgate[otel]."
+    )
+    otlp_traces_endpoint: str | None = Field(
+        default=None,
+        description="The collector; implies --enable-trace. Default: OTEL_EXPORTER_OTLP_ENDPOINT.",
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
