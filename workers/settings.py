@@ -79,6 +79,9 @@ class EngineSettings(Settings):
     disable_radix_cache: Annotated[bool, Flag(aliases=("--disable-prefix-cache",))] = Field(
         default=False, description="Turn the prefix cache off."
     )
+    disable_overlap_schedule: bool = Field(
+        default=False, description="Plan each step only after the one before it has ended."
+    )
     handoff_piece_tokens: Count = Field(
         default=2048, description="Tokens that a link's staging buffer holds."
     )
