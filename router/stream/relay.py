@@ -30,6 +30,17 @@ _UNFINISHED = (b'"finish_reason":null', b'"finish_reason": null')
 _TOOL_CALL = re.compile(rb'"(?:tool_calls":\s*\[\s*|function_call":\s*)\{')
 
 
+def _count_unfinished(data: bytes, marker: bytes) -> int:
+    """The number of events in `data` if all are whole and have the marker, and otherwise 0."""
+    events = data.split(b"\n\n")
+    if events.pop():
+        return 0
+    for event in events:
+        if marker not in event:
+            return 0
+    return len(events)
+
+
 class Watcher(Protocol):
     """The relay tells this object how the stream goes."""
 
@@ -54,7 +65,7 @@ class Relay:
     __slots__ = (
         *("_gaps", "_held", "_in_call", "_marker", "_owed", "_spelling", "_splitter", "_watcher"),
         *("accepts_abort", "amends", "flowing", "heard_at", "holds_calls", "is_shut", "on_quiet"),
-        *("progress", "sink", "usage"),
+        *("_ready", "progress", "sink", "usage"),
     )
 
     def __init__(
@@ -65,6 +76,7 @@ class Relay:
         self._owed = choices  # the number of choices that have yet to finish
         self._splitter = Splitter()
         self._held = bytearray()
+        self._ready: list[bytes] = []  # the tokens of this read, which go out in one write
         # This engine's entry in _UNFINISHED. It is empty while every event must be parsed.
         self._spelling = b""
         # The fast path's marker. It equals `_spelling`, but is empty while an event is partial.
@@ -82,27 +94,33 @@ class Relay:
         self.heard_at = 0.0
         self.usage: Usage | None = None
 
-    def feed(self, data: bytes, checked: bool = False) -> None:
-        """The hot path, where a read is nearly always one event that says it is unfinished.
+    def feed(self, data: bytes, checked: int = 0) -> None:
+        """The hot path, where a read is nearly always whole events that say they are unfinished.
 
+        `checked` is the number of tokens in `data`, if it is known to be fit to send.
         Calls are much of a token's cost, so the histogram and the progress are updated in place.
         """
-        marker = self._marker
-        if not checked and not (
-            marker and data.rfind(marker) > 0 and data.find(b"\n\n") == len(data) - 2
-        ):
-            self._split(data)
-            return
+        if not (count := checked):
+            marker = self._marker
+            if marker and data.find(b"\n\n") == len(data) - 2 and data.rfind(marker) > 0:
+                count = 1
+            elif not (marker and (count := _count_unfinished(data, marker))):
+                self._split(data)
+                return
         try:
             keeps_up = self.sink.send(data)
         except MalformedReply as problem:
-            self._give_up(problem)
+            self._refused(problem, count)
             return
         now, gaps, progress = monotonic(), self._gaps, self.progress
-        gap, self.heard_at = now - self.heard_at, now
-        gaps.counts[bisect_left(gaps.bounds, gap)] += 1
-        gaps.total += gap
-        progress.events += 1
+        if self.heard_at:  # the first token follows no other
+            gap = now - self.heard_at
+            gaps.counts[bisect_left(gaps.bounds, gap)] += 1
+            gaps.total += gap
+        self.heard_at = now
+        if count > 1:
+            gaps.counts[0] += count - 1
+        progress.events += count
         progress.pile += data
         if len(progress.pile) > PILE_BYTES:
             progress.pack()
@@ -127,12 +145,27 @@ class Relay:
                 if self._watcher is None:
                     break
                 if self._spelling and self._spelling in event and not self._starts_call(event):
-                    self.feed(event, checked=True)
+                    self._ready.append(event)
                 else:
                     self._read(event, self._watcher)
         except MalformedReply as problem:
+            self._send_ready()
             self._give_up(problem)
+        self._send_ready()
         self._marker = b"" if self._splitter.partial or self.holds_calls else self._spelling
+
+    def _send_ready(self) -> bool:
+        """Call this before anything that must follow the tokens. False if the relay has stopped."""
+        if ready := self._ready:
+            self._ready = []
+            self.feed(b"".join(ready), len(ready))
+        return self._watcher is not None
+
+    def _refused(self, problem: MalformedReply, count: int) -> None:
+        if count > 1:  # the sink may have taken some of them, which a resume would then repeat
+            self.progress.events += 1
+            self.progress.usable = False
+        self._give_up(problem)
 
     def _starts_call(self, event: bytes) -> bool:
         return self.holds_calls and _TOOL_CALL.search(event) is not None
@@ -146,19 +179,21 @@ class Relay:
         if data == b"[DONE]":
             if self._owed > 0:
                 raise MalformedReply("its stream ended without a finish reason")
-            watcher.on_done()
+            if self._send_ready():
+                watcher.on_done()
             return
         if not data:  # a comment keeps a connection alive, but is no progress
             if not self.flowing and self.on_quiet:
                 self.on_quiet()
-            elif self.flowing and not self.sink.send(event):
+            elif self.flowing and self._send_ready() and not self.sink.send(event):
                 watcher.on_slow_reader()
             return
         for outcome in outcomes_of(data):
             finishes = outcome.finishes
             if outcome.is_failure(finishes):
                 if not (self.accepts_abort and self.accepts_abort(data)):
-                    watcher.on_error_event(data)
+                    if self._send_ready():
+                        watcher.on_error_event(data)
                     return
                 if self._in_call:  # the held call may be unfinished
                     self._held.clear()
@@ -185,15 +220,10 @@ class Relay:
     def _release(self, event: bytes, watcher: Watcher) -> None:
         events = self.tail()
         if not self.flowing:
-            self.flowing, self.heard_at = True, monotonic()
+            self.flowing = True
             watcher.on_first_token()
-            if events:
-                self.progress.events += 1
-                self.progress.pile += events
-                if not self.sink.send(events):
-                    watcher.on_slow_reader()
-        elif events:
-            self.feed(events, checked=True)
+        if events:
+            self._ready.append(events)
         else:
             self.heard_at = monotonic()
         if not self.amends:

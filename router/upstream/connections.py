@@ -161,7 +161,7 @@ class Connection(asyncio.Protocol):
 
     __slots__ = (
         *("_closes", "_headers", "_leg", "_origin", "_parser", "_reused", "_silent_s", "_sink"),
-        *("_transport", "on_header", "since"),
+        *("_pieces", "_transport", "on_body", "on_header", "since"),
     )
     _transport: asyncio.Transport
 
@@ -169,6 +169,8 @@ class Connection(asyncio.Protocol):
         self._origin = origin
         self._headers: dict[bytes, bytes] = {}
         self.on_header = self._headers.__setitem__  # a method of ours would cost a call each
+        self._pieces: list[bytes] = []  # of the body, within one read
+        self.on_body = self._pieces.append
         self._parser = httptools.HttpResponseParser(self)
         self._leg: Leg | None = None
         self._sink: Callable[[bytes], None] = discard
@@ -193,13 +195,24 @@ class Connection(asyncio.Protocol):
         self._transport.writelines(request)
 
     def data_received(self, data: bytes) -> None:
+        """The chunks of one read are passed on together, so that they cost the client one write."""
+        pieces, garbled = self._pieces, ""
         try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserCallbackError as error:
-            log.error("relaying a reply failed", exc_info=error.__context__)
+            try:
+                self._parser.feed_data(data)
+            except httptools.HttpParserCallbackError:
+                raise
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+                garbled = f"its reply is not HTTP: {error}"
+            if pieces:
+                body = b"".join(pieces)
+                pieces.clear()
+                self._sink(body)
+        except Exception:
+            log.exception("relaying a reply failed")
             self._break("ours", "internal error; see the log")
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._break("garbled", f"its reply is not HTTP: {error}")
+        if garbled:
+            self._break("garbled", garbled)
 
     def on_headers_complete(self) -> None:
         if (leg := self._leg) is None:  # an idle connection should get no reply
@@ -215,10 +228,11 @@ class Connection(asyncio.Protocol):
             if leg.headers.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate"):
                 self._sink = _gunzipped(leg, self._sink)
 
-    def on_body(self, data: bytes) -> None:
-        self._sink(data)
-
     def on_message_complete(self) -> None:
+        if self._pieces:
+            body = b"".join(self._pieces)
+            self._pieces.clear()
+            self._sink(body)
         if (leg := self._leg) is None or leg.status < 200:
             return
         if self._origin.pools and not (self._closes or self._transport.get_write_buffer_size()):

@@ -25,12 +25,19 @@ class Run:
 
     def __init__(self, pieces):
         self.sent, self.ending, self.progress = [], None, Progress(usable=True)
-        self.relay = Relay(self, self, self.progress, Histogram(GAPS), choices=1)
+        self.gaps = Histogram(GAPS)
+        self.relay = Relay(self, self, self.progress, self.gaps, choices=1)
         for piece in pieces:
             self.relay.feed(piece)
         self.tail = self.relay.tail() if self.ending == "done" else b""
 
+    @property
+    def outcome(self):
+        counts = self.progress.events, sum(self.gaps.counts)
+        return b"".join(self.sent), self.ending, self.tail, counts
+
     def send(self, events):
+        assert self.ending is None
         self.sent.append(events)
         return True
 
@@ -62,7 +69,7 @@ def every_way(events, places):
     data = b"".join(events)
     first, *others = (Run(pieces) for pieces in ([data], events, pieces_of(data, places)))
     for run in others:
-        assert (run.sent, run.ending, run.tail) == (first.sent, first.ending, first.tail)
+        assert run.outcome == first.outcome
     return others[-1]
 
 
@@ -122,6 +129,15 @@ def test_any_reply_is_read_as_a_failure_with_an_owner(status, value):
     failed = read_failure("decode", "http://d:1", status, hidden_failure(body) or body)
     assert 400 <= failed.error.status < 600 and json.dumps(failed.error.body())
     assert failed.owner in ("client", "decode", "link")
+
+
+def test_the_events_of_one_read_go_out_in_one_write():
+    a, b, c, d, e, f = (event(chunk(text)) for text in "abcdef")
+
+    run = Run([a + b, c + d, e + f + event(chunk("", "stop")) + DONE])
+
+    assert run.sent == [a + b, c + d, e + f] and run.ending == "done"
+    assert (run.progress.events, sum(run.gaps.counts)) == (6, 5)
 
 
 def test_a_long_stream_is_kept_small_and_can_be_read_back():
