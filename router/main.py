@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from pydantic import SecretStr
 
 from bootstrap.directory import Directory
-from bootstrap.records import Worker
+from bootstrap.records import Demand, Worker
 from pdcore.addresses import is_loopback, join_host_port
 from pdcore.config.keyring import snapshot
 from pdcore.errors import ApiError
@@ -36,6 +36,7 @@ from router.metrics import Metrics
 from router.placement.fleet import Fleet
 from router.placement.placer import Placer
 from router.placement.policies import CacheAware, policy_named
+from router.scheduler.demand import demand_of
 from router.server.access import operators_only
 from router.server.admission import Admission
 from router.server.edge import Edge
@@ -84,7 +85,11 @@ class Router:
             self._path_changed,
         )
         self.directory = Directory(
-            settings, self._worker_changed, settings.api_key, self._placer.fleet.exclusions
+            settings,
+            self._worker_changed,
+            settings.api_key,
+            self._placer.fleet.exclusions,
+            self._demand,
         )
         deadlines = Deadlines(
             settings.request_timeout_secs,
@@ -118,6 +123,10 @@ class Router:
         if settings.reloader:
             self._collectors.register(settings.reloader)
             settings.reloader.subscribe(self._reloaded)
+
+    def _demand(self) -> Demand:
+        scheduler = self.dispatcher.scheduler
+        return demand_of(self._placer.fleet, scheduler.held(), scheduler.held_tokens())
 
     def _reloaded(self, sections: Sections | None) -> None:
         self.configure(sections or Sections())

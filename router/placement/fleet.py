@@ -118,12 +118,7 @@ class Fleet:
         if old is None or len(targets) != ranks or old.role != worker.role:
             self._forget_links(worker.id)
             self.unreachable.discard(worker.id)
-            restarts = self.restarts(worker.id) + bool(old)
-            breaker = Breaker(self._rules)
-            targets = [
-                Target(worker, rank, breaker, PrefixIndex(0), restarts=restarts)
-                for rank in range(ranks)
-            ]
+            targets = self._new_targets(worker, ranks, targets)
             self.targets[worker.id], self._stale, old = targets, True, None
         else:
             self._stale |= _standing(old) != _standing(worker)
@@ -141,6 +136,21 @@ class Fleet:
                 if worker.role == "both" and not worker.load.waiting:  # so all of ours have begun
                     target.stalled.clear()
         self._note_links(old, worker, now)
+
+    def _new_targets(self, worker: Worker, ranks: int, before: list[Target]) -> list[Target]:
+        """Open bookings stay on the targets that they were made on, and end there."""
+        breaker = Breaker(self._rules)
+        targets = [Target(worker, rank, breaker, PrefixIndex(0)) for rank in range(ranks)]
+        if before:
+            old = before[0].worker
+            is_same_start = old.boot_id == worker.boot_id and old.state != "dead"
+            for target in targets:
+                target.restarts = before[0].restarts + (not is_same_start)
+            # A native worker keeps its cache when its role changes. Other engines flush theirs.
+            is_kept = worker.capabilities.sends_heartbeats and old.cache_epoch == worker.cache_epoch
+            if is_same_start and is_kept and len(before) == ranks == 1:
+                targets[0].cache = before[0].cache
+        return targets
 
     def remove(self, worker_id: str) -> None:
         self._stale |= self.targets.pop(worker_id, None) is not None

@@ -89,6 +89,10 @@ class Scheduler:
         """How many requests wait, by model."""
         return {name: queue.count for name, queue in self._queues.items()}
 
+    def held_tokens(self) -> dict[str, int]:
+        """The uncached tokens of the requests that wait, by model."""
+        return {name: queue.tokens for name, queue in self._queues.items()}
+
     def _serve(
         self, queue: FairQueue, pool: Pool | None, now: float, most: int, decisions: list[Decision]
     ) -> float:

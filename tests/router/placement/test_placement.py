@@ -330,3 +330,22 @@ def test_a_lone_failure_counts_only_with_evidence(attempts, peer_keeps_serving, 
         if peer_keeps_serving:
             peer.succeeded(now + 0.05)
     assert placer.fleet.is_avoided("b1", 3) == opens
+
+
+@pytest.mark.parametrize(
+    ("changes", "restarts", "keeps_cache"),
+    [({}, 0, True), ({"dialect": "sglang"}, 0, False), ({"boot_id": "new"}, 1, False)],
+)
+def test_a_change_of_role_is_no_restart(changes, restarts, keeps_cache):
+    placer = placer_of("p1", "p2", "d1")
+    booking = placer.place(request := facts(), 0)
+    before = booking.prefill
+
+    placer.fleet.update(before.worker.model_copy(update={"role": "decode", **changes}), 1)
+    placer.prefilled(booking, 2)
+    placer.answered(booking, 100, 3)
+    placer.release(booking)
+
+    [after] = placer.fleet.targets[before.worker.id]
+    assert after.restarts == restarts and (after.cache.uncached(request.prompt) == 1) == keeps_cache
+    assert (after.queued, after.load, before.queued, before.load) == (0, 0, 0, 0)
