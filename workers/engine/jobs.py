@@ -47,6 +47,8 @@ class Job:
     """The form that the output must take. `stop_ids` must then hold the model's end tokens."""
     priority: int = 0
     """Among waiting jobs, a higher one is admitted first."""
+    role: str = ""
+    """For a leg, the worker's role when its request was read. A change since then refuses it."""
 
 
 @dataclass(slots=True)

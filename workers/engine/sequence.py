@@ -58,6 +58,10 @@ class Sequence:
     """The tokens that its grammar allows next, once they are known."""
     ordinal: int = 0
     """How many samples of its request came to this worker before it."""
+    queued_at: float | None = None
+    """When a leg joined the queue: a decode's at the meeting, and a prefill's at the claim."""
+    prefill_times: tuple[float, float, float] | None = None
+    """What a decode leg's prefill spent, in seconds: until the claim, in its queue, computing."""
     _plain_draw: Draw = field(init=False)
 
     def __post_init__(self) -> None:
