@@ -19,6 +19,11 @@ from testing.models import reference, tiny_model
 from tests.workers.rank import fake_cuda, fake_nccl
 from tests.workers.rank.kernel_cases import CASES, PREFILLS, check_case
 from tests.workers.rank.ranks import Local, deal_pages, generate, random_prompts
+from tests.workers.rank.sampling_cases import answers, check_kernels, setup_with
+from workers.rank.cuda.device import CudaDevice
+from workers.rank.sampling.backend import Limits
+from workers.rank.sampling.checks import check_sampling
+from workers.rank.sampling.slots import SlotSampler, fused_backend
 
 pytestmark = pytest.mark.programs
 TRITON = Path(os.environ.get("PDGATE_TEST_TRITON") or Path(sys.prefix, "triton"))
@@ -98,8 +103,8 @@ def test_the_check_sees_one_token_missing_from_a_long_context(interpreted):
 def _generate(model, prompts):
     worker = Local(model, device="cuda", max_model_len=32, max_batch_size=4, max_batch_tokens=8)
     fake_cuda.calls.clear()
-    answers = generate(worker, prompts, deal_pages(3), 4, step=6)
-    return answers, worker.reports, fake_cuda.calls["replays"]
+    tokens = generate(worker, prompts, deal_pages(3), 4, step=6)
+    return tokens, worker.reports, fake_cuda.calls["replays"]
 
 
 def test_a_whole_model_gives_the_reference_tokens_with_kernels_in_graphs(interpreted):
@@ -108,8 +113,37 @@ def test_a_whole_model_gives_the_reference_tokens_with_kernels_in_graphs(interpr
     assert interpreted(_generate, model, prompts) == (expected, [], 3)
 
 
-def _compile(capability, case, dtype):
-    """Each kernel's variants for some unlike batches: (name, bytes of code, shared memory)."""
+def _check_sampling(block, *case):
+    with mock.patch("workers.rank.sampling.fused.SAMPLE_BLOCK", block):
+        check_kernels(*case)
+
+
+@pytest.mark.parametrize(
+    ("block", "vocab", "rows", "dtype", "masked"),
+    [
+        (128, 321, 16, "float32", False),  # Some top-ks are larger than a block.
+        (4096, 321, 8, "float16", True),
+        (4096, 9001, 8, "float16", False),
+    ],
+)
+def test_the_samplers_kernels_equal_the_plain_path(interpreted, block, vocab, rows, dtype, masked):
+    interpreted(_check_sampling, block, vocab, rows, dtype, masked)
+
+
+def _sample_rows_that_are_not_finite():
+    logits = torch.full((3, 40), -torch.inf)
+    logits[:2, 5], logits[:2, 9] = torch.tensor([torch.nan, torch.inf]), 3.0
+    limits = Limits(torch.tensor([[1, 3, 0.5, -9]] * 3), torch.ones(3, 2, dtype=torch.int32), True)
+    return fused_backend().sample(logits, limits).tolist()
+
+
+def test_the_samplers_kernel_gives_a_token_for_logits_that_are_not_finite(interpreted):
+    assert interpreted(_sample_rows_that_are_not_finite) == [5, 5, 0]
+
+
+@contextlib.contextmanager
+def _compiling(capability):
+    """Compile kernels and run none. Gives each variant's (name, bytes of code, shared memory)."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
@@ -125,13 +159,18 @@ def _compile(capability, case, dtype):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         variants[kernel.hash] = kernel.name, len(kernel.asm["cubin"]), kernel.metadata.shared
 
+    with mock.patch.object(JITFunction, "run", compile_only):
+        yield variants.values()
+
+
+def _compile(capability, case, dtype):
     with (
-        mock.patch.object(JITFunction, "run", compile_only),
+        _compiling(capability) as variants,
         mock.patch("workers.rank.attention.checks.relative_error", return_value=0),
     ):
         for decodes in (1, 2, 3, 16):
             check_case(case, dtype, ((20, 1),) * decodes + PREFILLS[: decodes % 3])
-    return sorted(variants.values())
+    return sorted(variants)
 
 
 @pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
@@ -147,4 +186,27 @@ def _compile(capability, case, dtype):
 def test_each_kernel_compiles_once_for_all_batches(compiled, capability, case, dtype):
     names, sizes, shared = zip(*compiled(_compile, capability, case, dtype), strict=True)
     assert names == ("attend_splits", "gate", "merge_splits", "rotate_and_store")
+    assert all(sizes) and max(shared) <= SHARED_MEMORY
+
+
+def _compile_sampler(capability):
+    """The variants after the start-up check, and after steps of other sizes and kinds."""
+    device = CudaDevice(setup_with(151936, device="cuda", dtype="bfloat16"))
+    with (
+        _compiling(capability) as variants,
+        mock.patch("torch.allclose", return_value=True),
+        mock.patch.object(SlotSampler, "_count"),  # No kernel runs, so the tokens are garbage.
+    ):
+        check_sampling(fused_backend(), device)
+        checked = sorted(variants)
+        for rows in (1, 2, 16):
+            answers(device, fused_backend(), rows, 1, torch.bfloat16, masked=rows > 1, seed=rows)
+    return checked, sorted(variants)
+
+
+@pytest.mark.parametrize("capability", [80, 90], ids="sm_{}".format)
+def test_the_start_up_check_compiles_every_variant_of_the_sampler(compiled, capability):
+    checked, used = compiled(_compile_sampler, capability)
+    names, sizes, shared = zip(*checked, strict=True)
+    assert names == ("forbid", "penalise", "sample", "sample") and used == checked
     assert all(sizes) and max(shared) <= SHARED_MEMORY

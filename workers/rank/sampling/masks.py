@@ -22,16 +22,16 @@ class TokenMasks:
         width = -(-device.setup.config.vocab_size // 8)
         rows = sorted(masks)
         packed = bytearray().join(masks[row][:width].ljust(width, b"\0") for row in rows)
-        self._packed = device.upload(np.frombuffer(packed, np.uint8).reshape(len(masks), width))
-        self._rows = device.upload(np.array(rows, dtype=np.int64))
+        self.packed = device.upload(np.frombuffer(packed, np.uint8).reshape(len(masks), width))
+        self.rows = device.upload(np.array(rows, dtype=np.int64))
         self._biases = device.upload(_BIASES)
 
     def apply(self, logits: Tensor) -> None:
         """Set the logits of forbidden tokens to minus infinity, in place."""
-        biases = F.embedding(self._packed.int(), self._biases).flatten(1)[:, : logits.shape[1]]
-        every_row = len(self._rows) == len(logits)
-        masked = logits if every_row else logits.index_select(0, self._rows)
+        biases = F.embedding(self.packed.int(), self._biases).flatten(1)[:, : logits.shape[1]]
+        every_row = len(self.rows) == len(logits)
+        masked = logits if every_row else logits.index_select(0, self.rows)
         # The logits are made finite first, so that an allowed token wins even if all are banned.
         masked.nan_to_num_().add_(biases)
         if not every_row:
-            logits.index_copy_(0, self._rows, masked)
+            logits.index_copy_(0, self.rows, masked)
