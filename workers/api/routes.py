@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -44,7 +44,7 @@ class _Routes:
     backend: Backend
     text: Callable[[], Text]
     model_name: str
-    role: str
+    role: Callable[[], str]
     default_bootstrap_port: int
     max_body_bytes: int
     started: int = field(default_factory=lambda: int(time.time()))
@@ -129,8 +129,10 @@ class _Routes:
     def _prepare(self, form: Form, context: RequestContext) -> tuple[Run, bool]:
         ask = form.ask(context.context_length)
         samples = make_samples(ask, form.text, context, form.id)
+        role = self.role()
         for sample in samples:
-            sample.prefill_leg = self.role == "prefill" and sample.job.room is not None
+            if sample.job.room is not None:
+                sample.job, sample.prefill_leg = replace(sample.job, role=role), role == "prefill"
         return Run(self.backend, form, samples), ask.body.stream
 
     def _check_model(self, model: str) -> None:
@@ -179,15 +181,17 @@ def add_routes(
     text: Callable[[], Text],
     *,
     model_name: str,
-    role: str,
+    role: str | Callable[[], str],
     default_bootstrap_port: int,
     max_body_bytes: int,
 ) -> None:
     """Mount the generation routes, `/tokenize` and `/v1/models` on an app that has `json_errors`.
 
     The port opens before the checkpoint is read: until then `text` raises ApiError (503).
+    A worker whose role can change gives a function for `role`.
     """
-    routes = _Routes(backend, text, model_name, role, default_bootstrap_port, max_body_bytes)
+    role_now = role if callable(role) else lambda: role
+    routes = _Routes(backend, text, model_name, role_now, default_bootstrap_port, max_body_bytes)
     for path, form_type in _FORMS.items():
         app.router.add_post(path, partial(routes.handle, partial(routes.generate, form_type)))
     for path in ("/tokenize", "/v1/tokenize"):
