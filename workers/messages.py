@@ -15,6 +15,9 @@ BEAT_INTERVAL_S = 0.25
 WORKER_GROUPS = 0
 """The link number that stands for the worker's own tensor- and pipeline-parallel groups."""
 FRAME_LENGTH = struct.Struct(">I")
+TRANSPORTS = ("tcp", "plugin", "rdma", "shm", "p2p")
+"""What can carry a link's KV, slowest first. `p2p` is NVLink or PCIe, and `plugin` is a network
+for which NCCL has a plugin, such as EFA."""
 
 Span = tuple[int, int]
 """A half-open range: the start is included, and the end is not."""
@@ -129,6 +132,8 @@ class Connect(Message, frozen=True):
     routes: list[Route]
     piece_tokens: int
     timeout: float
+    piece_states: int = 0
+    """How many sequences' fixed states the buffers hold beside the tokens."""
 
 
 class Disconnect(Message, frozen=True):
@@ -154,6 +159,8 @@ class Gather(Message, frozen=True):
 
     link: int
     parts: list[Part]
+    states: list[int] = []
+    """The slots whose fixed states follow the parts."""
 
 
 class Scatter(Message, frozen=True):
@@ -161,6 +168,8 @@ class Scatter(Message, frozen=True):
 
     link: int
     parts: list[Part]
+    states: list[int | None] = []
+    """The slots for the fixed states that follow the parts, with None for one that is dropped."""
 
 
 class Transfer(Message, frozen=True):
@@ -177,8 +186,9 @@ class Transfer(Message, frozen=True):
     manifest: int
     """A 63-bit digest of each piece's room and range."""
     tokens: int
-    """The number of tokens in all the pieces, which is at least one."""
+    """The number of tokens in all the pieces. It is zero only if there are `states`."""
     timeout: float
+    states: int = 0
 
 
 Op = Forward | Connect | Disconnect | Gather | Scatter | Transfer
@@ -218,6 +228,8 @@ class Allocate(Message, frozen=True):
     """Make the KV pool, with pages numbered from 0; warm up; report `Ready`."""
 
     pages: int
+    states: int = 0
+    """The slots for fixed states: first those of running sequences, and then the snapshots."""
 
 
 class Plan(Message, frozen=True):
@@ -258,6 +270,8 @@ class Loaded(Message, frozen=True):
 
     That is so on NCCL, where the leader must order links' work to avoid a deadlock.
     """
+    state_bytes: int = 0
+    """The fixed state of one sequence on this rank."""
 
 
 class Ready(Message, frozen=True):
@@ -300,11 +314,17 @@ class Done(Message, frozen=True):
 
 class Connected(Message, frozen=True):
     link: int
+    transport: str = ""
+    """The slowest of `TRANSPORTS` among the rank's pairs. Empty if the rank cannot tell."""
 
 
 class Transferred(Message, frozen=True):
     link: int
     sequence: int
+    size: int = 0
+    """The bytes of KV and of fixed states that this rank sent or received."""
+    seconds: float = 0.0
+    """The time from posting the transfer to its end, which includes any wait for the peer."""
 
 
 class Moving(Message, frozen=True):

@@ -14,7 +14,7 @@ from workers.handoff import protocol
 from workers.handoff.links import CLEAN_ENDS, LinkEnd, Wires, unexpected
 from workers.handoff.protocol import Hello, LinkError, LinkMessage, Offer, Piece
 from workers.handoff.rooms import Room, room_in_use
-from workers.handoff.state import Link, Phase
+from workers.handoff.state import Link, LinkLedger, Phase
 from workers.messages import Op, Part, Scatter
 from workers.settings import WorkerSettings
 
@@ -64,8 +64,9 @@ class DecodeEnd(LinkEnd):
         scheduler: Scheduler,
         wires: Wires,
         ops: list[Op] | None = None,
+        ledger: LinkLedger | None = None,
     ) -> None:
-        super().__init__(me, settings, scheduler, wires, ops)
+        super().__init__(me, settings, scheduler, wires, ops, ledger)
         self._peers: dict[str, _Peer] = {}
         self._peer_of: dict[int, _Peer] = {}
 
@@ -174,6 +175,7 @@ class DecodeEnd(LinkEnd):
             case protocol.Meet(), Phase.UP:
                 if room := self.rooms.on_link(message.room, link.number):
                     self.rooms.advance(room, "meet")
+                    room.leg.queued_at = now
                     self.scheduler.enqueue(room.leg)
             case Offer(), Phase.UP:
                 self._offered(link, message)
@@ -201,7 +203,8 @@ class DecodeEnd(LinkEnd):
         link.sequence += 1
         offers = self._peer_of[link.number].offers
         in_order = offer.sequence == link.sequence and all(p.start <= p.end for p in offer.pieces)
-        if not in_order or offer.tokens > link.piece_tokens:
+        fits = offer.tokens <= link.piece_tokens and link.states_in(offer) <= link.piece_states
+        if not (in_order and fits):
             raise LinkError(f"offer {offer.sequence} is out of order or too large")
         if len(offers) > self.settings.max_running_requests:
             raise LinkError("the prefill made more offers than there are rooms")
@@ -211,7 +214,7 @@ class DecodeEnd(LinkEnd):
         offers = self._peer_of[link.number].offers
         while offers and link.offer is None and link.phase is Phase.UP:
             link.offer = offer = offers.popleft()
-            if not offer.tokens:
+            if not link.needs_transfer(offer):
                 self.finish_transfer(link)
                 continue
             # The prefill waits for this accept even if the offer's rooms have closed.
@@ -225,8 +228,13 @@ class DecodeEnd(LinkEnd):
             for piece, room in zip(offer.pieces, rooms, strict=True)
             if piece.start < piece.end
         ]
-        if any(part.pages for part in parts):
-            self.ops.append(Scatter(link.number, parts))
+        states = [
+            room.leg.slot if room else None
+            for piece, room in zip(offer.pieces, rooms, strict=True)
+            if piece.first and link.piece_states
+        ]
+        if any(part.pages for part in parts) or any(slot is not None for slot in states):
+            self.ops.append(Scatter(link.number, parts, states))
         for piece, room in zip(offer.pieces, rooms, strict=True):
             if room and piece.first:
                 self._commit(link, room, piece.first)
@@ -253,4 +261,5 @@ class DecodeEnd(LinkEnd):
         self.counts["handoffs"] += 1
         self.send(link, protocol.Commit(room.id))
         room.leg.cached_tokens, room.leg.scores = first.cached_tokens, first.scores
+        room.leg.prefill_times = first.times
         self.scheduler.commit(room.leg, first.token)

@@ -4,7 +4,6 @@ import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
 from typing import Protocol
 
 from bootstrap.records import LinkState
@@ -16,9 +15,10 @@ from workers.handoff.layout import routes
 from workers.handoff.protocol import Fault, Hello, LinkError, LinkMessage, Offer
 from workers.handoff.rooms import Room, Rooms, RoomState
 from workers.handoff.stalls import BUILD
-from workers.handoff.state import Link, Phase
+from workers.handoff.state import Link, LinkLedger, Phase
 from workers.messages import (
     Connect,
+    Connected,
     Disconnect,
     LinkFailed,
     LinkReport,
@@ -27,6 +27,7 @@ from workers.messages import (
     Order,
     StorePut,
     Transfer,
+    Transferred,
 )
 from workers.settings import WorkerSettings
 
@@ -68,16 +69,16 @@ class LinkEnd(ABC):
         scheduler: Scheduler,
         wires: Wires,
         ops: list[Op] | None = None,
+        ledger: LinkLedger | None = None,
     ) -> None:
         self.me, self.settings, self.scheduler, self.wires = me, settings, scheduler, wires
-        self.ops = [] if ops is None else ops
-        """The ops that wait for the next plan. See `take_ops`."""
+        self.ledger = ledger or LinkLedger([] if ops is None else ops)
+        self.ops, self.counts = self.ledger.ops, self.ledger.counts
         self.serial = bool(me.serial)
         """Whether a build or a transfer can block its rank's later work, as it does on NCCL."""
         self.links: dict[int, Link] = {}
         self.rooms = Rooms()
-        self.counts: Counter[str] = Counter()
-        self._numbered, self._work_order = 0, itertools.count()
+        self._work_order = itertools.count()
         self._pinged_at = -math.inf
 
     @abstractmethod
@@ -97,10 +98,19 @@ class LinkEnd(ABC):
     def _link_up(self, link: Link) -> None:
         assert link.peer is not None
         peer = f"{self.other} {link.name}, boot {link.peer.boot_id},"
-        log.info("link to %s is up, epoch %d", peer, link.epoch)
+        over = f", over {link.meter.transport}" if link.meter.transport else ""
+        log.info("link to %s is up, epoch %d%s", peer, link.epoch, over)
+        if warning := link.meter.warning(self.me):
+            log.warning("the link to %s %s is slow: %s", self.other, link.name, warning)
 
     def _link_down(self, link: Link, error: ApiError, now: float) -> None:
         log.log(logging.INFO if error.code in CLEAN_ENDS else logging.WARNING, "%s", error.message)
+
+    @property
+    def idle(self) -> bool:
+        """Whether no leg is in a room here, and no link is being built or has a transfer."""
+        busy = any(link.working or link.offer for link in self.links.values())
+        return not (busy or any(room.sequence for room in self.rooms.open.values()))
 
     def take_ops(self) -> list[Op]:
         """Hand over the waiting ops. They must run before any batch that is made later."""
@@ -149,8 +159,9 @@ class LinkEnd(ABC):
             case protocol.Key(), Phase.BUILDING | Phase.UP:
                 link.stall.moved_at = now
                 self.wires.to_ranks(StorePut(link.number, message.key, message.value))
-            case protocol.Built(), Phase.BUILDING:
+            case protocol.Built(transport), Phase.BUILDING:
                 link.peer_built = True
+                link.meter.found(transport)
                 self._check_built(link)
             case protocol.Leave(), _:
                 if room := self.rooms.on_link(message.room, link.number):
@@ -172,7 +183,8 @@ class LinkEnd(ABC):
                 if report.sequence == link.stall.work and rank in link.awaited:
                     link.stall.rank_moved(rank, now)
                     self._allow_more_time(link, now)
-            case _:
+            case Connected() | Transferred():
+                link.meter.reported(report)
                 link.stall.rank_moved(rank, now)
                 link.awaited.remove(rank)
                 if not link.awaited:
@@ -192,7 +204,7 @@ class LinkEnd(ABC):
 
     def _all_reported(self, link: Link, now: float) -> None:
         if link.phase is Phase.BUILDING:
-            self.send(link, protocol.Built())
+            self.send(link, protocol.Built(link.meter.transport))
             self._check_built(link)
             return
         try:
@@ -271,8 +283,8 @@ class LinkEnd(ABC):
         return ["up" if link.phase is Phase.UP else "connecting" for link in self.links.values()]
 
     def new_link(self, name: str, now: float) -> Link:
-        self._numbered += 1
-        number = self._numbered
+        self.ledger.numbered += 1
+        number = self.ledger.numbered
         self.links[number] = Link(number, number, name, now, now + self.settings.link_timeout)
         return self.links[number]
 
@@ -281,7 +293,9 @@ class LinkEnd(ABC):
 
     def greeted(self, link: Link, peer: Hello, now: float) -> None:
         link.name = peer.url
-        if peer.kv_format != self.me.kv_format or peer.layout.shape != self.me.layout.shape:
+        same_shape = peer.layout.shape == self.me.layout.shape
+        same_kinds = bool(peer.piece_states) == bool(self.me.piece_states)
+        if not (peer.kv_format == self.me.kv_format and same_shape and same_kinds):
             ours = f"the {self.side} has KV of {self.me.kv_format}"
             raise LinkError(f"{ours}, the {self.other} of {peer.kv_format}")
         if len({peer.template_fingerprint, self.me.template_fingerprint} - {""}) > 1:
@@ -290,6 +304,7 @@ class LinkEnd(ABC):
             self._close_an_idle_link(now)
         link.peer, link.phase = peer, Phase.GREETED
         link.piece_tokens = min(self.me.piece_tokens, peer.piece_tokens)
+        link.piece_states = min(self.me.piece_states, peer.piece_states)
         # Links are built one at a time, and every other link may be ahead of this one.
         link.deadline = now + self.settings.link_timeout * self.settings.max_links
 
@@ -314,7 +329,9 @@ class LinkEnd(ABC):
         link.heads = sum(len(range(*pair.layers)) * len(range(*pair.kv_heads)) for pair in pairs)
         link.phase = Phase.BUILDING
         timeout = self._await_ranks(link, BUILD, now)
-        self.ops.append(Connect(link.number, self.side, pairs, link.piece_tokens, timeout))
+        self.ops.append(
+            Connect(link.number, self.side, pairs, link.piece_tokens, timeout, link.piece_states)
+        )
 
     def _check_built(self, link: Link) -> None:
         if link.peer_built and not link.awaited:
@@ -326,9 +343,8 @@ class LinkEnd(ABC):
         timeout = self._await_ranks(link, offer.sequence, now)
         if not self.serial:  # A slow transfer goes on for as long as it moves.
             timeout += self.settings.request_timeout
-        self.ops.append(
-            Transfer(link.number, link.epoch, offer.sequence, offer.manifest, offer.tokens, timeout)
-        )
+        stamp = (link.epoch, offer.sequence, offer.manifest, offer.tokens)
+        self.ops.append(Transfer(link.number, *stamp, timeout, link.states_in(offer)))
 
     def _await_ranks(self, link: Link, work: int, now: float) -> float:
         """Start waiting for every rank, and return the timeout that the ranks get.
@@ -347,6 +363,7 @@ class LinkEnd(ABC):
         assert offer is not None
         self.counts["handoff_tokens"] += offer.tokens
         self.counts["handoff_heads"] += offer.tokens * link.heads
+        self.counts["handoff_bytes"] += link.meter.finish_transfer()
         self._transferred(link, offer)
 
     def broken(self, link: Link, trouble: str) -> ApiError:

@@ -10,7 +10,7 @@ from workers.handoff import protocol
 from workers.handoff.links import LinkEnd, Wires, unexpected
 from workers.handoff.protocol import Fault, First, Hello, LinkError, LinkMessage, Offer, Piece
 from workers.handoff.rooms import Room, RoomState, room_in_use
-from workers.handoff.state import Link, Phase
+from workers.handoff.state import Link, LinkLedger, Phase
 from workers.messages import Gather, Op, Part
 from workers.settings import WorkerSettings
 
@@ -35,8 +35,9 @@ class PrefillEnd(LinkEnd):
         scheduler: Scheduler,
         wires: Wires,
         ops: list[Op] | None = None,
+        ledger: LinkLedger | None = None,
     ) -> None:
-        super().__init__(me, settings, scheduler, wires, ops)
+        super().__init__(me, settings, scheduler, wires, ops, ledger)
         self._accept_due = -math.inf
         self._first_offer = (-1, -math.inf)
         """The number of the latest batch, and the time of the first offer after it."""
@@ -70,7 +71,7 @@ class PrefillEnd(LinkEnd):
                 self._joined(link, message, now)
             case protocol.Claim(), Phase.UP:
                 if room := self.rooms.on_link(message.room, link.number):
-                    self._claimed(room, message.start)
+                    self._claimed(room, message.start, now)
             case protocol.Accept(sequence), Phase.UP if (
                 link.offer and link.offer.sequence == sequence and not link.awaited
             ):
@@ -105,11 +106,11 @@ class PrefillEnd(LinkEnd):
             message = f"the two legs of room {room.id} have different prompts"
             self.leave(room, ApiError(400, "prompt_mismatch", message, owner="router"))
 
-    def _claimed(self, room: Room, start: int) -> None:
+    def _claimed(self, room: Room, start: int, now: float) -> None:
         self.rooms.advance(room, "claim")
         if start > len(room.leg.tokens):
             raise LinkError(f"room {room.id} was claimed from beyond its prompt")
-        room.moved = start
+        room.moved, room.leg.queued_at = start, now
         self.scheduler.enqueue(room.leg)
 
     def _committed(self, room: Room) -> None:
@@ -155,8 +156,11 @@ class PrefillEnd(LinkEnd):
 
     def _offer(self, link: Link, due: list[Room], now: float) -> None:
         pieces, parts, space = [], [], link.piece_tokens
+        states: list[int] = []
         for room in due:
-            if room.link != link.number or not space:
+            if not space or (states and len(states) == link.piece_states):
+                break
+            if room.link != link.number:
                 continue
             assert room.state is RoomState.CLAIMED
             leg, start = room.leg, room.moved
@@ -166,15 +170,26 @@ class PrefillEnd(LinkEnd):
                 parts.append(Part((start, room.moved), leg.pages))
             first = None
             if leg.first and room.moved == len(leg.tokens):
-                first = First(leg.first, leg.cached_tokens, leg.scores)
+                first = First(leg.first, leg.cached_tokens, leg.scores, _times_of(leg))
+                states += [leg.slot] if link.piece_states else []
                 self.scheduler.release(leg)  # The gather runs before the pages can be reused.
             pieces.append(Piece(room.id, start, room.moved, first))
         link.sequence += 1
         offer = Offer(link.sequence, pieces)
         self.send(link, offer)
-        if parts:
-            self.ops.append(Gather(link.number, parts))
+        if link.needs_transfer(offer):
+            self.ops.append(Gather(link.number, parts, states))
             link.offer, link.deadline = offer, now + self.settings.link_timeout
             link.offered_at, self._accept_due = now, now + ACCEPT_WAIT_S
             if self._first_offer[0] != self.scheduler.batches_made:
                 self._first_offer = self.scheduler.batches_made, now
+
+
+def _times_of(leg: Sequence) -> tuple[float, float, float] | None:
+    if leg.queued_at is None or leg.admitted_at is None or leg.sampled_at is None:
+        return None
+    return (
+        leg.queued_at - leg.arrived_at,
+        leg.admitted_at - leg.queued_at,
+        leg.sampled_at - leg.admitted_at,
+    )

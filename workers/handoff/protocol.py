@@ -65,6 +65,8 @@ class Hello(Message, frozen=True):
     """Whether a link's work can block the sender's ranks. See `Loaded.serial`."""
     template_fingerprint: Annotated[str, msgspec.Meta(max_length=64)] = ""
     """Empty from the first release, which links with any template."""
+    piece_states: Count = 0
+    """How many fixed states a transfer may carry. Zero for a model with no recurrent layer."""
 
     def __post_init__(self) -> None:
         if self.serial is None:  # The first release only named its backend.
@@ -88,6 +90,9 @@ class Key(Message, frozen=True):
 
 class Built(Message, frozen=True):
     """All of the sender's ranks have their groups."""
+
+    transport: Annotated[str, msgspec.Meta(max_length=16)] = ""
+    """What the sender's ranks found the groups to use. On NCCL only a prefill is sure to know."""
 
 
 class Ping(Message, frozen=True):
@@ -154,10 +159,15 @@ class First(msgspec.Struct, frozen=True):
     token: Token
     cached_tokens: Count
     scores: list[Token]
+    times: tuple[float, float, float] | None = None
+    """The seconds that the prefill's leg spent until the claim, in the queue and computing."""
 
 
 class Piece(msgspec.Struct, frozen=True):
-    """A range of one room's prompt, which may be empty. The room's last one has `first`."""
+    """A range of one room's prompt, which may be empty. The room's last one has `first`.
+
+    If the model has recurrent layers, the last one also brings their state after the whole prompt.
+    """
 
     room: int
     start: Count

@@ -1,10 +1,13 @@
 """What a leader knows about one link."""
 
 import enum
+from collections import Counter
 from dataclasses import dataclass, field
 
 from workers.handoff.protocol import Hello, Offer
 from workers.handoff.stalls import StallClock
+from workers.handoff.transport import Meter
+from workers.messages import Op
 
 
 class Phase(enum.Enum):
@@ -49,8 +52,28 @@ class Link:
     refused: bool = False
     """One end answered the other's greeting by closing the link."""
     stall: StallClock = field(default_factory=StallClock)
+    piece_states: int = 0
+    meter: Meter = field(default_factory=Meter)
 
     @property
     def working(self) -> bool:
         """Whether a build or a posted transfer is under way."""
         return self.phase is Phase.BUILDING or (self.phase is Phase.UP and bool(self.awaited))
+
+    def states_in(self, offer: Offer) -> int:
+        """How many fixed states travel with an offer: one for each room that it completes."""
+        return sum(piece.first is not None for piece in offer.pieces) if self.piece_states else 0
+
+    def needs_transfer(self, offer: Offer) -> bool:
+        """An offer moves nothing if the decode has all its KV cached, and no state is needed."""
+        return bool(offer.tokens or self.states_in(offer))
+
+
+@dataclass(slots=True)
+class LinkLedger:
+    """What outlives a worker's end of its links when the worker changes its role."""
+
+    ops: list[Op] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    numbered: int = 0
+    """The latest link's number. Ranks must never see one twice."""

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from bootstrap.records import LinkState, NodeState
 from pdcore.logs import DroppedLines
 from workers.engine.sequence import Sequence
+from workers.handoff.state import Phase
 from workers.node.leader import Leader
 from workers.node.node import Node
 from workers.planner import Engine
@@ -79,11 +80,10 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             yield from _of_node(self._node)
-            if isinstance(node := self._node, Leader) and node.decider and node.model:
+            if isinstance(node := self._node, Leader) and node.decider:
                 yield from _of_engine(node.decider.engine)
-                yield from _of_handoff(
-                    node.decider.engine, node.model.head_bytes(node.loaded[0].dtype)
-                )
+                yield from _of_handoff(node.decider.engine)
+                yield from _of_links(node.decider.engine)
         except Exception:
             log.exception("could not collect the metrics")
 
@@ -127,10 +127,10 @@ def _of_engine(engine: Engine) -> Iterator[Metric]:
         yield CounterMetricFamily(f"pdgate_engine_{name}", text, value)
 
 
-def _of_handoff(engine: Engine, head_bytes: int) -> Iterator[Metric]:
+def _of_handoff(engine: Engine) -> Iterator[Metric]:
     counts = engine.end.counts if engine.end else {}
     for name, value, text in (
-        ("handoff_bytes", counts.get("handoff_heads", 0) * head_bytes, "KV sent or received."),
+        ("handoff_bytes", counts.get("handoff_bytes", 0), "KV and fixed states sent or received."),
         ("handoff_tokens", counts.get("handoff_tokens", 0), "Tokens whose KV was moved."),
         ("handoffs", counts.get("handoffs", 0), "Rooms committed."),
         ("links_built", counts.get("links_built", 0), "Links that came up."),
@@ -143,3 +143,14 @@ def _of_handoff(engine: Engine, head_bytes: int) -> Iterator[Metric]:
     links = engine.end.states() if engine.end else []
     states = {state: links.count(state) for state in get_args(LinkState)}
     yield _by("state", "pdgate_kv_links", "Links, by state. Only a decode has broken ones.", states)
+
+
+def _of_links(engine: Engine) -> Iterator[Metric]:
+    text = "For each link that is up, the best rate among its recent transfers."
+    name = "pdgate_kv_link_bytes_per_second"
+    family = GaugeMetricFamily(name, text, labels=["peer", "transport"])
+    links = engine.end.links.values() if engine.end else ()
+    # A peer that has restarted may have two links for a moment, and the later one counts.
+    for peer, meter in {link.name: link.meter for link in links if link.phase is Phase.UP}.items():
+        family.add_metric([peer, meter.transport or "unknown"], meter.bytes_per_second)
+    yield family

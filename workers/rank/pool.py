@@ -1,10 +1,17 @@
-"""This rank's pages of KV. A slot is one token's place: `page * page_size + offset`."""
+"""What this rank's layers keep between steps: pages of KV, and fixed states of recurrent layers.
+
+A slot is one token's place in the pages: `page * page_size + offset`. A state slot is one
+sequence's place in every recurrent layer. Only `ModelConfig.states` says what a layer keeps.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from workers.config import Fixed, Paged
 from workers.messages import Route, Span
 from workers.rank.device import Device
 
@@ -19,43 +26,92 @@ def slots_of(pages: list[int], tokens: Span, page_size: int) -> NDArray[np.int64
 
 
 class KvPool:
-    """The KV cache. Unwritten slots hold garbage, so attention must never read one."""
+    """The KV cache. Unwritten slots hold garbage, so a layer must never read one."""
 
-    def __init__(self, device: Device, pages: int) -> None:
+    def __init__(self, device: Device, pages: int, states: int = 0) -> None:
         setup, self.device = device.setup, device
-        self.spare_page = pages
-        """No sequence is given this page, so padding rows and warm-ups may write there."""
-        layers, kv_heads = len(range(*setup.shard.layers)), len(range(*setup.shard.kv_heads))
-        shape = (layers, (pages + 1) * setup.page_size, 2, kv_heads, setup.config.head_dim)
-        self.kv = device.empty(shape, device.dtype)
-        self.layers = dict(enumerate(self.kv, setup.shard.layers[0]))
-        """Each layer's cache, by global index: (slot, key or value, KV head, dimension)."""
+        self.spare_page, self.spare_state = pages, states
+        """No sequence is given these, so padding rows and warm-ups may write there."""
+        self._kept = {layer: setup.config.states[layer] for layer in range(*setup.shard.layers)}
+        slots, heads = (pages + 1) * setup.page_size, len(range(*setup.shard.kv_heads))
+        self._stacks: dict[Paged, Tensor] = {}
+        """The layers of one shape share a tensor, so that one call copies them all."""
+        self.layers: dict[int, Tensor] = {}
+        """Each paged layer's cache, by global index: (slot, part, KV head, dimension)."""
+        for shape, layers in self._paged_in(setup.shard.layers).items():
+            size = (len(layers), slots, shape.parts, heads, shape.width)
+            self._stacks[shape] = device.empty(size, device.dtype)
+            self.layers.update(zip(layers, self._stacks[shape], strict=True))
+        no_pages = torch.empty(0, dtype=device.dtype, device=device.where)
+        self.kv = next(iter(self._stacks.values()), no_pages)
+        """The layers of the first shape, which for most models is every layer."""
+        sizes = self._fixed_in(setup.shard.layers)
+        self.states = device.empty((states + 1, sum(sizes.values())), torch.float32)
+        """A row for each state slot, in which the recurrent layers lie end to end."""
+        self.fixed = dict(zip(sizes, self.states.split(list(sizes.values()), dim=1), strict=True))
+        """Each recurrent layer's columns of `states`, by global index."""
 
     @property
     def token_bytes(self) -> int:
-        return self.kv[:, 0].numel() * self.kv.element_size()
+        return sum(stack[:, 0].nbytes for stack in self._stacks.values())
+
+    @property
+    def state_bytes(self) -> int:
+        return self.states[0].nbytes
+
+    def clear(self) -> None:
+        for memory in (*self._stacks.values(), self.states):
+            memory.zero_()
 
     def route_bytes(self, route: Route) -> int:
         """The bytes of one token's KV that travel on this route."""
-        vectors = len(range(*route.layers)) * 2 * len(range(*route.kv_heads))
-        return vectors * self.kv.shape[-1] * self.kv.element_size()
+        values = sum(len(x) * s.parts * s.width for s, x in self._paged_in(route.layers).items())
+        return values * len(range(*route.kv_heads)) * self.device.dtype.itemsize
+
+    def route_states(self, route: Route) -> Tensor:
+        """The columns of `states` that belong to this route's layers."""
+        before = self._fixed_in((self.device.setup.shard.layers[0], route.layers[0]))
+        width = sum(self._fixed_in(route.layers).values())
+        return self.states.narrow(1, sum(before.values()), width)
 
     def gather(self, route: Route, slots: Tensor, staged: Tensor) -> None:
-        torch.index_select(
-            self._vectors(self.kv), 0, self._rows(route, slots), out=self._vectors(staged)
-        )
+        for vectors, rows, wire in self._places(route, slots, staged):
+            torch.index_select(vectors, 0, rows, out=wire)
 
     def scatter(self, route: Route, slots: Tensor, staged: Tensor) -> None:
-        self._vectors(self.kv).index_copy_(0, self._rows(route, slots), self._vectors(staged))
+        for vectors, rows, wire in self._places(route, slots, staged):
+            vectors.index_copy_(0, rows, wire)
 
-    def _vectors(self, memory: Tensor) -> Tensor:
-        return memory.view(self.kv.dtype).view(-1, self.kv.shape[-1])
+    def _places(
+        self, route: Route, slots: Tensor, staged: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each shape, yield its vectors, the route's indices into them, and its staged ones.
 
-    def _rows(self, route: Route, slots: Tensor) -> Tensor:
-        """Indices into `_vectors`, in wire order: (layer, token, key or value, KV head)."""
-        shard, (_, slot_count, _, head_count, _) = self.device.setup.shard, self.kv.shape
-        layers = torch.arange(*route.layers, device=slots.device) - shard.layers[0]
-        heads = torch.arange(*route.kv_heads, device=slots.device) - shard.kv_heads[0]
-        keys = (layers[:, None] * slot_count + slots) * 2
-        halves = torch.stack([keys, keys + 1], dim=-1)
-        return (halves[..., None] * head_count + heads).flatten()
+        The order on the wire is (shape, layer, token, part, KV head).
+        """
+        shard, where = self.device.setup.shard, slots.device
+        heads = torch.arange(*route.kv_heads, device=where) - shard.kv_heads[0]
+        rest = staged.view(self.device.dtype)
+        for shape, layers in self._paged_in(route.layers).items():
+            stack = self._stacks[shape]
+            first = len(self._paged_in((shard.layers[0], route.layers[0])).get(shape, ()))
+            tokens = torch.arange(first, first + len(layers), device=where)[:, None]
+            tokens = tokens * stack.shape[1] + slots
+            parts = tokens[..., None] * shape.parts + torch.arange(shape.parts, device=where)
+            rows = (parts[..., None] * stack.shape[3] + heads).flatten()
+            size = len(rows) * shape.width
+            yield stack.view(-1, shape.width), rows, rest[:size].view(-1, shape.width)
+            rest = rest[size:]
+
+    def _paged_in(self, layers: Span) -> dict[Paged, list[int]]:
+        """The paged layers of a span by their shape, in the order of the shapes' first layers."""
+        found: dict[Paged, list[int]] = {}
+        for layer in range(*layers):
+            if isinstance(kept := self._kept[layer], Paged):
+                found.setdefault(kept, []).append(layer)
+        return found
+
+    def _fixed_in(self, layers: Span) -> dict[int, int]:
+        """The size of each recurrent layer of a span."""
+        kept = {layer: self._kept[layer] for layer in range(*layers)}
+        return {layer: state.size for layer, state in kept.items() if isinstance(state, Fixed)}

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from workers.messages import Setup
+from workers.rank.cuda import nccl_log
 from workers.rank.distributed.channel import RECEIVER, SENDER, TAG, Group
 from workers.rank.distributed.store import RelayStore
 from workers.rank.node import start_thread
@@ -60,6 +61,8 @@ def configure(setup: Setup) -> None:
             defaults["NCCL_SOCKET_IFNAME"] = "lo"
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    if setup.max_links:
+        nccl_log.capture()
 
 
 def worker_group(
@@ -86,6 +89,12 @@ class NcclChannel:
         self._posted: list[dist.Work] = []
         self._aborted = threading.Event()
         self._issuing, self._aborting = threading.Lock(), threading.Lock()
+        self._log_start = nccl_log.forget()
+
+    @property
+    def transport(self) -> str:
+        """A worker builds one link at a time, so the log's new lines are about this one."""
+        return nccl_log.transport_since(self._log_start) if self._pairs else ""
 
     def connect(self, store: RelayStore, staging: Tensor) -> None:
         # A group that is made with this set starts no watchdog and no monitor.

@@ -26,6 +26,10 @@ class Channel(Protocol):
     on_compute_thread: bool
     """Whether `connect` and `post` must run on the compute thread, and not on the link's."""
 
+    @property
+    def transport(self) -> str:
+        """The slowest of `TRANSPORTS` among the pairs that were just built. Empty if unknown."""
+
     def connect(self, store: RelayStore, staging: Tensor) -> None:
         """Build one more pair, by the store's deadline."""
 

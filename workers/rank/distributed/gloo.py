@@ -26,6 +26,7 @@ class GlooChannel:
     """A `Channel` whose calls all run on the link's thread, so that it blocks no step."""
 
     on_compute_thread = False
+    transport = "tcp"
 
     def __init__(self, host: str, sending: bool) -> None:
         self._host, self._sending = host, sending

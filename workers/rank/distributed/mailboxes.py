@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from workers.messages import StorePut
+from workers.messages import Disconnect, Op, Scatter, StorePut, Transfer
 
 _MAX_UNOPENED = 32
 _MAX_KEYS = 4096
@@ -18,6 +18,8 @@ class Mailbox:
         self._changed = threading.Condition()
         self._closed = False
         self._on_close: Callable[[], None] | None = None
+        self.on_preview: Callable[[Scatter | Transfer], None] | None = None
+        """Is told of the link's ops as they arrive, which may be long before they are executed."""
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -48,7 +50,7 @@ class Mailbox:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-            callback, self._on_close = self._on_close, None
+            callback, self._on_close, self.on_preview = self._on_close, None, None
             if callback:
                 callback()
 
@@ -64,6 +66,16 @@ class Mailboxes:
     def deliver(self, put: StorePut) -> None:
         with self._lock:
             self._find(put.link).put(put.key, put.value)
+
+    def preview(self, ops: list[Op]) -> None:
+        """Show the links a plan that has just arrived, while earlier plans may still be running."""
+        for op in ops:
+            if isinstance(op, Disconnect):  # A stuck transfer can block the earlier plans.
+                self.close(op.link)
+            elif isinstance(op, Scatter | Transfer):
+                mailbox = self._open.get(op.link)
+                if on_preview := mailbox and mailbox.on_preview:
+                    on_preview(op)
 
     def open(self, link: int) -> Mailbox:
         with self._lock:

@@ -1,6 +1,7 @@
 """One rank's end of a link: its staging buffers, a thread that waits and one that reports progress.
 
-Only plans touch pages, on the compute thread; transfers touch only staging buffers.
+Only plans touch pages, on the compute thread; transfers touch only staging buffers. So a receive
+need not wait for the steps that were planned before it, once the buffers' last KV is in its pages.
 """
 
 import threading
@@ -16,6 +17,7 @@ from workers.messages import (
     Gather,
     LinkFailed,
     Moving,
+    Route,
     Scatter,
     Transfer,
     Transferred,
@@ -47,14 +49,20 @@ class RankLink:
         self._jobs: SimpleQueue[LinkJob | None] = SimpleQueue()  # one build or transfer at a time
         self._under_way: Connect | Transfer | None = None
         self._reported_progress: tuple[int, int] | None = None
+        self._posted_at, self._last_posted = 0.0, 0
+        self._announced: Scatter | None = None
+        """The latest scatter that has arrived in a plan. It may still wait for its turn."""
+        self._scattered: Scatter | None = None
         start_thread(f"link-{op.link}", self._work)
         start_thread(f"link-{op.link}-progress", self._watch)
+        if not (self._sending or self._channel.on_compute_thread):
+            relay.mailbox.on_preview = self._preview
         relay.mailbox.when_closed(self._end)
         self._attempt(lambda: self._allocate(op, pool))
         self._begin(lambda: self._connect(op), then=self._connected)
 
     def copy(self, op: Gather | Scatter) -> None:
-        """Copy KV between pages and the staging buffers."""
+        """Copy KV and fixed states between the pool and the staging buffers."""
         if self._failed or not self._buffers:
             return
         places, offset = [], 0
@@ -64,14 +72,33 @@ class RankLink:
                 places.append((offset, self._device.upload(slots)))
             offset += len(range(*part.tokens))
         self._device.flush()
-        move = Staging.gather if isinstance(op, Gather) else Staging.scatter
+        gathering = isinstance(op, Gather)
+        move = Staging.gather if gathering else Staging.scatter
+        move_state = Staging.gather_state if gathering else Staging.scatter_state
         for buffer in self._buffers:
             for place in places:
                 move(buffer, *place)
+            for index, slot in enumerate(op.states):
+                if slot is not None:
+                    move_state(buffer, offset, index, slot)
+        if isinstance(op, Scatter):
+            self._scattered = op
 
     def transfer(self, op: Transfer) -> None:
-        deadline = time.monotonic() + op.timeout
-        self._begin(lambda: self._post(op), then=lambda: self._finish(op, deadline))
+        """Post a transfer, unless that was done when its plan arrived."""
+        if op.sequence > self._last_posted:
+            self._last_posted, deadline = op.sequence, time.monotonic() + op.timeout
+            self._begin(lambda: self._post(op), then=lambda: self._finish(op, deadline))
+
+    def _preview(self, op: Scatter | Transfer) -> None:
+        """Post a receive ahead of its turn if the buffers are free. The reading thread calls this.
+
+        A decode orders a receive only after the one before it has ended, so none can be overtaken.
+        """
+        if isinstance(op, Scatter):
+            self._announced = op
+        elif self._scattered is self._announced:
+            self.transfer(op)
 
     def _end(self) -> None:
         """Make the link's thread abort the pairs. Any thread may call this, and it never blocks."""
@@ -108,7 +135,7 @@ class RankLink:
         sequence = arrived = 0
         if isinstance(op, Transfer):
             sequence = op.sequence
-            arrived = 0 if self._sending else sum(b.arrived(op.tokens) for b in self._buffers)
+            arrived = 0 if self._sending else sum(b.arrived(op) for b in self._buffers)
         if (sequence, arrived) != self._reported_progress:
             self._reported_progress = sequence, arrived
             self._relay.report(Moving(op.link, sequence))
@@ -128,7 +155,7 @@ class RankLink:
     def _allocate(self, op: Connect, pool: KvPool) -> None:
         rank = self._device.setup.shard.rank
         self._buffers = [
-            Staging(route, op.piece_tokens, pool, self._device)
+            Staging(route, op.piece_tokens, pool, self._device, _states_on(route, op))
             for route in op.routes
             if rank == (route.prefill_rank if self._sending else route.decode_rank)
         ]
@@ -142,7 +169,7 @@ class RankLink:
     def _connected(self) -> None:
         self._channel.wait(self._relay.deadline)
         self._under_way = None
-        self._relay.report(Connected(self._relay.link))
+        self._relay.report(Connected(self._relay.link, self._channel.transport))
 
     def _post(self, op: Transfer) -> None:
         for buffer in self._buffers:
@@ -150,12 +177,20 @@ class RankLink:
                 buffer.seal(op)
             else:
                 buffer.wipe(op)
-        self._channel.post([buffer.frame_size(op.tokens) for buffer in self._buffers])
+        self._posted_at = time.monotonic()
+        self._channel.post([buffer.frame_size(op.tokens, op.states) for buffer in self._buffers])
         self._under_way = op
 
     def _finish(self, op: Transfer, deadline: float) -> None:
         self._channel.wait(deadline)
-        self._under_way = None
+        self._under_way, seconds = None, time.monotonic() - self._posted_at
         for buffer in () if self._sending else self._buffers:
             buffer.check(op)
-        self._relay.report(Transferred(op.link, op.sequence))
+        size = sum(buffer.payload_bytes(op) for buffer in self._buffers)
+        self._relay.report(Transferred(op.link, op.sequence, size, seconds))
+
+
+def _states_on(route: Route, op: Connect) -> int:
+    """Every rank of a stage has whole fixed states, so a receiver gets them by one route alone."""
+    alike = (r for r in op.routes if (r.decode_rank, r.layers) == (route.decode_rank, route.layers))
+    return op.piece_states if route == next(alike) else 0

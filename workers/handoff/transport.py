@@ -1,0 +1,52 @@
+"""What carries a link's KV, and how fast, as the ranks report it."""
+
+from collections import deque
+
+from workers.handoff.protocol import Hello
+from workers.messages import TRANSPORTS, Connected, Transferred
+
+RECENT_TRANSFERS = 32
+TCP_BETWEEN_GPUS = (
+    "NCCL sends its KV over plain TCP, since it found no NVLink, shared memory or RDMA between "
+    "the two workers (see docs/gpu.md)"
+)
+
+
+class Meter:
+    """One link's transport and rate."""
+
+    def __init__(self) -> None:
+        self.transport = ""
+        """The slowest that any pair uses, since a transfer waits for all. Empty if unknown."""
+        self._rates: deque[float] = deque(maxlen=RECENT_TRANSFERS)
+        self._size, self._seconds = 0, 0.0
+
+    @property
+    def bytes_per_second(self) -> int:
+        """The best rate of the recent transfers, or 0 before the first.
+
+        A transfer's time includes any wait for the peer's step, so a mean would be too low.
+        """
+        return int(max(self._rates, default=0))
+
+    def warning(self, me: Hello) -> str:
+        """Only NCCL has serial links, and only there is TCP a fall-back."""
+        return TCP_BETWEEN_GPUS if me.serial and self.transport == "tcp" else ""
+
+    def found(self, transport: str) -> None:
+        """Note one pair's transport. A name that we do not know is ignored, as it is a label."""
+        self.transport = next((t for t in TRANSPORTS if t in (transport, self.transport)), "")
+
+    def reported(self, report: Connected | Transferred) -> None:
+        if isinstance(report, Connected):
+            self.found(report.transport)
+        elif report.size:
+            self._size += report.size
+            self._seconds = max(self._seconds, report.seconds)
+
+    def finish_transfer(self) -> int:
+        """Call this once every rank has reported. Returns the bytes that they moved."""
+        if self._seconds:
+            self._rates.append(self._size / self._seconds)
+        size, self._size, self._seconds = self._size, 0, 0.0
+        return size
