@@ -23,7 +23,7 @@ class IgnoredFlags(Settings):
     max_idle_secs: Value = None
     assignment_mode: Value = None
     log_dir: Value = None
-    enable_trace: Switch = False
+    enable_trace: Switch = False  # `RouterSettings` gives this and the next a meaning
     otlp_traces_endpoint: Value = None
     control_plane_audit_enabled: Switch = False
     # For its gRPC mode.
@@ -54,7 +54,7 @@ class IgnoredFlags(Settings):
     redis_retention_days: Value = None
 
     def ignored_flags(self) -> list[str]:
-        given = self.model_fields_set
+        given = self.model_fields_set - {"enable_trace", "otlp_traces_endpoint"}
         return [flag_name(name) for name in IgnoredFlags.model_fields if name in given]
 
 

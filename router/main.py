@@ -44,6 +44,9 @@ from router.server.routes import Routes
 from router.settings import MOST_RUNNING, RouterSettings
 from router.tenants.metrics import TenantMetrics
 from router.tenants.sections import Sections
+from router.traffic.history import Traffic
+from router.traffic.recorder import Recorder
+from router.traffic.routes import TrafficRoutes
 from router.upstream import Upstreams
 
 __all__ = ["RouterSettings", "run"]
@@ -110,8 +113,17 @@ class Router:
         )
         metrics.held_requests = self.dispatcher.scheduler.held
         metrics.lost_workers = lambda: self.directory.lost
+        self._traffic = Traffic()
+        self.recorder = Recorder(settings, self._traffic.add)
         self.edge = Edge(
-            settings, self.directory, self._placer.fleet, admission, self.dispatcher, metrics, tasks
+            settings,
+            self.directory,
+            self._placer.fleet,
+            admission,
+            self.dispatcher,
+            metrics,
+            tasks,
+            self.recorder,
         )
         self._collectors = CollectorRegistry()
         self._collectors.register(metrics)
@@ -157,6 +169,7 @@ class Router:
         app.middlewares.append(operators_only(self._settings, self.edge.tenants))
         unserved = self.dispatcher.unserved
         Routes(self._settings, self.edge, self._placer, self._upstreams, unserved).add_to(app)
+        TrafficRoutes(self._settings, self._traffic).add_to(app)
         self.directory.mount(app, self._collectors)
         return app
 
@@ -235,6 +248,7 @@ async def run(settings: RouterSettings) -> int:
         router = Router(settings, tasks)
         await stack.enter_async_context(reloading(settings.reloader))
         await stack.enter_async_context(router.directory)
+        await stack.enter_async_context(router.recorder)
         if settings.prometheus_port not in (None, settings.port):
             host = settings.prometheus_host or settings.host
             second = listen(host, settings.prometheus_port or 0, "--prometheus-port")

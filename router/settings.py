@@ -157,6 +157,17 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
     )
 
     access_log: bool = Field(default=False, description="Log every request, not only failures.")
+    slow_request_secs: Seconds = Field(
+        default=5, description="A request that waits longer for its first token is listed as slow."
+    )
+    enable_trace: bool = Field(
+        default=False, description="Export OpenTelemetry spans; needs pdgate[otel]."
+    )
+    otlp_traces_endpoint: str | None = Field(
+        default=None,
+        description="The collector, which implies --enable-trace. "
+        "Default: OTEL_EXPORTER_OTLP_ENDPOINT.",
+    )
     request_id_headers: Annotated[list[str], Flag(metavar="NAME", words=True)] = Field(
         default=[], description="Headers to take a request's id from, before x-request-id."
     )

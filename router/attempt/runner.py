@@ -12,6 +12,7 @@ from bootstrap.records import Worker
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError
 from pdcore.randomness import random_bytes
+from pdcore.timing import TIMING_HEADER
 from router.attempt.state import ANSWERED, CONFIRMING, FAILED, AttemptState, Deadlines
 from router.dialects.base import Dialect
 from router.dialects.errors import hidden_failure, refusal
@@ -22,7 +23,7 @@ from router.placement.requests import Placement
 from router.request.bodies import Body, Parts
 from router.request.calls import Call, Sink
 from router.request.headers import header_lines, returned
-from router.request.meter import Meter
+from router.request.timeline import AttemptTimes, Setback
 from router.stream.events import MalformedReply, Splitter, Usage, as_event, data_of, outcomes_of
 from router.stream.progress import Progress
 from router.stream.relay import Amend, Relay
@@ -31,6 +32,7 @@ from router.upstream.connections import USUAL_HEADERS
 
 SIDE_CALL_S = 3.0
 """The deadline of a dialect's small calls, such as one that counts tokens."""
+_TIMING = TIMING_HEADER.encode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,9 +78,15 @@ class Attempt:
         """This is called at a stream's first token."""
         self.on_prefilled: Callable[[Placement, float], None] = deps.placer.prefilled
         self._deps = deps
+        now, timeline, sample = monotonic(), call.timeline, id(asyncio.current_task())
         self._state = AttemptState(
-            self.prefill, self.decode, deps.deadlines, body.stream, call.deadline, monotonic()
+            self.prefill, self.decode, deps.deadlines, body.stream, call.deadline, now
         )
+        self._times = AttemptTimes(sample, booking.prefill_url, booking.decode_url, now)
+        timeline.attempts.append(self._times)
+        self._headers = call.headers
+        if timeline.trace_attempt:
+            self._headers += timeline.trace_attempt(self._times)
         origins = deps.upstreams.origins  # looked up now, since a worker may be removed
         self._origins = {"prefill": origins[self.prefill.id], "decode": origins[self.decode.id]}
         self._legs: dict[LegRole, Leg] = {}
@@ -108,6 +116,7 @@ class Attempt:
 
     def send_decode(self, parts: Parts, headers: Mapping[str, str] | None = None) -> None:
         on_data = self._relay.feed if self._relay else None
+        self._times.is_in_turn = self._times.prefilled > 0
         self._send("decode", Leg(self._decode_ended, on_data), parts, headers)
 
     async def prefill_reply(self) -> bytes:
@@ -180,7 +189,12 @@ class Attempt:
             raise
         except MalformedReply as problem:
             role: LegRole = "decode" if "decode" in self._legs else "prefill"
-            raise broken_leg(role, self._worker(role).url, "garbled", str(problem)) from None
+            failed = broken_leg(role, self._worker(role).url, "garbled", str(problem))
+            self._times.setback = Setback.of(failed.error)
+            raise failed from None
+        except Failure as raised:
+            self._times.setback = Setback.of(raised.error)
+            raise
         self._on_abandon = None
         return answer
 
@@ -188,8 +202,7 @@ class Attempt:
         """After a success, open legs are returned, so that they can finish and be used again."""
         if self._relay:
             self._relay.stop()
-        if self.call.meter:
-            self._count(self.call.meter)
+        self._count()
         if self._on_abandon:
             self._abandon()
         on_close, self._on_close = self._on_close, None
@@ -224,6 +237,7 @@ class Attempt:
         assert self._relay is not None
         call, now = self.call, monotonic()
         self._state.first_token()
+        call.timeline.first_token_came(self._times, now)
         self._relay.progress.dialect = self.decode.dialect
         self._relay.sink.begin(self.booking)
         self._pass_on_headers()
@@ -238,7 +252,7 @@ class Attempt:
 
     def on_slow_reader(self) -> None:
         if self._relay and not self._state.is_paused and (leg := self._legs.get("decode")):
-            self._state.is_paused = True
+            self._state.is_paused, self._times.paused_at = True, monotonic()
             leg.pause()
             self._relay.sink.when_drained(self._on_drained)
 
@@ -263,9 +277,9 @@ class Attempt:
         self._raise_if_failed()
         call, origin = self.call, self._origins[role]
         if extra:
-            headers = header_lines({"x-request-id": call.id, **extra}) + call.headers
+            headers = header_lines({"x-request-id": call.id, **extra}) + self._headers
         else:
-            headers = b"x-request-id: %b\r\n%b" % (call.id.encode(), call.headers)
+            headers = b"x-request-id: %b\r\n%b" % (call.id.encode(), self._headers)
         if call.authorization:
             headers += self._clients_key(origin)
         self._legs[role] = leg
@@ -294,6 +308,7 @@ class Attempt:
                 self.answer_with(hidden)
             state, now = self._state, monotonic()
             state.prefill_succeeded()
+            self._times.prefilled = now
             if not state.failure:
                 self.call.tally.prefill.observe(now - state.started)
                 self.on_prefilled(self.booking, now)
@@ -326,8 +341,11 @@ class Attempt:
         self._wake()
 
     def _pass_on_headers(self) -> None:
-        leg = self._legs.get("decode")
-        if leg and not leg.headers.keys() <= USUAL_HEADERS:
+        if (leg := self._legs.get("decode")) is None:
+            return
+        if told := leg.headers.get(_TIMING):
+            self.call.timeline.hear(self._times, told, 0.0 if self._relay else monotonic())
+        if not leg.headers.keys() <= USUAL_HEADERS:
             self.call.reply_headers = header_lines(returned(leg.headers))
 
     def _result(self) -> tuple[bytes, Usage | None]:
@@ -343,23 +361,30 @@ class Attempt:
             reply = amend(reply)
         return reply, usage
 
-    def _count(self, meter: Meter) -> None:
+    def _count(self) -> None:
         """An attempt that failed before it sent the client anything costs the tenant nothing."""
-        relay, before = self._relay, self._events_before
+        relay, before, meter, times = self._relay, self._events_before, self.call.meter, self._times
         usage, events = (
             (relay.usage, relay.progress.events - before) if relay else (self._reply[1], 0)
         )
         is_answered = self._state.stage is ANSWERED
+        if self._state.stage is FAILED and self._state.failure and not times.setback:
+            times.setback = Setback.of(self._state.failure.error)  # it failed before `run`
+        times.end(monotonic(), relay.heard_at if relay else 0.0, resumes=before > 0)
+        last_event = is_answered and relay is not None
+        self.call.timeline.count(times, usage if is_answered else None, before, events + last_event)
+        if meter is None:
+            return
         if is_answered and usage:
             meter.add_reported(usage, before)
         elif is_answered or events or self._was_cancelled:
-            last_event = is_answered and relay is not None
             prefill = self._legs.get("prefill")
             meter.add_unreported(events + last_event, before, prefill.body if prefill else b"")
 
     def _on_drained(self) -> None:
         if self._relay:
             self._state.is_paused, self._relay.heard_at = False, monotonic()
+            self._times.unpause(self._relay.heard_at)
             self._legs["decode"].resume()
 
     def _is_abort(self, data: bytes) -> bool:

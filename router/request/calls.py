@@ -1,12 +1,13 @@
 """What the attempts at one client request share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from router.metrics import Tally
 from router.placement.requests import Placement
 from router.request.meter import Meter
+from router.request.timeline import Timeline
 from router.scheduler.shares import ANYONE, Share
 
 
@@ -39,6 +40,7 @@ class Call:
     """Workers get the share's priority. Otherwise the body's goes on as the client wrote it."""
     meter: Meter | None = None
     """None if nothing would read the request's usage."""
+    timeline: Timeline = field(default_factory=Timeline, kw_only=True)
 
     def log_fields(self, **more: object) -> dict[str, object]:
         return {"request_id": self.id, "trace_id": self.trace_id, "room": self.room or None} | more

@@ -40,6 +40,8 @@ from router.stream.events import MalformedReply
 from router.tenants.aliases import conversation_of
 from router.tenants.bodies import without_usage
 from router.tenants.table import NamedShares, Tenant, Tenants
+from router.traffic import describe
+from router.traffic.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +58,11 @@ class Edge:
         dispatcher: Dispatcher,
         metrics: Metrics,
         tasks: Tasks,
+        recorder: Recorder | None = None,
     ) -> None:
         self._settings, self._fleet, self._admission = settings, fleet, admission
         self._dispatcher, self._metrics, self._tasks = dispatcher, metrics, tasks
+        self._recorder = recorder
         self._large_bodies, self._named = LargeBodies(), NamedShares()
         self._open = OpenCalls(admission)
         admission.evict = self._open.evict
@@ -92,6 +96,8 @@ class Edge:
         call.task = asyncio.current_task()
         self._open.by_reply[reply] = call
         try:
+            if self._recorder and self._recorder.traces:
+                self._recorder.begin(route, call, request.headers)
             await self._read_and_serve(api, request, call, reply)
         except ApiError as error:
             reply.fail(failed := error)
@@ -176,6 +182,7 @@ class Edge:
                 del raw  # the body now refers to a scanned copy
             else:
                 asked = api.read(raw, request.headers)
+            call.timeline.read_at = monotonic()
             reply.translator = asked.translator
             call.routing_key = call.routing_key or asked.conversation
             named = asked.body.get("model", str, "")
@@ -261,7 +268,9 @@ class Edge:
         return await self._dispatcher.serve(call, unlimited, prompt, reply)
 
     def _record(self, route: str, call: OpenCall, failed: ApiError | None) -> None:
-        seconds = monotonic() - call.arrived
+        seconds = (now := monotonic()) - call.arrived
+        if self._recorder:
+            self._recorder.finish(route, call, failed, now)
         status, owner = (failed.status, failed.owner or "router") if failed else (200, "none")
         call.tally.counts["requests", route, status, owner] += 1
         call.tally.duration.observe(seconds)
@@ -276,6 +285,7 @@ class Edge:
         if log.isEnabledFor(level):
             fields = call.log_fields(model=call.model, seconds=round(seconds, 4))
             fields |= accounting.log_fields(call)
+            fields |= describe.log_fields(call.timeline, call.arrived, now)
             if failed:
                 fields |= {"owner": owner, "code": failed.code, "error": failed.message}
             log.log(level, "%s %d", route, status, extra=fields)

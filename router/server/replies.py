@@ -153,7 +153,8 @@ class Reply:
         if not (self.started or (self.translator and self.translator.streams_error(error))):
             status, body = self._api.error_reply(error)
             retry = {"Retry-After": "1"} if error.status in (429, 503) else {}
-            self._call = None  # an earlier attempt's headers do not describe this error
+            if self._call:  # an earlier attempt's headers do not describe this error
+                self._call.reply_headers = b""
             self.end_whole(body, status, header_lines(retry | error.headers))
         elif self.translator:
             self._end_stream(self.translator.error(error))
@@ -197,8 +198,8 @@ class Reply:
         if booking := self._booking:
             prefill, decode = booking.prefill_url, booking.decode_url
             headers += f"x-pdgate-prefill: {prefill}\r\nx-pdgate-decode: {decode}\r\n".encode()
-        if self._call:
-            headers += self._call.reply_headers
+        if call := self._call:
+            headers += call.reply_headers + call.timeline.server_timing(call.arrived, monotonic())
         if self.limit_headers:
             headers += header_lines(self.limit_headers(monotonic()))
         if not self.keep_alive:

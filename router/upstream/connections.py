@@ -45,10 +45,11 @@ USUAL_HEADERS = frozenset(
         b"connection",
         b"cache-control",
         b"x-request-id",
+        b"x-pdgate-timing",
     )
     for spelling in (name, name.title())
 )
-"""Most replies have only these headers, none of which the router needs to read."""
+"""Most replies have only these headers, none of which goes on to the client."""
 SILENCES = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 Break = Literal["unreachable", "stale", "lost", "silent", "garbled", "ours"]

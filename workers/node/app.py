@@ -15,6 +15,7 @@ from pdcore.errors import ApiError, bad_request
 from pdcore.serving import Handler, json_errors, json_response, metrics_response
 from workers.api.routes import add_routes
 from workers.handoff import protocol
+from workers.node import timing
 from workers.node.backend import EngineBackend
 from workers.node.follower import Follower
 from workers.node.leader import Leader
@@ -191,6 +192,7 @@ def leader_apps(leader: Leader) -> tuple[web.Application, web.Application, web.A
     common, own = _NodeRoutes(leader, metrics), _LeaderRoutes(leader, backend)
     main = common.main_app()
     main.middlewares.append(own.count)
+    timing.add_to(main, leader.clock, settings.enable_trace, settings.otlp_traces_endpoint)
     add_routes(
         main,
         backend,

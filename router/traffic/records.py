@@ -1,0 +1,106 @@
+"""The replies of `GET /traffic` and `GET /requests`. They hold no prompt and no answer."""
+
+from bootstrap.records import Record
+
+
+class Phase(Record):
+    """One bar of a waterfall. Times are in seconds, and starts count from the request's arrival."""
+
+    name: str
+    start: float
+    seconds: float
+
+
+class Problem(Record):
+    """Why an attempt or a request failed."""
+
+    status: int
+    code: str
+    owner: str
+    message: str
+    """Empty below status 500, where a worker's message may quote the prompt."""
+
+
+class AttemptRecord(Record):
+    prefill: str
+    decode: str
+    start: float
+    seconds: float
+    resumes: bool
+    """It continued a stream that an earlier attempt had begun."""
+    failure: Problem | None
+
+
+class RequestRecord(Record):
+    """One finished request."""
+
+    id: str
+    trace_id: str
+    ended_at: float
+    """Seconds since the Unix epoch."""
+    route: str
+    model: str
+    tenant: str
+    status: int
+    """A stream that ended with an error event has that error's status."""
+    failure: Problem | None
+    seconds: float
+    first_token: float | None
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    phases: tuple[Phase, ...]
+    """In order, from the arrival to the end. Of several samples, those of the last to end."""
+    attempts: tuple[AttemptRecord, ...]
+    is_slow: bool
+    """Its wait was over `--slow-request-secs`."""
+
+    @property
+    def wait(self) -> float:
+        """The time to the first token or, where none was seen, to the end."""
+        return self.seconds if self.first_token is None else self.first_token
+
+
+class Requests(Record):
+    """The reply of `GET /requests`, with the newest first."""
+
+    requests: tuple[RequestRecord, ...]
+
+
+class Spread(Record):
+    """Seconds. The percentiles are within 5%, and the slowest is exact."""
+
+    median: float
+    p95: float
+    slowest: float
+
+
+class Figures(Record):
+    """The requests that ended in one span of time. Rates are for each second."""
+
+    requests: float
+    errors: float
+    """Those that ended with a 5xx."""
+    refusals: float
+    """Those that ended with a 4xx, other than clients that left."""
+    prompt_tokens: float
+    completion_tokens: float
+    cache_hits: float | None
+    """The share of the prompt tokens that were cached."""
+    first_token: Spread | None
+    queue: Spread | None
+    """The wait at the router."""
+
+
+class Charts(Record):
+    """The reply of `GET /traffic`."""
+
+    start: float
+    """When the first point begins, in seconds since the Unix epoch."""
+    step: float
+    points: tuple[Figures | None, ...]
+    """None for a time before the router started. The last point is still growing."""
+    last_minute: Figures
+    models: dict[str, Figures]
+    """The last minute of each model that is in the charts' span, whatever the filter."""
+    tenants: dict[str, Figures]
