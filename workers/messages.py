@@ -94,6 +94,8 @@ class Draw(Record, frozen=True):
     """The prompt's distinct tokens, sent only for a repetition penalty."""
     output: list[int] = []
     """Sent only if `sampling.penalised`."""
+    banned_until: int | None = None
+    """The first position at which a slot's draws may pick a `banned` token; None for never."""
 
 
 class Chunk(Record, frozen=True):
@@ -114,10 +116,56 @@ class Chunk(Record, frozen=True):
     It holds little-endian int32 words, as llguidance fills them. Token `t` is allowed if bit
     `t % 32` of word `t // 32` is set.
     """
+    slot: int | None = None
+    """The sequence's number among those that hold pages, below `Setup.max_batch_size`.
+
+    Ranks keep `pages` and `draw` under it, so that the sequence can go on by `Decode`.
+    """
+    late: bool = False
+    """Keep the last token's logits for a `LateDraw`."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Decode(Record, frozen=True):
+    """One more token of a sequence, with only what has changed since its slot's last step."""
+
+    slot: int
+    start: int
+    token: int | None
+    """None for the token that the slot's last draw picked, which the leader has yet to hear."""
+    page: int | None = None
+    """The next page of the sequence, if the token is the first in it."""
+    mask: bytes | None = None
+    late: bool = False
+    """The mask is not known yet, so the draw is left to a `LateDraw`."""
+
+    @property
+    def end(self) -> int:
+        return self.start + 1
+
+
+class LateDraw(Record, frozen=True):
+    """Pick the token at position `end` from the logits that a late `Decode` left in the slot."""
+
+    slot: int
+    end: int
+    mask: bytes
 
 
 class Forward(Message, frozen=True):
+    """One pass through the model. Its outcomes are those of `decodes`, and then of `chunks`."""
+
     chunks: list[Chunk]
+    decodes: list[Decode] = []
+
+
+class Sample(Message, frozen=True):
+    """The draws that were waiting for their grammars' masks. Each has an outcome."""
+
+    draws: list[LateDraw]
 
 
 class Connect(Message, frozen=True):
@@ -191,7 +239,7 @@ class Transfer(Message, frozen=True):
     states: int = 0
 
 
-Op = Forward | Connect | Disconnect | Gather | Scatter | Transfer
+Op = Forward | Sample | Connect | Disconnect | Gather | Scatter | Transfer
 
 
 # To a rank
@@ -309,7 +357,7 @@ class Outcome(Record, frozen=True):
 class Done(Message, frozen=True):
     plan: int
     outcomes: list[Outcome] = []
-    """One for each chunk of the plan's only `Forward`, from tp rank 0 of the last stage alone."""
+    """Those of the plan's only `Forward` or `Sample`, from tp rank 0 of the last stage alone."""
 
 
 class Connected(Message, frozen=True):

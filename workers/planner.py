@@ -6,26 +6,19 @@ it does no I/O and takes the time as an argument.
 
 import logging
 import math
-from collections import deque
 
 from bootstrap.records import LinkStatus, Load
 from pdcore.errors import ApiError, Incident, Owner, bad_request
+from workers.engine.flight import InFlight
 from workers.engine.jobs import Job
 from workers.engine.masks import Masks
-from workers.engine.scheduler import Entry, Scheduler
+from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Sequence, Sink, Stage
 from workers.handoff.decode import DecodeEnd
 from workers.handoff.links import LinkEnd, Wires
 from workers.handoff.prefill import PrefillEnd
 from workers.handoff.protocol import Hello
-from workers.messages import (
-    Done,
-    Forward,
-    LinkReport,
-    Op,
-    Plan,
-    Report,
-)
+from workers.messages import Done, LinkReport, Op, Plan, Report
 from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -56,8 +49,8 @@ class Engine:
         self.stopped: ApiError | None = None
         """Once the engine has stopped, the reason. It then takes no jobs and makes no plans."""
         self._url = me.url
-        self._in_flight: deque[tuple[list[Entry], float]] = deque()
-        self._planned_at = self._step_s = 0.0
+        self._in_flight = InFlight(scheduler, overlap=not settings.disable_overlap_schedule)
+        self._planned_at = 0.0
 
     # Jobs
 
@@ -114,10 +107,8 @@ class Engine:
         if self.stopped:
             return
         if isinstance(report, Done) and report.outcomes:
-            batch, sent_at = self._in_flight.popleft()
-            self._step_s = now - sent_at
             self.masks.batch_ended()
-            self.scheduler.record(batch, report.outcomes, now)
+            self._in_flight.ended(report.outcomes, now)
         elif self.end and isinstance(report, LinkReport):
             self.end.reported(rank, report, now)
 
@@ -128,17 +119,15 @@ class Engine:
         if self.end:
             self.end.step(now)
         admitted = self._admit(now)
-        hold_until = self.masks.hold_until(self._step_s)
+        hold_until = self.masks.hold_until(self._in_flight.step_s)
         if isinstance(self.end, PrefillEnd):
-            hold_until = max(hold_until, self.end.hold_until(self._step_s))
-        while now >= hold_until and len(self._in_flight) < self.settings.pp_size:
-            batch = self.scheduler.next_batch()
-            if batch:
-                self._in_flight.append((batch, now))
-                forward = Forward([entry.chunk for entry in batch])
-                self._send_plan([*self._link_ops(), forward], now)
+            hold_until = max(hold_until, self.end.hold_until(self._in_flight.step_s))
+        while now >= hold_until and self._in_flight.has_room:
+            work = self._in_flight.begin(now)
+            for op in work:
+                self._send_plan([*self._link_ops(), op], now)
             admitted = self._admit(now)
-            if not batch:
+            if not work:
                 break
         if (ops := self._link_ops()) or now - self._planned_at >= IDLE_PLAN_S:
             self._send_plan(ops, now)

@@ -7,6 +7,7 @@ from collections import deque
 
 from testing.simulation.world import Broken, Pipe, Process
 from workers import messages as m
+from workers.rank.slots import Slots
 
 VOCABULARY = 50
 PROGRESS_INTERVAL_S = 0.25
@@ -69,6 +70,7 @@ class Rank(Process):
         self._computing = self._waiting = False
         self._blocked_on = None
         self._given_up = set()
+        self._slot_table, self._drawn, self._undrawn = Slots(), {}, {}
         self.every(m.BEAT_INTERVAL_S * 2, self._beat)
 
     def report(self, report):
@@ -100,6 +102,8 @@ class Rank(Process):
         if isinstance(op, int):
             self.report(m.Done(op, self._outcomes))
             self._outcomes = []
+        elif isinstance(op, m.Sample):
+            self._keep_outcomes(self._draw_late(self._slot_table.drawing(d)) for d in op.draws)
         elif isinstance(op, m.Connect) and op.link not in self._given_up:
             self.links[op.link] = self._connect(op)
             self._begin(self.links[op.link])
@@ -137,29 +141,47 @@ class Rank(Process):
         self._computing = False
         if self.stalled:
             return
-        outcomes = [self._forward(chunk) for chunk in op.chunks]
-        if (self.shard.pp_rank, self.shard.tp_rank) == (self.worker.layout.pp_size - 1, 0):
-            self._outcomes = outcomes
+        self._keep_outcomes(map(self._forward, self._slot_table.chunks(op)))
         self.finished += 1
         self._todo.popleft()
         self.worker.nudge_ranks(self)
         self.advance()
+
+    def _keep_outcomes(self, outcomes):
+        outcomes = list(outcomes)
+        if (self.shard.pp_rank, self.shard.tp_rank) == (self.worker.layout.pp_size - 1, 0):
+            self._outcomes = outcomes
 
     def _slots(self, pages, start, end):
         size = self.worker.settings.page_size
         return [pages[at // size] * size + at % size for at in range(start, end)]
 
     def _forward(self, chunk):
-        slots = self._slots(chunk.pages, 0, chunk.start + len(chunk.tokens))
+        slots = self._slots(chunk.pages, 0, chunk.end)
+        tokens = [token if token >= 0 else self._drawn.pop(~token) for token in chunk.tokens]
         for cell, memory in self.memory.items():
             digest = 0
             for at, slot in enumerate(slots[: chunk.start]):
                 kv = memory.get(slot)
                 if kv is None or kv != (cell, kv[1], digest := extend(digest, kv[1])):
                     raise Broken(4, f"{self.worker} read wrong KV at position {at} of {cell}")
-            for slot, token in zip(slots[chunk.start :], chunk.tokens, strict=True):
+            for slot, token in zip(slots[chunk.start :], tokens, strict=True):
                 memory[slot] = (cell, token, digest := extend(digest, token))
-        return m.Outcome(m.Token(digest % VOCABULARY) if chunk.draw else None)
+        if chunk.late:
+            self._undrawn[chunk.slot] = digest
+        return self._draw(chunk, digest) if chunk.draw else m.Outcome()
+
+    def _pick(self, chunk, digest):
+        return digest % VOCABULARY
+
+    def _draw_late(self, chunk):
+        return self._draw(chunk, self._undrawn.pop(chunk.slot))
+
+    def _draw(self, chunk, digest):
+        token = self._pick(chunk, digest)
+        if self.worker.layout.pp_size == 1:  # In a pipeline, the first stage never has it.
+            self._drawn[chunk.slot] = token
+        return m.Outcome(m.Token(token))
 
     # Links
 

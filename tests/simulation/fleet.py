@@ -18,7 +18,9 @@ class Fleet:
         name = f"{role}{next(self._numbers)}"
         settings = WorkerSettings(model_path="toy", disaggregation_mode=role, host=name, **flags)
         worker = self.cluster.start(settings)
-        worker.seconds_for = lambda op: token_s * sum(len(chunk.tokens) for chunk in op.chunks)
+        worker.seconds_for = lambda op: (
+            token_s * sum(c.end - c.start for c in op.chunks + op.decodes)
+        )
         return worker
 
     def ask(self, prefill, decode, length=4, max_tokens=1):

@@ -17,7 +17,6 @@ from workers.engine.jobs import Job, RoomAddress
 from workers.grammar.compiler import Compiler, GrammarError, next_mask
 from workers.grammar.messages import Tokens
 from workers.grammar.spec import Grammar, Json, Regex, refusal
-from workers.messages import Outcome, Token
 
 TOKENIZER = Tokenizer.from_file(str(Path(tiny_model()) / "tokenizer.json"))
 SIZE = TOKENIZER.get_vocab_size()
@@ -34,17 +33,17 @@ _rooms = itertools.count(1)
 
 @pytest.fixture(autouse=True)
 def ranks_obey_masks(monkeypatch):
-    forward = Rank._forward
+    pick = Rank._pick
 
-    def masked(rank, chunk):
-        outcome = forward(rank, chunk)
-        if outcome.token is None or chunk.mask is None:
-            return outcome
+    def masked(rank, chunk, digest):
+        token = pick(rank, chunk, digest)
+        if chunk.mask is None:
+            return token
         bits = int.from_bytes(chunk.mask, "little")
-        noise = random.Random(f"{chunk.start + len(chunk.tokens)} {outcome.token.id}")
-        return Outcome(Token(noise.choice([t for t in range(SIZE) if bits >> t & 1])))
+        noise = random.Random(f"{chunk.end} {token}")
+        return noise.choice([t for t in range(SIZE) if bits >> t & 1])
 
-    monkeypatch.setattr(Rank, "_forward", masked)
+    monkeypatch.setattr(Rank, "_pick", masked)
 
 
 class LateMasks:
@@ -175,11 +174,14 @@ def test_quick_masks_keep_their_sequences_in_every_batch():
     fleet, rng = Fleet(), random.Random(0)
     worker = add(fleet, delay=lambda _: rng.uniform(0.0005, 0.003))
 
+    steps, seconds_for = [], worker.seconds_for
+    worker.seconds_for = lambda op: steps.append(op) or seconds_for(op)
+
     answers = [send(job, worker) for job in [PLAIN, ENDLESS] * 4]
     settle(fleet, worker)
 
     assert {len(answer) for answer in answers} == {50}
-    assert worker.engine.scheduler.batches_made == 50
+    assert len(steps) == 50
 
 
 def test_a_slow_mask_and_a_flood_of_new_grammars_hold_nobody_up():

@@ -15,7 +15,7 @@ from workers.engine.shares import (
     least_served,
     pages_soon,
 )
-from workers.messages import Chunk, Outcome, Token
+from workers.messages import Chunk, Decode, LateDraw, Outcome, Token
 
 ADMIT_TOKENS = 131072
 """The most tokens admitted in one call. Hashing prompts takes time on the loop that heartbeats."""
@@ -38,7 +38,7 @@ class Entry:
 
     sequence: Sequence
     generation: int
-    chunk: Chunk
+    chunk: Chunk | Decode | LateDraw
 
 
 class Scheduler:
@@ -57,6 +57,7 @@ class Scheduler:
         self.counts: Counter[str] = Counter()
         self.batches_made = self.batches_recorded = 0
         self._prefilling: dict[Sequence, None] = {}
+        self._free_slots = list(reversed(range(limits.max_running)))
         self._starved = False
         self._shares = Shares(pool, limits.max_running, self.holding)
         self._short_tokens = limits.chunk_tokens // 2
@@ -85,6 +86,7 @@ class Scheduler:
             self._shares.admitted(in_order=sequence is next(iter(self.queue)))
             del self.queue[sequence]
             self.holding[sequence] = None
+            sequence.slot = self._free_slots.pop()
             admitted.append(sequence)
             if sequence.leg == "decode":
                 sequence.stage = Stage.RECEIVING
@@ -145,10 +147,13 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Find a page for its next token, from a surplus or a younger sequence if need be."""
+        """Find a page for its next token, from a surplus or a younger sequence if need be.
+
+        A token that is still on the device preempts nobody, since it may be a stop token.
+        """
         while (reserved := self.pool.reserve(1)) is None:
             victim = _last_running(self._shares.surplus()) or _last_running(self.holding)
-            if victim is None or victim is sequence:
+            if victim is None or victim is sequence or not sequence.pending:
                 self._starved = True  # It keeps its pages, and gets the next that comes free.
                 return False
             self._preempt(victim)
@@ -163,25 +168,34 @@ class Scheduler:
         self.counts["preemptions"] += 1
 
     def _publish(self, sequence: Sequence, start: int) -> None:
-        """Cache the pages that positions from `start` on have filled."""
+        """Cache the pages that positions from `start` on have filled, if their tokens are known."""
         size = self.pool.page_size
-        for index in range(start // size, sequence.planned // size):
+        for index in range(start // size, min(sequence.planned, len(sequence.tokens)) // size):
             self.pool.publish(sequence.pages[index], sequence.page_keys(index + 1, size)[index])
 
     def release(self, sequence: Sequence) -> None:
-        """Free a sequence's pages. This is safe at once, because ranks run plans in order."""
+        """Free a sequence's pages and slot. This is safe at once, as ranks run plans in order."""
         self.pool.release(sequence.pages)
         sequence.pages, sequence.planned, sequence.computed = [], 0, 0
+        if sequence.slot is not None:
+            self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.pages_sent, sequence.awaits_draw = None, 0, False
         sequence.generation += 1
         self.holding.pop(sequence, None)
         self._prefilling.pop(sequence, None)
 
     # Steps
 
-    def next_batch(self) -> list[Entry]:
-        """Plan one token for each running sequence, and then prompts up to the chunk size."""
+    def next_batch(self, changes: bool = False, ahead: bool = False) -> list[Entry]:
+        """Plan one token for each running sequence, and then prompts up to the chunk size.
+
+        With `changes`, a sequence that the ranks already know gets a `Decode` and not a whole
+        `Chunk`. Those come first. With `ahead` too, it need not wait for its last draw's result.
+        """
         self._starved = False
-        batch = [self._plan(sequence, 1) for sequence in self._decoding()]
+        running = self._decoding(changes and ahead)
+        known = [self._plan_decode(s) for s in running if changes and s.pages_sent]
+        batch = known + [self._plan(s, 1) for s in running if not (changes and s.pages_sent)]
         budget = self.limits.chunk_tokens
         set_aside = sum(s.plannable for s in self._prefilling if self._is_short(s))
         set_aside = min(set_aside, self._short_tokens)
@@ -198,7 +212,20 @@ class Scheduler:
         self.batches_made += bool(batch)
         return batch
 
-    def _decoding(self) -> list[Sequence]:
+    def late_draws(self) -> list[Entry]:
+        """Plan the draws that were waiting for masks, and now have them."""
+        batch = []
+        for sequence in self.holding:
+            # Until the token before this draw arrives, the sequence's mask is that token's.
+            if sequence.awaits_draw and sequence.mask and sequence.planned == len(sequence.tokens):
+                assert sequence.slot is not None
+                sequence.awaits_draw = False
+                draw = LateDraw(sequence.slot, sequence.planned, sequence.mask)
+                batch.append(Entry(sequence, sequence.generation, draw))
+        self.batches_made += bool(batch)
+        return batch
+
+    def _decoding(self, ahead: bool) -> list[Sequence]:
         """The running sequences for the next batch, each with a page for its token."""
         running = [s for s in self.holding if s.leg is None and s not in self._prefilling]
         share = -(-len(running) // self.limits.pp_size)  # Every pipeline stage gets a batch.
@@ -206,18 +233,36 @@ class Scheduler:
         for sequence in running:
             if len(chosen) == share:
                 break
-            if sequence.stage is Stage.COMPUTING and sequence.plannable:
-                has_room = len(sequence.tokens) <= len(sequence.pages) * self.pool.page_size
+            ready = (ahead and self._can_run_ahead(sequence)) or sequence.plannable
+            if ready and sequence.stage is Stage.COMPUTING:
+                has_room = sequence.planned < len(sequence.pages) * self.pool.page_size
                 if has_room or self._grow(sequence):
                     chosen.append(sequence)
         # Finding a page for one sequence may have preempted another that was already chosen.
         return [sequence for sequence in chosen if sequence.stage is Stage.COMPUTING]
 
+    def _can_run_ahead(self, sequence: Sequence) -> bool:
+        """Whether its next token is being drawn, and will not be its last by length."""
+        length, job = len(sequence.tokens), sequence.job
+        if sequence.planned != length or sequence.awaits_draw:
+            return False
+        return length + 1 < min(len(job.prompt) + job.max_tokens, self.longest)
+
     def _plan(self, sequence: Sequence, length: int) -> Entry:
         chunk = sequence.next_chunk(length)
         sequence.planned += length
+        sequence.pages_sent = len(sequence.pages) if chunk.draw else 0
         self._publish(sequence, chunk.start)
         return Entry(sequence, sequence.generation, chunk)
+
+    def _plan_decode(self, sequence: Sequence) -> Entry:
+        decode = sequence.next_decode()
+        sequence.planned += 1
+        sequence.pages_sent += decode.page is not None
+        sequence.awaits_draw = decode.late
+        if decode.token is not None:
+            self._publish(sequence, decode.start)
+        return Entry(sequence, sequence.generation, decode)
 
     def record(self, batch: list[Entry], outcomes: list[Outcome], now: float) -> None:
         self.batches_recorded += 1
@@ -225,7 +270,7 @@ class Scheduler:
             sequence = entry.sequence
             if entry.generation != sequence.generation:
                 continue
-            sequence.computed = entry.chunk.start + len(entry.chunk.tokens)
+            sequence.computed = entry.chunk.end
             sequence.scores += outcome.scores
             if outcome.token is None:
                 continue
@@ -233,8 +278,10 @@ class Scheduler:
             if sequence.leg == "prefill":
                 sequence.stage, sequence.first = Stage.SENDING, outcome.token
                 sequence.sampled_at = now
-            else:
-                self.give(sequence, outcome.token)
+                continue
+            self.give(sequence, outcome.token)
+            if sequence.planned % self.pool.page_size == 0:  # A step that ran ahead filled a page.
+                self._publish(sequence, len(sequence.tokens) - 1)
 
     def commit(self, sequence: Sequence, first: Token) -> None:
         """Turn a decode leg whose KV has all arrived into an ordinary running sequence."""

@@ -8,7 +8,7 @@ from typing import Literal
 from pdcore.errors import ApiError
 from workers.engine.jobs import Job, Step
 from workers.engine.pages import digest
-from workers.messages import Chunk, Draw, Token
+from workers.messages import Chunk, Decode, Draw, Token
 
 Leg = Literal["prefill", "decode"]
 Sink = Callable[[Step | ApiError], None]
@@ -41,7 +41,10 @@ class Sequence:
     tokens: list[int] = field(init=False)
     pages: list[int] = field(default_factory=list)
     planned: int = 0
-    """How many positions have been put into plans. Any later plan can read their KV."""
+    """How many positions have been put into plans. Any later plan can read their KV.
+
+    With overlap it can be one more than `len(tokens)`, while the last token is on the device.
+    """
     computed: int = 0
     """How many positions the ranks have reported as done."""
     generation: int = 0
@@ -62,6 +65,12 @@ class Sequence:
     """When a leg joined the queue: a decode's at the meeting, and a prefill's at the claim."""
     prefill_times: tuple[float, float, float] | None = None
     """What a decode leg's prefill spent, in seconds: until the claim, in its queue, computing."""
+    slot: int | None = None
+    """Its number among the sequences that hold pages, under which ranks keep its state."""
+    pages_sent: int = 0
+    """How many of its pages the ranks have in its slot. It is zero until its first draw."""
+    awaits_draw: bool = False
+    """Its last planned position has no draw yet, since the mask was not known in time."""
     _plain_draw: Draw = field(init=False)
 
     def __post_init__(self) -> None:
@@ -85,7 +94,7 @@ class Sequence:
     @property
     def pending(self) -> int:
         """How many tokens are in no plan yet. It is zero while the next token is being sampled."""
-        return len(self.tokens) - self.planned
+        return max(0, len(self.tokens) - self.planned)
 
     @property
     def plannable(self) -> int:
@@ -111,13 +120,21 @@ class Sequence:
         draw = self._draw() if end == len(self.tokens) else None
         alternatives = self.job.prompt_logprobs or 0
         tokens, mask = self.tokens[start:end], self.mask if draw else None
-        return Chunk(start, tokens, self.pages[:], draw, targets, alternatives, mask)
+        return Chunk(start, tokens, self.pages[:], draw, targets, alternatives, mask, self.slot)
+
+    def next_decode(self) -> Decode:
+        """Its next position, for ranks that have its pages and its draw in its slot."""
+        assert self.slot is not None
+        page = self.pages[self.pages_sent] if self.pages_sent < len(self.pages) else None
+        if self.planned < len(self.tokens):
+            return Decode(self.slot, self.planned, self.tokens[-1], page, self.mask)
+        return Decode(self.slot, self.planned, None, page, late=self.job.grammar is not None)
 
     def _draw(self) -> Draw:
         job = self.job
         banned = sorted(job.stop_ids) if self.generated < job.min_tokens else []
-        if job.sampling.penalised:
-            return Draw(
-                job.sampling, banned, self._plain_draw.prompt, self.tokens[len(job.prompt) :]
-            )
-        return Draw(job.sampling, banned) if banned else self._plain_draw
+        if not (banned or job.sampling.penalised):
+            return self._plain_draw
+        output = self.tokens[len(job.prompt) :] if job.sampling.penalised else []
+        banned_until = len(job.prompt) + job.min_tokens
+        return Draw(job.sampling, banned, self._plain_draw.prompt, output, banned_until)

@@ -8,6 +8,7 @@ Each line below imports only from the lines under it.
     models                           layers and weights
     attention, sampling, transfer    the work on a batch, and the KV hand-off
     batch, groups, linear            a batch's tensors, collectives and matrix products
+    slots                            what is remembered of each running sequence
     pool                             the KV cache
     device                           memory and uploads
     distributed                      process groups

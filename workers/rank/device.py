@@ -5,6 +5,7 @@ import ctypes
 import math
 import os
 import platform
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from workers.rank.distributed.channel import Channel, Group
 from workers.rank.distributed.gloo import GlooChannel, gloo_group
 from workers.rank.distributed.store import RelayStore
 
+MOST_LAUNCHED = 4
+"""How many plans may be queued on the device. Each has buffers of its own for its uploads."""
 _CACHE_LINE = 64
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -56,8 +59,16 @@ class Device:
     def flush(self) -> None:
         """Send the pending uploads to the device in one copy."""
 
+    def download(self, tensor: Tensor) -> Tensor:
+        """Queue a copy to the host, which may be read once the device has done the plan."""
+        return tensor
+
+    def end_plan(self) -> Callable[[], bool]:
+        """Return a test of whether the device has done all that is queued now. Neither waits."""
+        return lambda: True
+
     def finish(self) -> None:
-        """Wait until the device has done the plan's work."""
+        """Wait until the device has done all that is queued."""
 
     def aside(self) -> contextlib.AbstractContextManager[object]:
         """A context for other threads, in which their work does not queue behind the plan's."""

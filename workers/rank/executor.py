@@ -1,8 +1,10 @@
 """Carries out the leader's orders on the compute thread, and decides nothing."""
 
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
@@ -18,19 +20,30 @@ from workers.messages import (
     Op,
     Outcome,
     Plan,
+    Sample,
     Scatter,
     Setup,
     Transfer,
 )
 from workers.rank.cuda.device import CudaDevice
 from workers.rank.cuda.runner import CudaRunner
-from workers.rank.device import Device, is_out_of_memory, keep_freed_memory
+from workers.rank.device import MOST_LAUNCHED, Device, is_out_of_memory, keep_freed_memory
 from workers.rank.distributed.mailboxes import Mailboxes
 from workers.rank.distributed.store import Relay
 from workers.rank.groups import Collectives
 from workers.rank.node import RankProgress, Reporter
-from workers.rank.runner import Runner
+from workers.rank.runner import Collect, Runner
 from workers.rank.transfer.link import RankLink
+
+POLL_S = 0.0001
+"""How often the device is asked about a plan. A blocking wait would keep the next plan waiting."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Launched:
+    number: int
+    is_done: Callable[[], bool]
+    steps: list[Collect]
 
 
 class Executor:
@@ -43,6 +56,7 @@ class Executor:
         self._setup, self._report = setup, report
         self._mailboxes, self._progress = mailboxes, progress
         self._links: dict[int, RankLink] = {}
+        self._launched: deque[_Launched] = deque()
         torch.set_num_threads(setup.threads)
         keep_freed_memory()
         on_gpu = setup.device == "cuda" or (setup.device == "auto" and torch.cuda.is_available())
@@ -79,15 +93,39 @@ class Executor:
         with _out_of_memory("for the KV pool: lower --max-total-tokens or --mem-fraction-static"):
             self.runner.allocate(pages)
 
-    @torch.inference_mode()
     def run(self, plan: Plan) -> Done:
-        self._progress.plan = plan.number
-        outcomes = [outcome for op in plan.ops for outcome in self.execute(op) or ()]
-        with self._groups.catching_up():
-            self._device.finish()
-        return Done(plan.number, outcomes)
+        """Launch a plan while no other is under way, and wait for it."""
+        self.launch(plan)
+        [done] = self.finished(interrupted=lambda: False)
+        return done
+
+    @torch.inference_mode()
+    def launch(self, plan: Plan) -> None:
+        """Queue a plan's work on the device. `finished` must be run out before the next call."""
+        self._progress.plan, steps = plan.number, []
+        for op in plan.ops:
+            self._progress.phase = type(op).__name__.lower()
+            if isinstance(op, Sample):
+                steps.append(self.runner.sample(op))
+            elif isinstance(op, Forward) and (op.chunks or op.decodes):
+                steps.append(self.runner.launch(op))
+            else:
+                self.execute(op)
+        self._launched.append(_Launched(plan.number, self._device.end_plan(), steps))
+
+    def finished(self, interrupted: Callable[[], bool]) -> Iterator[Done]:
+        """Wait for the launched plans in order, but stop early if another can be launched."""
+        while self._launched:
+            with self._groups.catching_up():
+                while not self._launched[0].is_done():
+                    if len(self._launched) < MOST_LAUNCHED and interrupted():
+                        return
+                    time.sleep(POLL_S)
+            plan = self._launched.popleft()
+            yield Done(plan.number, [outcome for collect in plan.steps for outcome in collect()])
 
     def execute(self, op: Op) -> list[Outcome] | None:
+        """Carry out a link's op, or run a `Forward` of whole chunks and wait for it."""
         self._progress.phase = type(op).__name__.lower()
         match op:
             case Forward(chunks) if chunks:

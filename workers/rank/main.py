@@ -72,13 +72,16 @@ def _serve(
     executor = Executor(setup, node.report, mailboxes, progress)
     node.report(executor.measure())
     while True:
-        progress.phase = "idle"
+        for done in executor.finished(interrupted=lambda: not orders.empty()):
+            node.report(done)
+        if orders.empty():
+            progress.phase = "idle"
         match orders.get():
             case Allocate(pages):
                 executor.allocate(pages)
                 settle_heap()
                 node.report(Ready())
             case Plan() as plan:
-                node.report(executor.run(plan))
+                executor.launch(plan)
             case order:
                 raise RuntimeError(f"unexpected {type(order).__name__}")

@@ -1,9 +1,13 @@
 """Runs forward passes: from the previous stage, through this rank's layers, to the next."""
 
+from collections.abc import Callable
+
+import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pdcore.errors import describe
-from workers.messages import Chunk, Draw, Notice, Outcome, Sampling
+from workers.messages import Chunk, Draw, Forward, Notice, Outcome, Sample, Sampling
 from workers.rank.attention.backend import AttentionBackend
 from workers.rank.attention.checks import check_backend
 from workers.rank.attention.cpu import CpuAttention
@@ -15,6 +19,11 @@ from workers.rank.models.rope import rotations
 from workers.rank.node import RankProgress, Reporter
 from workers.rank.pool import KvPool
 from workers.rank.sampling.readout import Readout
+from workers.rank.sampling.resident import Resident
+from workers.rank.slots import Slots
+
+Collect = Callable[[], list[Outcome]]
+"""Returns a step's outcomes. It may be called only once the device has done the step."""
 
 WARM_UP_DRAW = Draw(
     Sampling(temperature=1, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1),
@@ -36,6 +45,8 @@ class Runner:
         self.pool = KvPool(device, pages=0)
         self.rotations = rotations(self.setup.config, self.setup.max_model_len).to(device.where)
         self.backend_type = self._checked_backend()
+        self._slots = Slots()
+        self._resident = Resident(device, groups, self.notify) if self.model.last else None
 
     def fast_backend(self) -> type[AttentionBackend]:
         """The attention backend to use if it passes the start-up check."""
@@ -56,18 +67,39 @@ class Runner:
 
     def forward(self, chunks: list[Chunk]) -> list[Outcome]:
         """Run one step. Only the first rank of the last stage returns outcomes."""
+        collect = self.launch(Forward(chunks))
+        with self.groups.catching_up():
+            self.device.finish()
+        return collect()
+
+    def launch(self, forward: Forward) -> Collect:
+        """Queue one step on the device, and do not wait for it."""
+        if self._resident:
+            self._resident.put(forward.chunks)
+        chunks = self._slots.chunks(forward)
         order = batch_order(chunks)
-        rows = sum(len(chunk.tokens) for chunk in chunks)
-        received = None if self.model.first else self.groups.receive(rows)
-        hidden, outcomes = self._compute([chunks[i] for i in order], received)
+        received = None
+        if not self.model.first:
+            received = self.groups.receive(sum(len(chunk.tokens) for chunk in chunks))
+        hidden, collect = self._compute([chunks[i] for i in order], received)
         if not self.model.last:
             self.groups.send(hidden)
-        return [outcome for _, outcome in sorted(zip(order, outcomes, strict=False))]
+        return lambda: [outcome for _, outcome in sorted(zip(order, collect(), strict=False))]
+
+    def sample(self, op: Sample) -> Collect:
+        """Queue the draws whose masks came after their step."""
+        chunks = [self._slots.drawing(late) for late in op.draws]
+        readout = Readout(chunks, self.device, self._resident)
+        self.device.flush()
+        return self._download(readout, readout.launch_late())
 
     def rehearse(self, chunks: list[Chunk]) -> Tensor:
         """Run a warm-up pass through this stage alone. All its ranks must call this together."""
         rows = sum(len(chunk.tokens) for chunk in chunks)
-        phase = self.progress.phase
+        phase, slots = self.progress.phase, self.setup.max_batch_size
+        chunks = [replace(chunk, slot=i % slots) for i, chunk in enumerate(chunks)]
+        if self._resident:
+            self._resident.put(chunks)
         hidden, _ = self._compute(chunks, None if self.model.first else self.groups.blank(rows) + 1)
         self.device.finish()
         self.progress.phase = phase
@@ -85,9 +117,15 @@ class Runner:
     def run_layers(
         self, chunks: list[Chunk], received: Tensor | None, rows: Tensor | None
     ) -> Tensor:
+        return self.model.forward(self.backend_for(self.upload_batch(chunks)), received, rows)
+
+    def upload_batch(self, chunks: list[Chunk]) -> ForwardBatch:
+        """Send a step's inputs to the device, and add the tokens that were drawn there."""
         batch = make_batch(chunks, self.device)
         self.device.flush()
-        return self.model.forward(self.backend_for(batch), received, rows)
+        if self._resident:
+            self._resident.fill(batch.tokens)
+        return batch
 
     def _checked_backend(self) -> type[AttentionBackend]:
         try:
@@ -100,14 +138,16 @@ class Runner:
             return AttentionBackend
         return fast
 
-    def _compute(
-        self, chunks: list[Chunk], received: Tensor | None
-    ) -> tuple[Tensor, list[Outcome]]:
+    def _compute(self, chunks: list[Chunk], received: Tensor | None) -> tuple[Tensor, Collect]:
         if not self.model.last:
-            return self.run_layers(chunks, received, None), []
-        readout = Readout(chunks, self.device)
+            return self.run_layers(chunks, received, None), list
+        in_slots = all(chunk.slot is not None for chunk in chunks)
+        readout = Readout(chunks, self.device, self._resident if in_slots else None)
         hidden = self.run_layers(chunks, received, readout.rows)
         self.progress.phase = "sample"
-        tables = readout.launch(hidden, self.model.logits)
-        with self.groups.catching_up():
-            return hidden, readout.collect(tables)
+        return hidden, self._download(readout, readout.launch(hidden, self.model.logits))
+
+    def _download(self, readout: Readout, tables: list[Tensor]) -> Collect:
+        """Queue the step's only copy from the device."""
+        on_host = [self.device.download(torch.cat(tables))] if tables else []
+        return lambda: readout.collect(on_host)

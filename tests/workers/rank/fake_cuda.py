@@ -48,6 +48,18 @@ class Stream:
         calls["stream waits"] += 1
 
 
+class Event:
+    """It is reached only when it is asked a second time, so that callers must wait for it."""
+
+    def record(self, stream):
+        self._asked = False
+
+    def query(self):
+        reached, self._asked = self._asked, True
+        calls["stream waits"] += reached
+        return reached
+
+
 class Graph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -150,6 +162,7 @@ def install(patch, triton=False):
 
     functions = {
         "Stream": Stream,
+        "Event": Event,
         "current_stream": Stream,
         "stream": contextlib.nullcontext,
         "CUDAGraph": Graph,

@@ -80,11 +80,11 @@ def test_a_step_makes_one_copy_each_way(fake_gpu, monkeypatch, length):
     copy, tolist = torch.Tensor.copy_, torch.Tensor.tolist
 
     def counted_copy(self, source, non_blocking=False):
-        copies.extend(["up"] * non_blocking)
+        copies.extend(["up" if source.dtype == torch.uint8 else "down"] * non_blocking)
         return copy(self, source)
 
     monkeypatch.setattr(torch.Tensor, "copy_", counted_copy)
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda self: copies.append("down") or tolist(self))
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda self: copies.append("read") or tolist(self))
     for name in ("item", "cpu", "__bool__", "__int__", "__float__", "__index__"):
         monkeypatch.setattr(torch.Tensor, name, lambda self: pytest.fail("read from the device"))
     sampling = Sampling(1.0, 0.9, repetition_penalty=1.2, logit_bias={3: 1.0}, logprobs=2)
@@ -92,7 +92,7 @@ def test_a_step_makes_one_copy_each_way(fake_gpu, monkeypatch, length):
     worker.forward(
         [Chunk(0, tokens, pages, draw, tokens, 1, mask_of([4])) for pages in deal_pages(3)]
     )
-    assert copies == ["up", "down"]
+    assert copies == ["up", "down", "read"]
 
 
 def test_uploads_outgrow_their_buffer_and_lose_nothing(fake_gpu):

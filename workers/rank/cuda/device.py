@@ -1,5 +1,7 @@
 """One GPU. Plans run on its default stream, and nothing waits for the device as a whole."""
 
+from collections import deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +13,7 @@ from pdcore.errors import FatalError
 from workers.messages import Setup
 from workers.rank.cuda import nccl
 from workers.rank.cuda.uploads import Uploads
-from workers.rank.device import Device
+from workers.rank.device import MOST_LAUNCHED, Device
 from workers.rank.distributed.channel import Channel, Group
 from workers.rank.distributed.store import RelayStore
 
@@ -31,7 +33,7 @@ class CudaDevice(Device):
         # cuDNN builds and loads a kernel for each new shape, which would wait behind a transfer.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.backend = f"nccl-{nccl.version()}"
-        self._uploads = Uploads(self.where, _UPLOAD_BYTES)
+        self._uploads = deque(Uploads(self.where, _UPLOAD_BYTES) for _ in range(MOST_LAUNCHED))
         # All links share this stream. torch reuses 32 in turn, so more would collide with NCCL's.
         self._side_stream = torch.cuda.Stream(self.where)  # type: ignore[no-untyped-call]
 
@@ -43,14 +45,24 @@ class CudaDevice(Device):
         return torch.empty(shape, dtype=dtype, device=self.where)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        return self._uploads.add(array)
+        return self._uploads[0].add(array)
 
     def flush(self) -> None:
-        self._uploads.flush()
+        self._uploads[0].flush()
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return self._uploads[0].download(tensor)
+
+    def end_plan(self) -> Callable[[], bool]:
+        self._uploads.rotate()
+        self._uploads[0].reset()
+        event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self.where))  # type: ignore[no-untyped-call]
+        return event.query
 
     def finish(self) -> None:
         torch.cuda.current_stream(self.where).synchronize()
-        self._uploads.reset()
+        self._uploads[0].reset()
 
     def aside(self) -> AbstractContextManager[object]:
         torch.cuda.set_device(self.where)  # A new thread starts out on the first GPU.

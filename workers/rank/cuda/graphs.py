@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from workers.messages import Chunk
-from workers.rank.batch import ForwardBatch, make_batch
+from workers.rank.batch import ForwardBatch
 from workers.rank.runner import Runner
 
 _LARGEST = 512
@@ -88,8 +88,7 @@ class Graphs:
         return self._hidden[: len(chunks)].clone()
 
     def _load(self, chunks: list[Chunk]) -> None:
-        packed = make_batch(chunks, self._runner.device).packed
-        self._runner.device.flush()
+        packed = self._runner.upload_batch(chunks).packed
         self._packed[: len(packed)] = packed
 
     def _run(self, size: int) -> None:

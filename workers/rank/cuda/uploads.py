@@ -19,13 +19,7 @@ class Uploads:
 
     def add(self, array: NDArray[Any]) -> Tensor:
         """Return the tensor that will hold the array from the next `flush` until `reset`."""
-        if self._used + array.nbytes > len(self._host):
-            # torch keeps the old buffers for as long as a copy or a view still needs them.
-            self.flush()
-            self._allocate(2 * max(len(self._host), array.nbytes))
-        source = torch.from_numpy(array)
-        place = slice(self._used, self._used + array.nbytes)
-        self._used += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+        source, place = torch.from_numpy(array), self._take(array.nbytes)
         self._host_bytes[place] = array.reshape(-1).view("uint8")
         return self._device[place].view(source.dtype).view(source.shape)
 
@@ -35,9 +29,26 @@ class Uploads:
             self._device[new].copy_(self._host[new], non_blocking=True)
             self._flushed = self._used
 
+    def download(self, tensor: Tensor) -> Tensor:
+        """Queue a copy into the pinned buffer. Pinning new memory could wait for the device."""
+        self.flush()
+        place = self._take(tensor.nbytes)
+        self._flushed = self._used
+        on_host = self._host[place].view(tensor.dtype).view(tensor.shape)
+        return on_host.copy_(tensor, non_blocking=True)
+
     def reset(self) -> None:
         """Reuse the buffers. The device must have finished all work that reads them."""
         self._used = self._flushed = 0
+
+    def _take(self, size: int) -> slice:
+        if self._used + size > len(self._host):
+            # torch keeps the old buffers for as long as a copy or a view still needs them.
+            self.flush()
+            self._allocate(2 * max(len(self._host), size))
+        place = slice(self._used, self._used + size)
+        self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return place
 
     def _allocate(self, size: int) -> None:
         size += -size % _ALIGNMENT
