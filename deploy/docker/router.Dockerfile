@@ -3,7 +3,7 @@
 FROM python:3.11-slim AS build
 COPY . /src
 RUN python -m venv /opt/pdgate \
-    && /opt/pdgate/bin/pip install --no-cache-dir -c /src/constraints.txt "/src[kubernetes]"
+    && /opt/pdgate/bin/pip install --no-cache-dir -c /src/constraints.txt "/src[kubernetes,otel]"
 
 FROM python:3.11-slim
 COPY --from=build /opt/pdgate /opt/pdgate

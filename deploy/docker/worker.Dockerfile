@@ -7,7 +7,7 @@ COPY constraints.txt /src/
 RUN python -m venv /opt/pdgate \
     && /opt/pdgate/bin/pip install --no-cache-dir -c /src/constraints.txt torch==2.13.0
 COPY . /src
-RUN /opt/pdgate/bin/pip install --no-cache-dir -c /src/constraints.txt "/src[worker]"
+RUN /opt/pdgate/bin/pip install --no-cache-dir -c /src/constraints.txt "/src[worker,otel]"
 
 FROM python:3.11-slim
 # Triton compiles its launchers at run time. NCCL needs libibverbs to use InfiniBand or RoCE.

@@ -290,3 +290,70 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: "No router can be scraped"
+
+  - name: one model has a long queue and too few workers, and another only the wrong split
+    interval: 30s
+    input_series:
+      - {series: 'pdgate_router_held_seconds_bucket{model="short",le="10"}', values: 0x80}
+      - {series: 'pdgate_router_held_seconds_bucket{model="short",le="40"}', values: 0+9x80}
+      - {series: 'pdgate_router_held_seconds_bucket{model="short",le="+Inf"}', values: 0+9x80}
+      - {series: 'pdgate_router_held_seconds_bucket{model="split",le="10"}', values: 0+9x80}
+      - {series: 'pdgate_router_held_seconds_bucket{model="split",le="40"}', values: 0+9x80}
+      - {series: 'pdgate_router_held_seconds_bucket{model="split",le="+Inf"}', values: 0+9x80}
+      - {series: 'pdgate_registry_workers_needed{model="short",role="prefill"}', values: 3x80}
+      - {series: 'pdgate_registry_workers_needed{model="short",role="decode"}', values: 2x80}
+      - {series: 'pdgate_registry_workers_ready{model="short",role="prefill"}', values: 2x80}
+      - {series: 'pdgate_registry_workers_ready{model="short",role="decode"}', values: 2x80}
+      - {series: 'pdgate_registry_workers_needed{model="split",role="prefill"}', values: 3x80}
+      - {series: 'pdgate_registry_workers_needed{model="split",role="decode"}', values: 1x80}
+      - {series: 'pdgate_registry_workers_ready{model="split",role="prefill"}', values: 2x80}
+      - {series: 'pdgate_registry_workers_ready{model="split",role="decode"}', values: 2x80}
+      - {series: 'pdgate_registry_role_changes_total{outcome="done"}', values: 0+1x80}
+      - {series: 'pdgate_registry_role_changes_total{outcome="failed"}', values: 0x40 1x40}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: PdgateQueueSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, model: short}
+            exp_annotations:
+              summary: "10% of held requests for short wait over 10 s for a prefill"
+      - eval_time: 35m
+        alertname: PdgateWorkersShort
+        exp_alerts:
+          - exp_labels: {severity: warning, model: short}
+            exp_annotations:
+              summary: "short needs more workers than it has, however they are split"
+      - {eval_time: 15m, alertname: PdgateRoleChangeFailed, exp_alerts: []}
+      - eval_time: 25m
+        alertname: PdgateRoleChangeFailed
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "A worker has failed to change its role"
+
+  - name: one tenant is refused and waits, while another is served
+    interval: 30s
+    input_series:
+      - {series: 'pdgate_router_tenant_time_to_first_token_seconds_bucket{tenant="batch",le="20"}', values: 0x80}
+      - {series: 'pdgate_router_tenant_time_to_first_token_seconds_bucket{tenant="batch",le="40"}', values: 0+9x80}
+      - {series: 'pdgate_router_tenant_time_to_first_token_seconds_bucket{tenant="batch",le="+Inf"}', values: 0+9x80}
+      - {series: 'pdgate_router_tenant_time_to_first_token_seconds_bucket{tenant="search",le="20"}', values: 0+9x80}
+      - {series: 'pdgate_router_tenant_time_to_first_token_seconds_bucket{tenant="search",le="40"}', values: 0+9x80}
+      - {series: 'pdgate_router_tenant_time_to_first_token_seconds_bucket{tenant="search",le="+Inf"}', values: 0+9x80}
+      - {series: 'pdgate_router_tenant_requests_total{tenant="batch",status="200"}', values: 0+5x80}
+      - {series: 'pdgate_router_tenant_requests_total{tenant="batch",status="429"}', values: 0+5x80}
+      - {series: 'pdgate_router_tenant_requests_total{tenant="search",status="200"}', values: 0+50x80}
+      - {series: 'pdgate_router_tenant_requests_total{tenant="search",status="429"}', values: 0+1x80}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: PdgateTenantLimited
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: batch}
+            exp_annotations:
+              summary: "Over 20% of the requests of batch are refused"
+      - eval_time: 20m
+        alertname: PdgateTenantSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: batch}
+            exp_annotations:
+              summary: "10% of the streams of batch wait over 20 s for a token"

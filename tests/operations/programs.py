@@ -11,11 +11,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 DEPLOY, CHART = ROOT / "deploy", ROOT / "deploy" / "chart"
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+SEARCH_PATH = f"{_CACHE / 'pdgate' / 'programs' / 'bin'}:{os.environ['PATH']}:/usr/sbin"
 
 
 def program(name):
-    found = shutil.which(name, path=_CACHE / "pdgate" / "programs" / "bin") or shutil.which(name)
-    return found or pytest.fail(f"{name} is missing: run `make programs`")
+    return shutil.which(name, path=SEARCH_PATH) or pytest.fail(
+        f"{name} is missing: run `make programs`"
+    )
 
 
 def run(name, *arguments, stdin=None, env=None, check=True):

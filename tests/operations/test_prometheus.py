@@ -72,8 +72,9 @@ class Prometheus:
 async def test_prometheus_finds_every_node_feeds_every_panel_and_names_a_dead_rank(cluster):
     flags, token = ("--cluster-token", "t0ken"), {"Authorization": "Bearer t0ken"}
     config = cluster.folder / "router.yaml"  # A service with no file has no metric for reloads.
-    config.write_text("log-level: info\n")
-    registry, router = cluster.add_registry(*flags), cluster.add_router(*flags, "--config", config)
+    config.write_text("tenants: {search: {keys: [sk-one]}}\n")
+    registry = cluster.add_registry(*flags, "--balance-window-secs", 2)
+    router = cluster.add_router(*flags, "--config", config)
     prefill = cluster.add_worker("prefill", *flags, tp=2, nnodes=2)
     decode = cluster.add_worker("decode", *flags)
     for worker in prefill, decode:
@@ -87,7 +88,8 @@ async def test_prometheus_finds_every_node_feeds_every_panel_and_names_a_dead_ra
             return up == {node.url.removeprefix("http://") for node in nodes}
 
         await until(scrapes_all, "every node to be scraped", 120)
-        await asyncio.gather(*(cluster.complete(prompt) for prompt in prompts(4)))
+        key = {"Authorization": "Bearer sk-one"}
+        await asyncio.gather(*(cluster.complete(prompt, headers=key) for prompt in prompts(4)))
         for service in registry, *nodes:
             run("promtool", "check", "metrics", stdin=(await service.get("/metrics")).text)
 

@@ -37,6 +37,47 @@ groups:
         annotations:
           summary: "1% of streams of {{ $labels.model }} wait over 20 s for a token"
 
+  - name: pdgate-queue-and-tenants
+    rules:
+      - alert: PdgateQueueSlow
+        expr: |
+          histogram_quantile(0.9, sum by (model, le) (
+            rate(pdgate_router_held_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "10% of held requests for {{ $labels.model }} wait over 10 s for a prefill"
+      - alert: PdgateWorkersShort
+        expr: |
+          sum by (model) (max by (model, role) (pdgate_registry_workers_needed))
+          > sum by (model) (max by (model, role) (pdgate_registry_workers_ready))
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} needs more workers than it has, however they are split"
+      - alert: PdgateRoleChangeFailed
+        expr: sum(increase(pdgate_registry_role_changes_total{outcome="failed"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A worker has failed to change its role
+      - alert: PdgateTenantLimited
+        expr: |
+          sum by (tenant) (rate(pdgate_router_tenant_requests_total{status="429"}[5m]))
+          / sum by (tenant) (rate(pdgate_router_tenant_requests_total[5m])) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 20% of the requests of {{ $labels.tenant }} are refused"
+      - alert: PdgateTenantSlow
+        # A small tenant's waits do not show in its model's figures.
+        expr: |
+          histogram_quantile(0.9, sum by (tenant, le) (
+            rate(pdgate_router_tenant_time_to_first_token_seconds_bucket[5m]))) > 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "10% of the streams of {{ $labels.tenant }} wait over 20 s for a token"
+
   - name: pdgate-hangs
     rules:
       - alert: PdgateRequestsStalled

@@ -68,6 +68,38 @@ PDGATE_CONFIG: {secret: {{ $secrets.routerConfig | default "" | quote }}, key: c
       - secret: {name: {{ .secret | quote }}, items: [{key: {{ .key }}, path: {{ .path }}}]}
       {{- end }}
       {{- end }}
+      {{- with eq (last .) "router" | ternary (first .).Values.secrets.routerTls "" }}
+      - secret: {name: {{ . | quote }}, items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]}
+      {{- end }}
+{{- end }}
+
+{{- define "pdgate.items" -}}
+{{- range . }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "pdgate.traceArgs" -}}
+{{- with .Values.tracesEndpoint }}
+- --enable-trace
+- {{ printf "--otlp-traces-endpoint=%s" . | quote }}
+{{- end }}
+{{- end }}
+
+{{/*
+The `replicas` line of a workload. Takes (list $ object replicas isAutoscaled), where the object has
+apiVersion, kind and name. An autoscaled one keeps its present size: with the line left out, the
+upgrade that turns autoscaling on would shrink it to one. Tools that only render get no line.
+*/}}
+{{- define "pdgate.replicas" -}}
+{{- $object := index . 1 }}
+{{- if not (index . 3) -}}
+replicas: {{ index . 2 }}
+{{- else }}
+{{- with lookup $object.apiVersion $object.kind (first .).Release.Namespace $object.name -}}
+replicas: {{ .spec.replicas }}
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{- define "pdgate.commonArgs" -}}

@@ -1,3 +1,24 @@
+{{/* Every pool by its name, as JSON, with its defaults and its model filled in. */}}
+{{- define "pdgate.pools" -}}
+{{- $pools := dict }}
+{{- range $name, $given := .Values.workers }}
+{{- if $given }}
+{{- $pool := deepCopy $.Values.workerDefaults }}
+{{- range $key, $value := $given }}
+{{- $_ := set $pool $key $value }}
+{{- end }}
+{{- $model := merge (dict) ($pool.model | default dict) }}
+{{- if not $model.path }}
+{{- $model = merge $model $.Values.model }}
+{{- end }}
+{{- $_ := set $model "name" (toString ($model.servedName | default $model.path)) }}
+{{- $_ := set $pool "model" $model }}
+{{- $_ := set $pools $name $pool }}
+{{- end }}
+{{- end }}
+{{- toJson $pools }}
+{{- end }}
+
 {{/* The pod of one node of a worker. Takes (list $ poolName pool). */}}
 {{- define "pdgate.workerPod" -}}
 {{- $ := index . 0 }}
@@ -11,24 +32,36 @@ metadata:
   labels:
     {{- include "pdgate.labels" (list $ "worker") | nindent 4 }}
     pdgate/pool: {{ index . 1 | quote }}
+    {{- range $key, $value := $pool.podLabels }}
+    {{ $key | quote }}: {{ $value | quote }}
+    {{- end }}
   annotations: {{ toJson $pool.podAnnotations }}
 spec:
   {{- include "pdgate.pod" (list $ $pool) | nindent 2 }}
   affinity: {{ toJson $pool.affinity }}
+  {{- range $key := list "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "serviceAccountName" "hostIPC" "hostPID" }}
+  {{- with get $pool $key }}
+  {{ $key }}: {{ toJson . }}
+  {{- end }}
+  {{- end }}
   automountServiceAccountToken: false
   terminationGracePeriodSeconds: {{ add $pool.drainSeconds 15 }}
   containers:
     - name: worker
-      image: {{ $.Values.images.worker | quote }}
-      {{- include "pdgate.container" $ | nindent 6 }}
+      image: {{ $pool.image | default $.Values.images.worker | quote }}
+      {{- $container := include "pdgate.container" $ | fromYaml }}
+      {{- range $key, $value := $pool.securityContext }}
+      {{- $_ := set $container.securityContext $key $value }}
+      {{- end }}
+      {{- toYaml $container | nindent 6 }}
       args:
         - worker
         {{- include "pdgate.commonArgs" $ | nindent 8 }}
         - --port=30001
         - --advertise-host=$(POD_IP)
         - --disaggregation-mode={{ eq $pool.role "both" | ternary "null" $pool.role }}
-        - {{ printf "--model-path=%s" $.Values.model.path | quote }}
-        {{- with $.Values.model.servedName }}
+        - {{ printf "--model-path=%s" $pool.model.path | quote }}
+        {{- with $pool.model.servedName }}
         - {{ printf "--served-model-name=%v" . | quote }}
         {{- end }}
         - --device={{ empty $pool.gpuResource | ternary "cpu" "cuda" }}
@@ -41,6 +74,7 @@ spec:
         {{- end }}
         - --drain-timeout={{ $pool.drainSeconds }}
         - --dist-timeout={{ $pool.startupSeconds }}
+        {{- include "pdgate.traceArgs" $ | indent 8 }}
         {{- include "pdgate.registryArgs" $ | indent 8 }}
         {{- include "pdgate.extraArgs" $pool.args | indent 8 }}
       env:
@@ -51,9 +85,7 @@ spec:
         - {name: HOME, value: /tmp}
         {{- include "pdgate.filesEnv" (list $ "worker") | indent 8 }}
         {{- include "pdgate.fromSecret" (list "HF_TOKEN" $.Values.secrets.hfToken "token") | nindent 8 }}
-        {{- range $pool.env }}
-        - {{ toJson . }}
-        {{- end }}
+        {{- include "pdgate.items" $pool.env | indent 8 }}
       ports:
         - {name: http, containerPort: 30001}
       startupProbe:
@@ -72,14 +104,17 @@ spec:
       resources: {{ toJson $resources }}
       volumeMounts:
         - {name: models, mountPath: /models}
+        {{- if not $pool.hostIPC }}
         - {name: shared-memory, mountPath: /dev/shm}
+        {{- end }}
         - {name: scratch, mountPath: /tmp}
         - {name: secrets, mountPath: /etc/pdgate, readOnly: true}
+        {{- include "pdgate.items" $pool.volumeMounts | indent 8 }}
   volumes:
     {{- include "pdgate.filesVolume" (list $ "worker") | nindent 4 }}
     - name: models
-      {{- if $.Values.model.claim }}
-      persistentVolumeClaim: {claimName: {{ $.Values.model.claim | quote }}}
+      {{- if $pool.model.claim }}
+      persistentVolumeClaim: {claimName: {{ $pool.model.claim | quote }}}
       {{- else }}
       emptyDir: {}
       {{- end }}
@@ -87,4 +122,5 @@ spec:
       emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}
     - name: scratch
       emptyDir: {}
+    {{- include "pdgate.items" $pool.volumes | indent 4 }}
 {{- end }}

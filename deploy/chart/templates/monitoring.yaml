@@ -10,7 +10,21 @@ spec:
   selector:
     matchLabels: {{- include "pdgate.release" . | nindent 6 }}
   podMetricsEndpoints:
+    {{- if .Values.secrets.routerTls }}
+    - port: http
+      interval: 15s
+      relabelings:
+        - {action: drop, sourceLabels: [__meta_kubernetes_pod_container_name], regex: router}
+    # A pod is scraped by its address, which the routers' certificate does not name.
+    - port: http
+      interval: 15s
+      scheme: https
+      tlsConfig: {insecureSkipVerify: true}
+      relabelings:
+        - {action: keep, sourceLabels: [__meta_kubernetes_pod_container_name], regex: router}
+    {{- else }}
     - {port: http, interval: 15s}
+    {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

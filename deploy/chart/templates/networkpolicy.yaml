@@ -19,6 +19,10 @@ spec:
 {{ include "pdgate.policyHead" (list . "router") }}
     - from: {{ toJson .Values.networkPolicy.clients }}
       ports: [{port: http}]
+    {{- with .Values.networkPolicy.gateway }}
+    - from: {{ toJson . }}
+      ports: [{port: http}]
+    {{- end }}
 {{- range $component := list "registry" "worker" }}
 ---
 {{ include "pdgate.policyHead" (list $ $component) }}

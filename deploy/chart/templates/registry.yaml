@@ -2,9 +2,6 @@
 {{- $name := printf "%s-registry" (include "pdgate.name" .) }}
 {{- $registry := .Values.registry }}
 {{- $discovery := .Values.discovery }}
-{{- if lt (int $registry.replicas) 1 }}
-{{- fail "registry.replicas must be at least 1" }}
-{{- end }}
 {{- if and $discovery.enabled (not (or $discovery.prefillSelector $discovery.decodeSelector $discovery.selector)) }}
 {{- fail "discovery needs prefillSelector and decodeSelector, or selector" }}
 {{- end }}
@@ -57,6 +54,7 @@ spec:
             {{- include "pdgate.extraArgs" $registry.args | indent 12 }}
           env:
             {{- include "pdgate.filesEnv" $self | indent 12 }}
+            {{- include "pdgate.items" $registry.env | indent 12 }}
           ports:
             - {name: http, containerPort: 8990}
           readinessProbe:

@@ -1,27 +1,22 @@
-{{- range $name, $given := .Values.workers }}
-{{- if $given }}
-{{- $pool := deepCopy $.Values.workerDefaults }}
-{{- range $key, $value := $given }}
-{{- if not (or (eq $key "role") (hasKey $pool $key)) }}
-{{- fail (printf "workers.%s.%s is not a setting; see workerDefaults" $name $key) }}
-{{- end }}
-{{- $_ := set $pool $key $value }}
-{{- end }}
-{{- if not (has $pool.role (list "prefill" "decode" "both")) }}
-{{- fail (printf "workers.%s.role must be prefill, decode or both" $name) }}
-{{- end }}
-{{- if mod (mul $pool.tpSize $pool.ppSize) (max 1 $pool.nodes) }}
+{{- $pools := include "pdgate.pools" . | fromJson }}
+{{- range $name, $pool := $pools }}
+{{- if mod (mul $pool.tpSize $pool.ppSize) $pool.nodes }}
 {{- fail (printf "workers.%s: nodes must divide tpSize times ppSize" $name) }}
 {{- end }}
 {{- $grouped := gt (int $pool.nodes) 1 }}
+{{- $object := dict "name" (printf "%s-%s" (include "pdgate.name" $) $name) }}
+{{- $_ := set $object "apiVersion" ($grouped | ternary "leaderworkerset.x-k8s.io/v1" "apps/v1") }}
+{{- $_ := set $object "kind" ($grouped | ternary "LeaderWorkerSet" "Deployment") }}
+{{- $labels := include "pdgate.labels" (list $ "worker") }}
+{{- $selector := set (include "pdgate.selector" (list $ "worker") | fromYaml) "pdgate/pool" $name }}
 ---
-apiVersion: {{ $grouped | ternary "leaderworkerset.x-k8s.io/v1" "apps/v1" }}
-kind: {{ $grouped | ternary "LeaderWorkerSet" "Deployment" }}
+apiVersion: {{ $object.apiVersion }}
+kind: {{ $object.kind }}
 metadata:
-  name: {{ include "pdgate.name" $ }}-{{ $name }}
-  labels: {{- include "pdgate.labels" (list $ "worker") | nindent 4 }}
+  name: {{ $object.name }}
+  labels: {{- $labels | nindent 4 }}
 spec:
-  replicas: {{ $pool.replicas }}
+  {{- include "pdgate.replicas" (list $ $object $pool.replicas $pool.maxReplicas) | nindent 2 }}
   {{- if $grouped }}
   # A leader is not ready until its followers have joined, so they cannot wait for that.
   startupPolicy: LeaderCreated
@@ -34,10 +29,24 @@ spec:
   strategy:
     rollingUpdate: {maxUnavailable: 1, maxSurge: 1}
   selector:
-    matchLabels:
-      {{- include "pdgate.selector" (list $ "worker") | nindent 6 }}
-      pdgate/pool: {{ $name | quote }}
+    matchLabels: {{ toJson $selector }}
   template: {{- include "pdgate.workerPod" (list $ $name $pool) | nindent 4 }}
   {{- end }}
+{{- with $pool.disruptionBudget }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $object.name }}-workers
+  labels: {{- $labels | nindent 4 }}
+spec:
+  {{- toYaml . | nindent 2 }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{ toJson $selector }}
+{{- end }}
+{{- if $pool.maxReplicas }}
+---
+{{ include "pdgate.autoscaler" (list $ $name $pools $object) }}
 {{- end }}
 {{- end }}
