@@ -40,6 +40,11 @@ class Form(ABC):
     def events(self, sample: Sample) -> list[Json]:
         """The stream events for the part of a sample that has not been sent yet."""
 
+    def token_event(self, sample: Sample) -> Json:
+        """The event of one more token, which is neither the sample's first nor its last."""
+        [event] = self.events(sample)
+        return event
+
     def last_events(self, samples: Sequence[Sample]) -> list[Json]:
         """The stream events that follow the end of the last sample."""
         return []

@@ -38,6 +38,10 @@ class _OpenAIForm(Form):
     def _content(self, sample: Sample, delta: Delta, first: bool) -> Json:
         """The part of a choice that holds its text and logprobs."""
 
+    @abstractmethod
+    def _unscored_choice(self, sample: Sample) -> Json | None:
+        """The choice of `token_event`, built directly. None if the request wants logprobs."""
+
     def _envelope(self, choices: list[Json]) -> Json:
         return {
             "id": self.id,
@@ -65,6 +69,11 @@ class _OpenAIForm(Form):
         if self.body.stream_options.continuous_usage_stats:
             chunk["usage"] = _usage([sample])
         return [chunk]
+
+    def token_event(self, sample: Sample) -> Json:
+        counts_usage = self.body.stream_options.continuous_usage_stats
+        choice = None if counts_usage else self._unscored_choice(sample)
+        return self._envelope([choice]) if choice else super().token_event(sample)
 
     def last_events(self, samples: Sequence[Sample]) -> list[Json]:
         if not self.body.stream_options.include_usage:
@@ -132,6 +141,17 @@ class CompletionForm(_OpenAIForm):
                 text, tokens, offsets = self._prompt_delta(sample)
                 delta = Delta(text + delta.text, tokens + delta.tokens, offsets + delta.offsets)
         return self._text_and_logprobs(delta)
+
+    def _unscored_choice(self, sample: Sample) -> Json | None:
+        if self.body.logprobs is not None:
+            return None
+        return {
+            "index": sample.index,
+            "text": sample.take_text(),
+            "logprobs": None,
+            "finish_reason": None,
+            "token_ids": [sample.tokens[-1].id],
+        }
 
     def _echo(self, sample: Sample) -> str:
         if isinstance(sample.prompt, str):
@@ -220,6 +240,17 @@ class ChatForm(_OpenAIForm):
             message = {"role": "assistant"} | message
         logprobs = {"content": [*map(self._scored, delta.tokens)]} if self.body.logprobs else None
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
+
+    def _unscored_choice(self, sample: Sample) -> Json | None:
+        if self.body.logprobs:
+            return None
+        return {
+            "index": sample.index,
+            "delta": self._message(sample, sample.take_text()),
+            "logprobs": None,
+            "finish_reason": None,
+            "token_ids": [sample.tokens[-1].id],
+        }
 
     def _scored(self, token: Token) -> Json:
         top = [self._entry(other, logprob) for other, logprob in token.top]

@@ -11,6 +11,7 @@ from aiohttp import web
 from pdcore.errors import ApiError
 from workers.api.forms import Form, Json
 from workers.api.samples import Sample
+from workers.api.steps import feed
 from workers.engine.jobs import Backend, Job, Step
 
 log = logging.getLogger(__name__)
@@ -18,8 +19,11 @@ log = logging.getLogger(__name__)
 WRITE_TIMEOUT_S = 60.0
 _NEVER_PAUSED_BYTES = 8192
 """This is below a transport's low-water mark, so a write within it never has to wait."""
+_EVENT_FRAME_BYTES = len(b"data: \n\n")
 _SLICE_ITEMS = 1024
 Progress = Callable[[Sample], Awaitable[None]]
+QuickProgress = Callable[[Sample], bool]
+"""Does the work of a `Progress` if that needs no wait, and returns whether it did."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -30,25 +34,37 @@ class Run:
     form: Form
     samples: Sequence[Sample]
 
-    async def finish(self, progress: Progress | None = None) -> None:
-        """Run to the end. `progress` is called after each token, and at least once a sample."""
+    async def finish(
+        self, progress: Progress | None = None, quick: QuickProgress | None = None
+    ) -> None:
+        """Run to the end. `progress` is called after each token, and at least once a sample.
+
+        `quick` is tried in its place, for every token but a sample's last.
+        """
         if len(self.samples) == 1:
-            await self._follow(self.samples[0], progress)
+            await self._follow(self.samples[0], progress, quick)
             return
         try:
             async with asyncio.TaskGroup() as group:
                 for sample in self.samples:
-                    group.create_task(self._follow(sample, progress))
+                    group.create_task(self._follow(sample, progress, quick))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _follow(self, sample: Sample, progress: Progress | None) -> None:
+    async def _follow(
+        self, sample: Sample, progress: Progress | None, quick: QuickProgress | None
+    ) -> None:
+        def record(step: Step) -> bool:
+            sample.record(_final_step(step) if sample.prefill_leg else step)
+            if sample.transcript.finish:
+                return False
+            return quick(sample) if quick else progress is None
+
         # Scoring comes first, since it could otherwise wait for pages that the sample holds.
         await self._recover_logprobs(sample)
         if sample.needs_engine:
             async with self.backend.generate(sample.job) as steps:
-                async for step in steps:
-                    sample.record(_final_step(step) if sample.prefill_leg else step)
+                while await feed(steps, record):
                     if sample.transcript.finish:
                         break
                     if progress:
@@ -94,6 +110,8 @@ class EventStream:
         self._unfinished = len(run.samples)
         self._started: set[int] = set()
         self._write_lock = asyncio.Lock()
+        self._direct: asyncio.Transport | None = None
+        """The connection, once the headers have gone out and have announced a chunked body."""
 
     async def send(self) -> web.StreamResponse:
         try:
@@ -108,7 +126,9 @@ class EventStream:
     async def _send_all(self) -> None:
         try:
             alone = len(self._run.samples) == 1
-            await self._run.finish(self._progress if alone else self._progress_locked)
+            await self._run.finish(
+                self._progress if alone else self._progress_locked, self._send_now
+            )
         except Exception as error:
             if not self._response.prepared or isinstance(error, ConnectionError | TimeoutError):
                 raise
@@ -116,6 +136,17 @@ class EventStream:
                 log.exception("a stream failed")
                 error = ApiError(500, "internal_error", "internal error; see the log")
             await self._write(_as_events([error.body()]), last=True)
+
+    def _send_now(self, sample: Sample) -> bool:
+        """Send a token's event straight to the connection, unless its reader has fallen behind."""
+        transport = self._direct
+        if transport is None or transport.is_closing() or sample.index not in self._started:
+            return False
+        if transport.get_write_buffer_size() >= _NEVER_PAUSED_BYTES:
+            return False
+        event = msgspec.json.encode(self._run.form.token_event(sample))
+        transport.write(b"%x\r\ndata: %b\n\n\r\n" % (len(event) + _EVENT_FRAME_BYTES, event))
+        return True
 
     async def _progress_locked(self, sample: Sample) -> None:
         """Keep the samples' events in order while a write waits for a slow reader."""
@@ -125,7 +156,6 @@ class EventStream:
     async def _progress(self, sample: Sample) -> None:
         form = self._run.form
         if form.repeats_prompt and sample.index not in self._started:
-            self._started.add(sample.index)
             data = await asyncio.to_thread(lambda: _as_events(form.events(sample), encode_in_parts))
         else:
             data = _as_events(form.events(sample))
@@ -133,6 +163,9 @@ class EventStream:
         if not self._unfinished:
             data += _as_events(form.last_events(self._run.samples))
         await self._write(data, last=not self._unfinished)
+        self._started.add(sample.index)
+        if self._response.headers.get("Transfer-Encoding") == "chunked":
+            self._direct = self._request.transport
 
     async def _write(self, data: bytes, last: bool) -> None:
         # Skip the timeout where possible, since its timer costs as much as the write.

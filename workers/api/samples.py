@@ -124,13 +124,19 @@ class Sample:
             text = self.parser.feed(text, final=self.transcript.finish is not None)
             if self.parser.done and not self.transcript.finish:
                 self.transcript.finish = "stop"
-        self._unsent.append(text[self._surplus :])
-        self._surplus = max(0, self._surplus - len(text))
+        if self._surplus:
+            text, self._surplus = text[self._surplus :], max(0, self._surplus - len(text))
+        self._unsent.append(text)
 
     def take(self) -> Delta:
-        start, self.taken = self.taken, len(self.tokens)
-        text, self._unsent = "".join(self._unsent), []
-        return Delta(text, self.tokens[start:], self.transcript.offsets[start:])
+        start = self.taken
+        return Delta(self.take_text(), self.tokens[start:], self.transcript.offsets[start:])
+
+    def take_text(self) -> str:
+        """Like `take`, for a caller that needs only the text."""
+        text, self.taken = "".join(self._unsent), len(self.tokens)
+        self._unsent.clear()
+        return text
 
 
 def make_samples(

@@ -33,7 +33,8 @@ class Transcript:
 
     def __init__(self, vocabulary: Vocabulary, rules: StopRules) -> None:
         self._vocabulary, self.rules = vocabulary, rules
-        self._decoder = Utf8Decoder("replace")
+        self._undecoded = b""
+        """The first bytes of a character whose rest is still to come."""
         self._stops = sorted(rules.stops)
         self._held = self._held_shown = ""
         self._length = 0
@@ -59,8 +60,9 @@ class Transcript:
         elif len(self.ids) >= rules.max_tokens:
             finish = "length"
         self.finish = finish
-        piece = b"" if hidden else self._vocabulary.piece(token)
-        fresh = self._decoder.decode(piece, final=finish is not None)
+        data = self._undecoded if hidden else self._undecoded + self._vocabulary.piece(token)
+        fresh, used = codecs.utf_8_decode(data, "replace", finish is not None)
+        self._undecoded = data[used:]
         self._length += len(fresh)
         if not rules.stops:
             return fresh

@@ -1,46 +1,21 @@
 """The engine as the API sees it: a job goes in, and its steps come out of an async iterator."""
 
-import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
 
 from pdcore.errors import ApiError
+from workers.api.steps import StepQueue
 from workers.api.text import Text
 from workers.engine.jobs import Job, Step
 from workers.engine.sequence import Sequence
 from workers.grammar.messages import Tokens
 from workers.grammar.pool import GrammarPool
+from workers.node import timing
 from workers.node.leader import Leader
 from workers.node.metrics import Metrics
 
 log = logging.getLogger(__name__)
-
-
-class _Steps:
-    """A queue of one job's results. `max_tokens` bounds it, and the engine enforces a deadline."""
-
-    def __init__(self) -> None:
-        self._queue: asyncio.Queue[Step | ApiError] = asyncio.Queue()
-        self.outcome = ""
-        self.error: ApiError | None = None
-
-    def put(self, result: Step | ApiError) -> None:
-        if isinstance(result, ApiError):
-            self.outcome, self.error = result.code, result
-        elif result.finish:
-            self.outcome = "finished"
-        self._queue.put_nowait(result)
-
-    def __aiter__(self) -> "_Steps":
-        return self
-
-    async def __anext__(self) -> Step:
-        if self.outcome and self._queue.empty():
-            raise StopAsyncIteration
-        if isinstance(result := await self._queue.get(), ApiError):
-            raise result.with_traceback(None)
-        return result
 
 
 class EngineBackend:
@@ -61,7 +36,7 @@ class EngineBackend:
 
     @contextlib.asynccontextmanager
     async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
-        decider, steps, sequence = self._leader.running(), _Steps(), None
+        decider, steps, sequence = self._leader.running(), StepQueue(), None
         decider.engine.masks.source = self._grammars  # The engine is made after this object.
         try:
             with decider.turn() as now:
@@ -71,6 +46,7 @@ class EngineBackend:
         except ApiError as error:
             self._metrics.refused(error.code)
             raise
+        timing.watch(sequence)
         try:
             yield steps
             steps.outcome = steps.outcome or "finished"  # The API ended it, as on a stop string.
@@ -88,7 +64,7 @@ class EngineBackend:
         with decider.turn() as now:
             decider.engine.masked(key, result, now)
 
-    def _record_end(self, sequence: Sequence, steps: _Steps) -> None:
+    def _record_end(self, sequence: Sequence, steps: StepQueue) -> None:
         job, outcome = sequence.job, steps.outcome or "cancelled"
         self._metrics.ended(sequence, outcome, self._leader.clock())
         # An incident is logged once, not for each request, and a leg that leaves is routine.

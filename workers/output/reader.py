@@ -90,8 +90,10 @@ class Reader:
 
     def until(self, markers: Sequence[str], emit: Emit) -> Reading[str | None]:
         """Emit the text before the first marker, which is returned unread. None means the end."""
+        initials = {marker[0] for marker in markers}
         while True:
-            start, marker = self._find(markers)
+            plain = initials.isdisjoint(self._text)  # Most tokens are, so this saves the search.
+            start, marker = (len(self._text), None) if plain else self._find(markers)
             if start:
                 emit(self._read(start))
             if marker or self._ended:
@@ -101,7 +103,7 @@ class Reader:
     def _find(self, markers: Sequence[str]) -> tuple[int, str | None]:
         """The position of the first marker, or of an unfinished one, or of the text's end."""
         text = self._text
-        for start in range(len(text) if markers else 0):
+        for start in range(len(text)):
             for marker in markers:
                 if text.startswith(marker, start):
                     return start, marker
