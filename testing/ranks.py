@@ -4,6 +4,7 @@ A test arms a rank by writing a file that is named after its pid. The rank looks
 whenever it comes to a layer or an op, and there does what the file says.
 """
 
+import contextlib
 import os
 import signal
 import sys
@@ -70,9 +71,10 @@ def _fork(folder, channel, stderr):
 
 
 def _plant(order):
-    from workers.messages import Disconnect, LinkFailed
+    from workers.messages import Disconnect, LinkFailed, Transfer
     from workers.rank.executor import Executor
     from workers.rank.models.model import Layer
+    from workers.rank.transfer.link import RankLink
 
     forward, execute = Layer.forward, Executor.execute
 
@@ -100,6 +102,14 @@ def _plant(order):
             return None
         return execute(executor, op)
 
+    def planted_preview(link, op):
+        """A receive that is posted ahead of its turn would get past a fault at `transfer`."""
+        with contextlib.suppress(FileNotFoundError):
+            if isinstance(op, Transfer) and order.read_text().endswith(" transfer"):
+                return
+        preview(link, op)
+
+    preview, RankLink._preview = RankLink._preview, planted_preview
     Layer.forward, Executor.execute = planted_forward, planted_execute
 
 

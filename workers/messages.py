@@ -123,6 +123,10 @@ class Chunk(Record, frozen=True):
     """
     late: bool = False
     """Keep the last token's logits for a `LateDraw`."""
+    restore: int | None = None
+    """The snapshot that is copied to the sequence's fixed state, in `slot`, before the chunk."""
+    snapshot: int | None = None
+    """The state slot to which that state is copied after the chunk, for the prefix cache."""
 
     @property
     def end(self) -> int:

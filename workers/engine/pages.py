@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 
 def digest(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -37,6 +38,10 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def cached_part(self, prefix: Iterable[bytes]) -> list[bytes]:
+        """The keys at the start of `prefix` whose pages are cached."""
+        return list(takewhile(self._page_of.__contains__, prefix))
+
     def reserve(
         self, count: int, prefix: Iterable[bytes] = (), spare: int = 0
     ) -> tuple[list[int], int] | None:
@@ -45,11 +50,7 @@ class PagePool:
         Returns the pages and how many were cached. Returns None, and reserves nothing, if fewer
         than `spare` pages would be left.
         """
-        pages = []
-        for key in prefix:
-            if (page := self._page_of.get(key)) is None:
-                break
-            pages.append(page)
+        pages = [self._page_of[key] for key in self.cached_part(prefix)]
         hits = len(pages)
         if count - hits + spare > self.available - sum(page in self._evictable for page in pages):
             return None

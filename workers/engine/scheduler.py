@@ -15,6 +15,7 @@ from workers.engine.shares import (
     least_served,
     pages_soon,
 )
+from workers.engine.snapshots import Snapshots
 from workers.messages import Chunk, Decode, LateDraw, Outcome, Token
 
 ADMIT_TOKENS = 131072
@@ -47,8 +48,10 @@ class Scheduler:
     A sequence reserves its whole prompt at once, or waits.
     """
 
-    def __init__(self, pool: PagePool, limits: Limits) -> None:
+    def __init__(self, pool: PagePool, limits: Limits, snapshots: Snapshots | None = None) -> None:
         self.pool, self.limits = pool, limits
+        self.snapshots = snapshots
+        """None unless the model has recurrent layers."""
         self.longest = min(limits.max_model_len, pool.size * pool.page_size)
         self.live: dict[Sequence, None] = {}
         self.queue: OrderedDict[Sequence, None] = OrderedDict()
@@ -135,8 +138,10 @@ class Scheduler:
         else:  # Its last token must be run, and all of them if they are to be scored.
             reusable, wanted = 0 if sequence.scoring else length - 1, pool.pages_for(length)
         count = reusable // pool.page_size
-        reserved = pool.reserve(wanted, sequence.page_keys(count, pool.page_size)[:count], spare)
-        if reserved is None:
+        keys = sequence.page_keys(count, pool.page_size)[:count]
+        if self.snapshots and sequence.leg != "decode":  # A prefill sends a decode leg its state.
+            keys = keys[: self.snapshots.match(sequence, pool.cached_part(keys))]
+        if (reserved := pool.reserve(wanted, keys, spare)) is None:
             return False
         sequence.pages, hits = reserved
         sequence.planned = sequence.computed = hits * pool.page_size
@@ -250,6 +255,8 @@ class Scheduler:
 
     def _plan(self, sequence: Sequence, length: int) -> Entry:
         chunk = sequence.next_chunk(length)
+        if self.snapshots:
+            chunk = self.snapshots.mark(sequence, chunk, self._prefilling)
         sequence.planned += length
         sequence.pages_sent = len(sequence.pages) if chunk.draw else 0
         self._publish(sequence, chunk.start)

@@ -71,6 +71,10 @@ class Sequence:
     """How many of its pages the ranks have in its slot. It is zero until its first draw."""
     awaits_draw: bool = False
     """Its last planned position has no draw yet, since the mask was not known in time."""
+    restore: int | None = None
+    """The snapshot of recurrent state from which its next chunk starts."""
+    snapshot_at: list[int] = field(default_factory=list)
+    """The positions ahead at which its chunks must end, so that snapshots can be taken there."""
     _plain_draw: Draw = field(init=False)
 
     def __post_init__(self) -> None:
@@ -99,6 +103,8 @@ class Sequence:
     @property
     def plannable(self) -> int:
         """How many pending tokens can be planned now. The last one needs the next token's mask."""
+        if self.snapshot_at:
+            return self.snapshot_at[0] - self.planned
         awaits_mask = self.job.grammar is not None and self.mask is None
         return max(0, self.pending - awaits_mask)
 

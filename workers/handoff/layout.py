@@ -2,7 +2,10 @@
 
 import msgspec
 
+from workers.config import Fixed, ModelConfig
 from workers.messages import Route, Shard, Span
+
+_PIECE_STATE_VALUES, _MOST_PIECE_STATES = 32 * 2**20, 8
 
 
 def split(total: int, parts: int, index: int) -> Span:
@@ -15,6 +18,12 @@ def split(total: int, parts: int, index: int) -> Span:
 def overlap(a: Span, b: Span) -> Span | None:
     start, end = max(a[0], b[0]), min(a[1], b[1])
     return (start, end) if start < end else None
+
+
+def piece_states(config: ModelConfig) -> int:
+    """How many sequences' fixed states one transfer may carry: about 128 MiB, but at least one."""
+    values = sum(state.size for state in config.states if isinstance(state, Fixed))
+    return min(max(_PIECE_STATE_VALUES // values, 1), _MOST_PIECE_STATES) if values else 0
 
 
 class Layout(msgspec.Struct, frozen=True):

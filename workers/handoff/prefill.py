@@ -171,6 +171,7 @@ class PrefillEnd(LinkEnd):
             first = None
             if leg.first and room.moved == len(leg.tokens):
                 first = First(leg.first, leg.cached_tokens, leg.scores, _times_of(leg))
+                assert leg.slot is not None
                 states += [leg.slot] if link.piece_states else []
                 self.scheduler.release(leg)  # The gather runs before the pages can be reused.
             pieces.append(Piece(room.id, start, room.moved, first))

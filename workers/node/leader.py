@@ -9,9 +9,8 @@ from bootstrap.state.leases import waiting_for
 from pdcore import VERSION
 from pdcore.errors import ApiError, Cause, FatalError
 from pdcore.processes import settle_heap
-from workers.engine.pages import PagePool
-from workers.engine.scheduler import Limits, Scheduler
 from workers.engine.watchdog import Watchdog
+from workers.handoff.layout import piece_states
 from workers.handoff.protocol import Hello
 from workers.messages import (
     WORKER_GROUPS,
@@ -88,17 +87,20 @@ class Leader(Node):
             "max_model_len": model.max_model_len,
         }
         self.identity = self.identity.model_copy(update=facts)
-        self._to_ranks(Allocate(pages := model.pool_pages(loaded)))
+        self._to_ranks(allocation := model.allocation(loaded))
         await self._until(lambda: all(rank.state == "ready" for rank in self.rank_statuses()))
-        self.decider = self._decider(model, pages, loaded[0])
+        self.decider = self._decider(model, allocation, loaded[0])
         settle_heap()
         self.enter("ready")
         self._tell_followers()
         log.info(
             "%s worker %s is ready: %s in %s on %s, with KV for %d tokens",
             *("plain" if settings.role == "both" else settings.role, self.url, settings.model_name),
-            *(loaded[0].dtype, loaded[0].device, pages * settings.page_size),
+            *(loaded[0].dtype, loaded[0].device, allocation.pages * settings.page_size),
         )
+        running = self.decider.engine.scheduler.limits.max_running
+        if running < settings.max_running_requests:
+            log.info("at most %d sequences run at once, as each holds a recurrent state", running)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         deadline = self.clock() + self.settings.dist_timeout
@@ -108,12 +110,8 @@ class Leader(Node):
                 raise FatalError(f"still {self.reason()} after {limit}")
             await asyncio.sleep(TICK_S / 5)
 
-    def _decider(self, model: Model, pages: int, loaded: Loaded) -> Decider:
+    def _decider(self, model: Model, allocation: Allocate, loaded: Loaded) -> Decider:
         settings, identity = self.settings, self.identity
-        pool = PagePool(pages, settings.page_size, caching=not settings.disable_radix_cache)
-        chunk_tokens, running = model.chunk_tokens(loaded.device), settings.max_running_requests
-        vocab_size = model.checkpoint.config.vocab_size
-        limits = Limits(model.max_model_len, running, chunk_tokens, settings.pp_size, vocab_size)
         me = Hello(
             url=self.url,
             worker_id=identity.id,
@@ -123,8 +121,9 @@ class Leader(Node):
             piece_tokens=settings.handoff_piece_tokens,
             serial=loaded.serial,
             template_fingerprint=identity.template_fingerprint,
+            piece_states=piece_states(model.checkpoint.config),
         )
-        return Decider(self, me, Scheduler(pool, limits), self._to_ranks)
+        return Decider(self, me, model.scheduler(allocation, loaded.device), self._to_ranks)
 
     def terms(self) -> dict[str, str]:
         self.require("starting")

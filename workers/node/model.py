@@ -11,15 +11,22 @@ from pdcore import VERSION
 from pdcore.errors import FatalError
 from workers.api.text import Text, load_text
 from workers.checkpoint import Checkpoint, open_checkpoint
+from workers.engine.pages import PagePool
+from workers.engine.scheduler import Limits, Scheduler
+from workers.engine.snapshots import Snapshots
 from workers.handoff import protocol
 from workers.handoff.layout import Layout
-from workers.messages import Loaded, Setup
+from workers.messages import Allocate, Loaded, Setup
 from workers.settings import EngineSettings, WorkerSettings
 
 T = TypeVar("T")
 CHUNK_TOKENS = {"cpu": 512, "cuda": 2048}
 CPU_POOL_TOKENS = 16384
 """A CPU's memory is shared with other workers, so the pool does not take all that is free."""
+CPU_STATES, CPU_TOKENS_PER_STATE = 32, 512
+"""For the same reason a CPU has few slots for fixed states, and more only with a larger pool."""
+UNPAGED_POOL_TOKENS = 2**22
+"""If every layer is recurrent, pages take no memory. They then only count and match tokens."""
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
@@ -118,21 +125,61 @@ class Model:
         return f"link-{protocol.VERSION} {kinds[0]} model-{self.checkpoint.fingerprint}"
 
     def head_bytes(self, dtype: str) -> int:
-        """The size of one token's key and value, in one head of one layer."""
+        """The size of one token's key and value, in one head of an ordinary layer."""
         return 2 * self.checkpoint.config.head_dim * _DTYPE_BYTES[dtype]
 
     def pool_pages(self, loaded: Sequence[Loaded]) -> int:
         """Raises FatalError if not one page fits."""
-        settings, on_cpu = self.settings, loaded[0].device == "cpu"
-        sharing = settings.ranks_per_node if on_cpu else 1
-        fits = min(rank.spare_bytes // (rank.token_bytes * sharing) for rank in loaded)
-        default = max(CPU_POOL_TOKENS, self.max_model_len) if on_cpu else fits
+        settings, states = self.settings, self.pool_states(loaded)
+        paged = [rank for rank in loaded if rank.token_bytes]
+        fits = min(
+            ((self._spare(r) - states * r.state_bytes) // r.token_bytes for r in paged),
+            default=max(UNPAGED_POOL_TOKENS, self.max_model_len),
+        )
+        default = max(CPU_POOL_TOKENS, self.max_model_len) if loaded[0].device == "cpu" else fits
         if pages := min(fits, settings.max_total_tokens or default) // settings.page_size:
             return pages
         raise FatalError(
             "no memory is left for the KV pool: raise --mem-fraction-static or --tp-size, "
             "or lower --max-links or --handoff-piece-tokens"
         )
+
+    def pool_states(self, loaded: Sequence[Loaded]) -> int:
+        """The slots for fixed states, which take at most half of the memory that is left.
+
+        Raises FatalError if the model needs them and not one fits.
+        """
+        settings, recurrent = self.settings, [rank for rank in loaded if rank.state_bytes]
+        if not recurrent:
+            return 0
+        wanted = settings.max_running_requests * (1 if settings.disable_radix_cache else 2)
+        if loaded[0].device == "cpu":
+            tokens = settings.max_total_tokens or 0
+            wanted = min(wanted, max(CPU_STATES, tokens // CPU_TOKENS_PER_STATE))
+        if fits := min(self._spare(rank) // 2 // rank.state_bytes for rank in recurrent):
+            return min(fits, wanted)
+        raise FatalError(
+            "no memory is left for the recurrent layers' state: raise --mem-fraction-static or "
+            "--pp-size, or lower --max-links"
+        )
+
+    def _spare(self, rank: Loaded) -> int:
+        return rank.spare_bytes // (self.settings.ranks_per_node if rank.device == "cpu" else 1)
+
+    def allocation(self, loaded: Sequence[Loaded]) -> Allocate:
+        return Allocate(self.pool_pages(loaded), self.pool_states(loaded))
+
+    def scheduler(self, allocation: Allocate, device: str) -> Scheduler:
+        """A scheduler for that pool. If state slots are short, snapshots get a quarter of them."""
+        settings, states = self.settings, allocation.states
+        caching, running = not settings.disable_radix_cache, settings.max_running_requests
+        snapshots = None
+        if states:
+            running = min(running, states - states // 4 if caching else states)
+            snapshots = Snapshots(range(running, states), settings.page_size)
+        chunk_tokens, vocab_size = self.chunk_tokens(device), self.checkpoint.config.vocab_size
+        limits = Limits(self.max_model_len, running, chunk_tokens, settings.pp_size, vocab_size)
+        return Scheduler(PagePool(allocation.pages, settings.page_size, caching), limits, snapshots)
 
 
 async def _in_background(work: Callable[[], T]) -> T:

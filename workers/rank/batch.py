@@ -6,6 +6,7 @@ from itertools import accumulate, chain
 import numpy as np
 from torch import Tensor
 
+from workers.config import Fixed
 from workers.messages import Chunk
 from workers.rank.device import Device
 from workers.rank.pool import slots_of
@@ -55,10 +56,15 @@ class ForwardBatch:
         self.pages = packed[3 * rows + len(contexts) :]
         self.prefills: list[PrefillChunk] = []
         self.context_slots = self.prefill_bounds = packed[:0]
+        self.states = packed[:0]
+        """Each chunk's row in the pool's fixed states. It is empty if no layer is recurrent."""
 
 
-def make_batch(chunks: list[Chunk], device: Device) -> ForwardBatch:
-    """Pack and upload chunks that are already in `batch_order`."""
+def make_batch(chunks: list[Chunk], device: Device, spare_state: int = 0) -> ForwardBatch:
+    """Pack and upload chunks that are already in `batch_order`.
+
+    A chunk gets the spare state if it has no slot, or if it is a warm-up's, beyond the pool's.
+    """
     size = device.setup.page_size
     decodes = [chunk for chunk in chunks if len(chunk.tokens) == 1]
     prefills = chunks[len(decodes) :]
@@ -85,4 +91,7 @@ def make_batch(chunks: list[Chunk], device: Device) -> ForwardBatch:
         ]
         batch.context_slots = device.upload(np.concatenate(contexts))
         batch.prefill_bounds = device.upload(np.array([rows, keys], dtype=np.int32))
+    if any(isinstance(state, Fixed) for state in device.setup.config.layer_states):
+        slots = [spare_state if chunk.slot is None else chunk.slot for chunk in chunks]
+        batch.states = device.upload(np.minimum(np.array(slots, dtype=np.int64), spare_state))
     return batch

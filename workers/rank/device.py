@@ -63,9 +63,13 @@ class Device:
         """Queue a copy to the host, which may be read once the device has done the plan."""
         return tensor
 
-    def end_plan(self) -> Callable[[], bool]:
+    def mark(self) -> Callable[[], bool]:
         """Return a test of whether the device has done all that is queued now. Neither waits."""
         return lambda: True
+
+    def end_plan(self) -> Callable[[], bool]:
+        """Give the next plan its own buffers for uploads, and return a `mark`."""
+        return self.mark()
 
     def finish(self) -> None:
         """Wait until the device has done all that is queued."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from pdcore.errors import FatalError
+from workers.handoff.layout import piece_states
 from workers.messages import (
     WORKER_GROUPS,
     Connect,
@@ -75,9 +76,9 @@ class Executor:
         flags = "--chunked-prefill-size, --max-running-requests or --context-length"
         with _out_of_memory(f"for a full batch: lower {flags}"):
             headroom = self.runner.headroom()
-        token_bytes = self.runner.pool.token_bytes
-        staging = setup.max_links * setup.piece_tokens * token_bytes
-        spare = max(device.spare_bytes(headroom) - staging, 0)
+        token_bytes, state_bytes = self.runner.pool.token_bytes, self.runner.pool.state_bytes
+        staging = setup.piece_tokens * token_bytes + piece_states(setup.config) * state_bytes
+        spare = max(device.spare_bytes(headroom) - setup.max_links * staging, 0)
         return Loaded(
             device.kind,
             device.dtype_name,
@@ -85,13 +86,14 @@ class Executor:
             token_bytes,
             spare,
             serial=device.serial_links,
+            state_bytes=state_bytes,
         )
 
     @torch.inference_mode()
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, states: int = 0) -> None:
         self._progress.phase = "allocate"
         with _out_of_memory("for the KV pool: lower --max-total-tokens or --mem-fraction-static"):
-            self.runner.allocate(pages)
+            self.runner.allocate(pages, states)
 
     def run(self, plan: Plan) -> Done:
         """Launch a plan while no other is under way, and wait for it."""

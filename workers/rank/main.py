@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 from pdcore.errors import FatalError, describe
 from pdcore.processes import settle_heap
-from workers.messages import Allocate, Disconnect, Failed, Order, Plan, Ready, Setup, StorePut
+from workers.messages import Allocate, Failed, Order, Plan, Ready, Setup, StorePut
 from workers.rank.distributed.mailboxes import Mailboxes
 from workers.rank.node import CollectiveError, NodeConnection, RankProgress, start_thread
 
@@ -42,10 +42,8 @@ def _read(node: NodeConnection, orders: SimpleQueue[Order], mailboxes: Mailboxes
         if isinstance(order, StorePut):
             mailboxes.deliver(order)
             continue
-        for op in order.ops if isinstance(order, Plan) else ():
-            # A stuck transfer can block earlier plans, so its link is closed without waiting.
-            if isinstance(op, Disconnect):
-                mailboxes.close(op.link)
+        if isinstance(order, Plan):
+            mailboxes.preview(order.ops)
         orders.put(order)
 
 
@@ -77,8 +75,8 @@ def _serve(
         if orders.empty():
             progress.phase = "idle"
         match orders.get():
-            case Allocate(pages):
-                executor.allocate(pages)
+            case Allocate(pages, states):
+                executor.allocate(pages, states)
                 settle_heap()
                 node.report(Ready())
             case Plan() as plan:

@@ -4,7 +4,7 @@ A slot is one token's place in the pages: `page * page_size + offset`. A state s
 sequence's place in every recurrent layer. Only `ModelConfig.states` says what a layer keeps.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.config import Fixed, Paged
-from workers.messages import Route, Span
+from workers.messages import Chunk, Route, Span
 from workers.rank.device import Device
 
 
@@ -62,6 +62,21 @@ class KvPool:
     def clear(self) -> None:
         for memory in (*self._stacks.values(), self.states):
             memory.zero_()
+
+    def restore(self, chunks: Iterable[Chunk]) -> None:
+        """Before a step, start the sequences that have a cached prefix from its snapshot."""
+        for chunk in chunks:
+            if chunk.restore is not None and chunk.slot is not None:
+                self.states[chunk.slot] = self.states[chunk.restore]
+
+    def snapshot(self, chunks: Iterable[Chunk]) -> None:
+        """After a step, copy the states that the prefix cache is to keep.
+
+        The chunks must be in the leader's order, since a later one may evict an earlier snapshot.
+        """
+        for chunk in chunks:
+            if chunk.snapshot is not None and chunk.slot is not None:
+                self.states[chunk.snapshot] = self.states[chunk.slot]
 
     def route_bytes(self, route: Route) -> int:
         """The bytes of one token's KV that travel on this route."""

@@ -56,10 +56,10 @@ class Runner:
         """The bytes to keep free for steps and links. Only a GPU must set any aside."""
         return 0
 
-    def allocate(self, pages: int) -> None:
-        self.pool = KvPool(self.device, pages)
+    def allocate(self, pages: int, states: int = 0) -> None:
+        self.pool = KvPool(self.device, pages, states)
         # Linux maps memory when it is first touched, which would otherwise stall a step.
-        self.pool.kv.zero_()
+        self.pool.clear()
         self.rehearse([self.dummy(0, 1), self.dummy(0, 2)])
 
     def notify(self, text: str) -> None:
@@ -81,7 +81,9 @@ class Runner:
         received = None
         if not self.model.first:
             received = self.groups.receive(sum(len(chunk.tokens) for chunk in chunks))
+        self.pool.restore(forward.chunks)
         hidden, collect = self._compute([chunks[i] for i in order], received)
+        self.pool.snapshot(forward.chunks)
         if not self.model.last:
             self.groups.send(hidden)
         return lambda: [outcome for _, outcome in sorted(zip(order, collect(), strict=False))]
@@ -121,7 +123,7 @@ class Runner:
 
     def upload_batch(self, chunks: list[Chunk]) -> ForwardBatch:
         """Send a step's inputs to the device, and add the tokens that were drawn there."""
-        batch = make_batch(chunks, self.device)
+        batch = make_batch(chunks, self.device, self.pool.spare_state)
         self.device.flush()
         if self._resident:
             self._resident.fill(batch.tokens)

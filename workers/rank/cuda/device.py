@@ -56,6 +56,9 @@ class CudaDevice(Device):
     def end_plan(self) -> Callable[[], bool]:
         self._uploads.rotate()
         self._uploads[0].reset()
+        return self.mark()
+
+    def mark(self) -> Callable[[], bool]:
         event = torch.cuda.Event()  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(self.where))  # type: ignore[no-untyped-call]
         return event.query

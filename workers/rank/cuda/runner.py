@@ -40,8 +40,8 @@ class CudaRunner(Runner):
         graphs = len(self._uncaptured.sizes) * _GRAPH_BYTES if self._uncaptured else 0
         return int(peak * _FRAGMENTATION) + graphs + self.setup.max_links * LINK_BYTES
 
-    def allocate(self, pages: int) -> None:
-        super().allocate(pages)
+    def allocate(self, pages: int, states: int = 0) -> None:
+        super().allocate(pages, states)
         graphs, self._uncaptured = self._uncaptured, None
         if graphs is None:
             return

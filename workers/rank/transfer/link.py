@@ -4,6 +4,7 @@ Only plans touch pages, on the compute thread; transfers touch only staging buff
 need not wait for the steps that were planned before it, once the buffers' last KV is in its pages.
 """
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -53,6 +54,7 @@ class RankLink:
         self._announced: Scatter | None = None
         """The latest scatter that has arrived in a plan. It may still wait for its turn."""
         self._scattered: Scatter | None = None
+        self._scatter_is_done: Callable[[], bool] = lambda: True
         start_thread(f"link-{op.link}", self._work)
         start_thread(f"link-{op.link}-progress", self._watch)
         if not (self._sending or self._channel.on_compute_thread):
@@ -82,7 +84,7 @@ class RankLink:
                 if slot is not None:
                     move_state(buffer, offset, index, slot)
         if isinstance(op, Scatter):
-            self._scattered = op
+            self._scattered, self._scatter_is_done = op, self._device.mark()
 
     def transfer(self, op: Transfer) -> None:
         """Post a transfer, unless that was done when its plan arrived."""
@@ -172,13 +174,16 @@ class RankLink:
         self._relay.report(Connected(self._relay.link, self._channel.transport))
 
     def _post(self, op: Transfer) -> None:
-        for buffer in self._buffers:
-            if self._sending:
-                buffer.seal(op)
-            else:
-                buffer.wipe(op)
-        self._posted_at = time.monotonic()
-        self._channel.post([buffer.frame_size(op.tokens, op.states) for buffer in self._buffers])
+        # A GPU starts a transfer only after the work on the stream that posts it.
+        free = not self._sending and self._scatter_is_done()
+        with self._device.aside() if free else contextlib.nullcontext():
+            for buffer in self._buffers:
+                if self._sending:
+                    buffer.seal(op)
+                else:
+                    buffer.wipe(op)
+            self._posted_at = time.monotonic()
+            self._channel.post([b.frame_size(op.tokens, op.states) for b in self._buffers])
         self._under_way = op
 
     def _finish(self, op: Transfer, deadline: float) -> None:
