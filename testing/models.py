@@ -8,13 +8,25 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from workers.config import FAMILIES, parse_config
+from testing import families
+from workers.config import ALL_FAMILIES, FAMILIES, parse_config
+from workers.config.families import WRAPPERS
 
-__all__ = ["DEFAULT_MODEL", "FAMILIES", "TOOL_MODEL", "reference", "tiny_model"]
+__all__ = [
+    "ALL_FAMILIES",
+    "DEFAULT_MODEL",
+    "EXPERTS_MODEL",
+    "FAMILIES",
+    "TOOL_MODEL",
+    "reference",
+    "tiny_model",
+]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL_MODEL = "ibm-granite/granite-4.0-350m"
 """A small trained model that really calls tools."""
+EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+"""A small trained mixture of experts."""
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 EOS = 2
 CHAT_TEMPLATE = (
@@ -26,15 +38,9 @@ CHAT_TEMPLATE = (
     "{% endif %}"
 )
 _VOCAB_SIZE = 320
-_GRANITE = {
-    "embedding_multiplier": 3.0,
-    "attention_multiplier": 0.15,
-    "residual_multiplier": 0.6,
-    "logits_scaling": 1.5,
-}
-_FAMILY_CONFIGS = {
-    "granite": _GRANITE,
-    "granitemoehybrid": _GRANITE
+_FAMILY_CONFIGS = families.TEXT_CONFIGS | {
+    "granite": families.GRANITE,
+    "granitemoehybrid": families.GRANITE
     | {
         "architectures": ["GraniteMoeHybridForCausalLM"],
         "layer_types": ["attention"] * 4,
@@ -54,9 +60,33 @@ def tiny_model(family="llama", *, seed=0, generation=None, **overrides):
     depends on all of its KV, and is random bytes: much of it is not valid UTF-8. The folder is
     shared, so copy it before changing it.
     """
+    config = _text_config(WRAPPERS.get(family, family)) | overrides
+    generation = {"eos_token_id": config["eos_token_id"]} | (generation or {})
+    if family in WRAPPERS:
+        config = families.wrap(family, config)
+    code = Path(__file__).read_bytes() + Path(families.__file__).read_bytes()
+    recipe = json.dumps([config, generation, seed]).encode() + code
+    folder = _CACHE / f"{family}-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    if not folder.exists():
+        _CACHE.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=_CACHE))
+        if family in WRAPPERS or parse_config(config).library:
+            families.save_random_weights(draft, config, seed)
+        else:
+            _write_weights(draft, config, seed)
+        (draft / "config.json").write_text(json.dumps(config, indent=2))
+        (draft / "generation_config.json").write_text(json.dumps(generation))
+        _write_tokenizer(draft)
+        try:
+            draft.rename(folder)
+        except OSError:  # another process was faster
+            shutil.rmtree(draft)
+    return str(folder)
+
+
+def _text_config(family):
     config = {
         "model_type": family,
-        "architectures": [f"{family.capitalize()}ForCausalLM"],
         "vocab_size": _VOCAB_SIZE,
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -74,22 +104,13 @@ def tiny_model(family="llama", *, seed=0, generation=None, **overrides):
         "eos_token_id": EOS,
         "torch_dtype": "float32",
     }
-    config |= _FAMILY_CONFIGS.get(family, {}) | overrides
-    generation = {"eos_token_id": config["eos_token_id"]} | (generation or {})
-    recipe = json.dumps([config, generation, seed]).encode() + Path(__file__).read_bytes()
-    folder = _CACHE / f"{family}-{hashlib.sha256(recipe).hexdigest()[:12]}"
-    if not folder.exists():
-        _CACHE.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=_CACHE))
-        (draft / "config.json").write_text(json.dumps(config, indent=2))
-        (draft / "generation_config.json").write_text(json.dumps(generation))
-        _write_weights(draft, config, seed)
-        _write_tokenizer(draft)
-        try:
-            draft.rename(folder)
-        except OSError:  # another process was faster
-            shutil.rmtree(draft)
-    return str(folder)
+    if family in FAMILIES:
+        config["architectures"] = [f"{family.capitalize()}ForCausalLM"]
+    else:  # Some families' defaults lie outside so small a vocabulary.
+        config["pad_token_id"] = 0
+    changes = _FAMILY_CONFIGS.get(family, {})
+    removed = [name for name in changes if changes[name] is None and name in config]
+    return {name: value for name, value in (config | changes).items() if name not in removed}
 
 
 def _write_weights(folder, config, seed):
@@ -135,15 +156,23 @@ class Reference:
 
     def __init__(self, model):
         import torch
-        from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+        from transformers import PreTrainedTokenizerFast
 
         from workers.checkpoint import open_checkpoint
 
         torch.set_num_threads(1)  # on a busy machine, threads that wait for each other crawl
-        folder = open_checkpoint(model).folder
+        checkpoint = open_checkpoint(model)
+        folder = checkpoint.folder
+        config = json.loads((folder / "config.json").read_text())
         self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
-        self.model, loading = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True
+        options = {}
+        if checkpoint.config.library:  # SDPA, which is the default, leaves out soft caps.
+            options = {
+                "config": families.transformers_config(config),
+                "attn_implementation": "eager",
+            }
+        self.model, loading = families.auto_class(config).from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True, **options
         )
         assert not loading["missing_keys"] and not loading["unexpected_keys"], loading
         self._answers = {}

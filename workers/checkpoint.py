@@ -3,17 +3,23 @@
 import contextlib
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 
 from pdcore.errors import FatalError, describe
-from workers.config import ModelConfig, Multipliers, parse_config
+from workers.config import ModelConfig, parse_config
+from workers.extra import require_transformers
+from workers.tensors import Stored, checked_weights, count_values, read_tensors
 
+logger = logging.getLogger(__name__)
+
+_MODELOPT = "hf_quant_config.json"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     "config.json",
@@ -22,11 +28,10 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    _MODELOPT,
     _INDEX,
 ]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_MAX_HEADER_BYTES = 100_000_000
-_STRIPES, _STRIPE_BYTES = 8, 32_768
 
 
 @dataclass(frozen=True)
@@ -37,12 +42,6 @@ class Checkpoint:
     config: ModelConfig
     fingerprint: str
     """A digest of the config, weights and tokenizer, which does not depend on their storage."""
-
-
-class _Tensor(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
 
 
 def open_checkpoint(model_path: str) -> Checkpoint:
@@ -94,36 +93,54 @@ def _open_from_hub(name: str) -> Checkpoint:
 
 def _download(fetch: Callable[[list[str]], Path]) -> Checkpoint:
     folder = fetch(_SMALL_FILES)
-    parse_config(_read_json(folder / "config.json"))  # refuse before gigabytes are downloaded
+    _check_small_files(folder)  # refuse before gigabytes are downloaded
     return _open(fetch(_SMALL_FILES + weight_files(folder)))
 
 
-def _open(folder: Path) -> Checkpoint:
-    config = parse_config(_read_json(folder / "config.json"))
-    shapes = config.tensor_shapes()
-    digests: dict[str, bytes] = {}
-    for name in weight_files(folder):
-        if not (folder / name).exists():
-            raise FatalError(f"it has no {name} (only safetensors weights are read)")
-        digests |= _digest_tensors(folder / name, shapes)
-    if missing := [name for name in shapes if name not in digests]:
-        raise FatalError(f"its weights lack {missing[0]}")
+def _check_small_files(folder: Path) -> ModelConfig:
+    modelopt = _read_json(folder / _MODELOPT) if (folder / _MODELOPT).exists() else None
+    config = parse_config(_read_json(folder / "config.json"), modelopt)
+    if config.library:
+        require_transformers(config.family)
     if not (folder / "tokenizer.json").exists():
         how = "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
         raise FatalError(f"it has no tokenizer.json; transformers writes one with {how}")
+    return config
+
+
+def _open(folder: Path) -> Checkpoint:
+    config = _check_small_files(folder)
+    tensors: dict[str, Stored] = {}
+    for name in weight_files(folder):
+        if not (folder / name).exists():
+            raise FatalError(f"it has no {name} (only safetensors weights are read)")
+        tensors |= read_tensors(folder / name, config)
     whole = hashlib.sha256(_canonical(config))
     whole.update((folder / "tokenizer.json").read_bytes())
-    whole.update(b"".join(digests[name] for name in shapes))
+    whole.update(b"".join(tensors[name].digest for name in checked_weights(tensors, config)))
+    if config.quantization:
+        logger.warning(
+            "the %s weights are widened as they load: %s on disk take %s over all ranks in a "
+            "16-bit type, and up to twice that in float32",
+            config.quantization.format.upper(),
+            _gibibytes(sum(tensor.size for tensor in tensors.values())),
+            _gibibytes(2 * count_values(tensors)),
+        )
     return Checkpoint(folder, config, whole.hexdigest()[:32])
+
+
+def _gibibytes(size: int) -> str:
+    return f"{size / 2**30:.4g} GiB"
 
 
 def _canonical(config: ModelConfig) -> bytes:
     """Leaves out unused fields that earlier releases lack, so that their workers still link."""
-    if config.multipliers == Multipliers():
-        config = msgspec.structs.replace(config, multipliers=msgspec.UNSET)
-    if not config.layer_states:
-        config = msgspec.structs.replace(config, layer_states=msgspec.UNSET)
-    return msgspec.json.encode(config, order="deterministic")
+    unused = {
+        field.name: msgspec.UNSET
+        for field in msgspec.structs.fields(config)
+        if field.name != "biased" and getattr(config, field.name) == field.default
+    }
+    return msgspec.json.encode(msgspec.structs.replace(config, **unused), order="deterministic")
 
 
 def _read_json(path: Path) -> Any:
@@ -133,35 +150,3 @@ def _read_json(path: Path) -> Any:
         raise FatalError(f"it has no {path.name}") from None
     except (ValueError, RecursionError) as error:
         raise FatalError(f"malformed {path.name}: {error}") from None
-
-
-def _digest_tensors(path: Path, shapes: dict[str, tuple[int, ...]]) -> dict[str, bytes]:
-    """Check each wanted tensor of one safetensors file, and digest it."""
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        try:
-            header = msgspec.json.decode(file.read(min(size, _MAX_HEADER_BYTES)), type=dict)
-            tensors = {n: msgspec.convert(t, _Tensor) for n, t in header.items() if n in shapes}
-        except (msgspec.DecodeError, UnicodeError):
-            raise FatalError(f"{path.name} is not a safetensors file") from None
-        digests, file_size = {}, path.stat().st_size
-        for name, tensor in tensors.items():
-            start, end = (8 + size + offset for offset in tensor.data_offsets)
-            if tensor.dtype not in ("F32", "F16", "BF16"):
-                raise FatalError(f"{name} is {tensor.dtype}: quantized weights are not supported")
-            if tensor.shape != shapes[name]:
-                raise FatalError(f"{name} is {tensor.shape}, but config.json says {shapes[name]}")
-            if not 0 < start <= end <= file_size:
-                raise FatalError(f"{path.name} is cut short")
-            digests[name] = _digest(file, start, end)
-    return digests
-
-
-def _digest(file: BinaryIO, start: int, end: int) -> bytes:
-    """Training moves every part of a tensor, so evenly spaced stripes tell two models apart."""
-    digest = hashlib.sha256()
-    step = max(_STRIPE_BYTES, -(-(end - start) // _STRIPES))
-    for offset in (*range(start, end, step), max(start, end - _STRIPE_BYTES)):
-        file.seek(offset)
-        digest.update(file.read(min(_STRIPE_BYTES, end - offset)))
-    return digest.digest()

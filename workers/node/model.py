@@ -33,6 +33,11 @@ _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 def layout_of(checkpoint: Checkpoint, settings: EngineSettings) -> Layout:
     """Raises FatalError if the model cannot be split as the flags ask."""
     config, sizes = checkpoint.config, (settings.tp_size, settings.pp_size)
+    if settings.tp_size > 1 and not config.splits:
+        raise FatalError(
+            f"{config.family} models do not support tensor parallelism: use --pp-size "
+            f"in place of --tp-size {settings.tp_size}"
+        )
     try:
         return Layout(config.layers, config.heads, config.kv_heads, *sizes)
     except ValueError as error:

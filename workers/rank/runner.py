@@ -14,7 +14,7 @@ from workers.rank.attention.cpu import CpuAttention
 from workers.rank.batch import ForwardBatch, batch_order, make_batch
 from workers.rank.device import Device, is_out_of_memory
 from workers.rank.groups import Collectives
-from workers.rank.models.model import ModelShard
+from workers.rank.models.loading import load_model
 from workers.rank.models.rope import rotations
 from workers.rank.node import RankProgress, Reporter
 from workers.rank.pool import KvPool
@@ -41,7 +41,7 @@ class Runner:
     ) -> None:
         self.setup, self.device, self.groups, self.progress = device.setup, device, groups, progress
         self._report = report
-        self.model = ModelShard(device, groups, progress)
+        self.model = load_model(device, groups, progress)
         self.pool = KvPool(device, pages=0)
         self.rotations = rotations(self.setup.config, self.setup.max_model_len).to(device.where)
         self.backend_type = self._checked_backend()

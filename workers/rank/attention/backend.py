@@ -54,10 +54,16 @@ class AttentionBackend:
         pairs.mul_(torch.view_as_complex(self.rotations)[:, None])
         if exact is not rotated:
             rotated.copy_(exact)
+        self.store(layer, qkv)
+
+    def store(self, layer: int, qkv: Tensor) -> None:
         self.pool.layers[layer].index_copy_(0, self.batch.slots, self._kv(qkv))
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        cache, window = self.pool.layers[layer], self.setup.config.windows[layer]
+        return self.attend_within(layer, qkv, self.setup.config.windows[layer])
+
+    def attend_within(self, layer: int, qkv: Tensor, window: int | None) -> Tensor:
+        cache = self.pool.layers[layer]
         parts = [
             *self.attend_decodes(qkv, cache, window),
             *self.attend_prefills(qkv, cache, window),
@@ -66,9 +72,7 @@ class AttentionBackend:
 
     def attend_decodes(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
         """Yield the decode rows' results in order, each part as (row, head, dimension)."""
-        if window not in self._decode_groups:
-            self._decode_groups[window] = list(self._group_decodes(window))
-        for rows, slots, mask in self._decode_groups[window]:
+        for rows, slots, mask in self.decode_groups(window):
             context = cache.index_select(0, slots).view(len(mask), -1, *cache.shape[1:])
             keys, values = context.permute(2, 0, 3, 1, 4)
             # Query heads that share a KV head go on SDPA's token axis, so K and V need no copy.
@@ -86,8 +90,7 @@ class AttentionBackend:
         if chunk.length == chunk.context_length <= (window or chunk.length):
             context, mask = self._kv(qkv[chunk.rows]), None
         else:  # SDPA's own causal mask would wrongly align the queries with the first keys.
-            mask = self._prefill_mask(chunk, window)
-            slots = self.batch.context_slots[chunk.context][-mask.shape[1] :]
+            slots, mask = self.prefill_context(chunk, window)
             context = cache.index_select(0, slots)
         # KV heads go on SDPA's batch axis, so that their query heads can share them.
         queries = self._queries(qkv[chunk.rows]).permute(1, 2, 0, 3)
@@ -102,6 +105,17 @@ class AttentionBackend:
         )
         return out.permute(2, 0, 1, 3).flatten(1, 2)
 
+    def decode_groups(self, window: int | None) -> list[tuple[slice, Tensor, Tensor]]:
+        """Groups of decode rows, their contexts' slots padded to one width, and a mask."""
+        if window not in self._decode_groups:
+            self._decode_groups[window] = list(self._group_decodes(window))
+        return self._decode_groups[window]
+
+    def prefill_context(self, chunk: PrefillChunk, window: int | None) -> tuple[Tensor, Tensor]:
+        """The slots that a chunk's queries can see, and the mask over them."""
+        mask = self._prefill_mask(chunk, window)
+        return self.batch.context_slots[chunk.context][-mask.shape[1] :], mask
+
     def _queries(self, qkv: Tensor) -> Tensor:
         """(row, KV head, query head within its group, dimension)"""
         return torch.unflatten(qkv[:, : self.heads], 1, (self.kv_heads, -1))
@@ -111,7 +125,6 @@ class AttentionBackend:
         return torch.unflatten(qkv[:, self.heads :], 1, (2, self.kv_heads))
 
     def _group_decodes(self, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yield groups of decode rows, their contexts' slots padded to one width, and a mask."""
         batch, size = self.batch, self.setup.page_size
         widths = [min(context, window or context) for context in accumulate(batch.contexts, max)]
         first = 0
@@ -140,4 +153,5 @@ class AttentionBackend:
         return self._prefill_masks[key]
 
     def _mask(self, unseen: Tensor) -> Tensor:
-        return torch.zeros_like(unseen, dtype=self.pool.kv.dtype).masked_fill_(unseen, -torch.inf)
+        zeros = torch.zeros_like(unseen, dtype=self.pool.device.dtype)
+        return zeros.masked_fill_(unseen, -torch.inf)

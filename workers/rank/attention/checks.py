@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from workers.config import ModelConfig, Paged
 from workers.messages import Chunk
 from workers.rank.attention.backend import AttentionBackend
-from workers.rank.batch import ForwardBatch, batch_order, make_batch
+from workers.rank.batch import batch_order, make_batch
 from workers.rank.device import Device
 from workers.rank.pool import KvPool
 
 SPANS = ((0, 1), (36, 1), (599, 1), (0, 5), (150, 129))
 """Each chunk's start and length: short and long decode rows, a first chunk and a later chunk."""
+_SOME_WINDOW = 100
+"""transformers' layers name their windows only as they run, so this stands for them."""
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
@@ -36,14 +39,23 @@ def check_backend(
     pool = KvPool(device, sum(len(chunk.pages) for chunk in chunks))
     batch = make_batch([chunks[i] for i in batch_order(chunks)], device)
     device.flush()
-    for layer in {setup.config.windows[layer]: layer for layer in pool.layers}.values():
+    for window, layer in _cases(setup.config, pool).items():
         # The reference uses no fused kernel, whose faults would be blamed on the fast backend.
         with sdpa_kernel(SDPBackend.MATH):
-            expected = dict(_results(AttentionBackend(setup, pool, rotations, batch), layer, batch))
-        for name, found in _results(fast(setup, pool, rotations, batch), layer, batch):
+            plain = AttentionBackend(setup, pool, rotations, batch)
+            expected = dict(_results(plain, layer, window))
+        for name, found in _results(fast(setup, pool, rotations, batch), layer, window):
             if not (error := relative_error(found, expected[name])) <= _TOLERANCES[device.dtype]:
                 raise ValueError(f"{name} is off by {error:.2%}")
     device.finish()
+
+
+def _cases(config: ModelConfig, pool: KvPool) -> dict[int | None, int]:
+    """For each window to try, a layer that the fast backend serves."""
+    if not config.library:
+        return {config.windows[layer]: layer for layer in pool.layers}
+    plain = [layer for layer in pool.layers if config.states[layer] == Paged(2, config.head_dim)]
+    return dict.fromkeys((None, _SOME_WINDOW), plain[0]) if plain else {}
 
 
 def _chunks(spans: tuple[tuple[int, int], ...], page_size: int, longest: int) -> list[Chunk]:
@@ -57,10 +69,10 @@ def _chunks(spans: tuple[tuple[int, int], ...], page_size: int, longest: int) ->
 
 
 def _results(
-    backend: AttentionBackend, layer: int, batch: ForwardBatch
+    backend: AttentionBackend, layer: int, window: int | None
 ) -> Iterator[tuple[str, Tensor]]:
-    config, cache, rows = backend.setup.config, backend.pool.layers[layer], len(batch.tokens)
-    generator = torch.Generator().manual_seed(0)
+    config, cache = backend.setup.config, backend.pool.layers[layer]
+    generator, rows = torch.Generator().manual_seed(0), len(backend.batch.tokens)
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(cache)
@@ -72,6 +84,10 @@ def _results(
         if config.family == "qwen3"
         else None
     )
+    if config.library:  # transformers' layers rotate and gate for themselves.
+        backend.store(layer, qkv)
+        yield "attention", backend.attend_within(layer, qkv, window)
+        return
     backend.rotate_and_store(layer, qkv, norms)
     yield "the rotation", qkv
     yield "the stored KV", cache.clone()

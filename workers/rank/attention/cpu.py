@@ -28,7 +28,7 @@ class CpuAttention(AttentionBackend):
         dim = qkv.shape[2]
         vectors = cache.view(-1, dim)
         if window not in self._patterns:
-            groups = self._group_decodes(window)
+            groups = self.decode_groups(window)
             self._patterns[window] = [self._pattern(*group, len(vectors)) for group in groups]
         for rows, masks, values_at in self._patterns[window]:
             queries = qkv[rows, : self.heads].reshape(-1, dim)
@@ -43,8 +43,7 @@ class CpuAttention(AttentionBackend):
         """Take a block of queries at a time, and skip the keys that come after the block."""
         if chunk.length * chunk.context_length < _LEAST_SCORES or not has_onednn(qkv.dtype):
             return super().attend_prefill(chunk, qkv, cache, window)
-        mask, dim = self._prefill_mask(chunk, window), qkv.shape[2]
-        slots = self.batch.context_slots[chunk.context][-mask.shape[1] :]
+        (slots, mask), dim = self.prefill_context(chunk, window), qkv.shape[2]
         past = len(slots) - chunk.length
         queries = self._queries(qkv[chunk.rows]) * self.scale
         attended = torch.empty_like(queries)

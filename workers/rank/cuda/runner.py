@@ -32,7 +32,7 @@ class CudaRunner(Runner):
 
     def headroom(self) -> int:
         where = self.device.where
-        if self.groups.agree(self.backend_type.capturable):
+        if self.groups.agree(self.backend_type.capturable and self.model.capturable):
             self._uncaptured = Graphs(self)
         torch.cuda.reset_peak_memory_stats(where)
         self.rehearse(self._largest_step())

@@ -1,17 +1,23 @@
 """One rank's shard of a Llama-family model."""
 
-import math
+import functools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.handoff.layout import split
-from workers.messages import Setup, Span
+from workers.messages import Setup
 from workers.rank.attention.backend import AttentionBackend
 from workers.rank.device import Device
 from workers.rank.groups import Collectives
 from workers.rank.linear import Linear, linear
+from workers.rank.models.shares import (
+    embed_share,
+    inner_share,
+    padded_share,
+    times,
+    vocabulary_share,
+)
 from workers.rank.models.weights import Weights
 from workers.rank.node import RankProgress
 
@@ -22,7 +28,7 @@ class Layer:
     def __init__(self, index: int, setup: Setup, weights: Weights, groups: Collectives) -> None:
         self.index, self._config, self._groups = index, setup.config, groups
         name, dim = f"model.layers.{index}", setup.config.head_dim
-        queries, keys = _times(setup.shard.heads, dim), _times(setup.shard.kv_heads, dim)
+        queries, keys = times(setup.shard.heads, dim), times(setup.shard.kv_heads, dim)
         self._attention_norm = weights.read(f"{name}.input_layernorm.weight")
         self._qkv = weights.split_by_output(
             name, {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
@@ -66,6 +72,9 @@ class ModelShard:
     The first stage also has the embeddings, and the last the head. Both are split by vocabulary.
     """
 
+    capturable = True
+    """Whether a CUDA graph can hold a pass through the layers."""
+
     def __init__(self, device: Device, groups: Collectives, progress: RankProgress) -> None:
         setup, weights = device.setup, Weights(device)
         self._setup, self._groups, self._progress = setup, groups, progress
@@ -105,24 +114,16 @@ class ModelShard:
         return whole[:, : config.vocab_size]
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        if self._setup.tp_size == 1:
-            return F.embedding(tokens, self._embeddings)
-        width = len(self._embeddings)
-        elsewhere = tokens // width != self._setup.shard.tp_rank
-        found = F.embedding(tokens % width, self._embeddings)
-        return self._groups.sum(found.masked_fill_(elsewhere[:, None], 0))
+        look_up = functools.partial(F.embedding, weight=self._embeddings)
+        return embed_share(look_up, tokens, self._setup, self._groups)
 
     def _vocabulary_share(self, weights: Weights, name: str) -> Tensor:
-        """This rank's rows. The last rank's are padded with zeros, so that all have as many."""
-        size, tp_rank = self._setup.config.vocab_size, self._setup.shard.tp_rank
-        width = -(-size // self._setup.tp_size)
-        share = weights.read(name, (tp_rank * width, min((tp_rank + 1) * width, size)))
-        return share if len(share) == width else F.pad(share, (0, 0, 0, width - len(share)))
+        return padded_share(weights.read(name, vocabulary_share(self._setup)), self._setup)
 
 
 def _load_mlp(layer: str, setup: Setup, weights: Weights) -> tuple[Linear, Linear]:
     """This rank's share of the gate and up projections as one product, and of the down one."""
-    share = _inner_share(setup)
+    share = inner_share(setup.config.intermediate_size, setup)
     if not setup.config.fused_mlp:
         gate_up = weights.split_by_output(layer, {"mlp.gate_proj": share, "mlp.up_proj": share})
         return gate_up, weights.split_by_input(layer, "mlp.down_proj", share)
@@ -130,14 +131,3 @@ def _load_mlp(layer: str, setup: Setup, weights: Weights) -> tuple[Linear, Linea
     halves = [weights.read(name, (start + share[0], start + share[1])) for start in (0, size)]
     down = weights.split_by_input(layer, "shared_mlp.output_linear", share)
     return linear(torch.cat(halves)), down
-
-
-def _times(span: Span, factor: int) -> Span:
-    return span[0] * factor, span[1] * factor
-
-
-def _inner_share(setup: Setup) -> Span:
-    """This rank's columns of the MLP, in blocks of 16 if it can, since aligned rows are faster."""
-    size = setup.config.intermediate_size
-    block = math.gcd(size, 16) if size >= 16 * setup.tp_size else 1
-    return _times(split(size // block, setup.tp_size, setup.shard.tp_rank), block)

@@ -20,6 +20,8 @@ def pair_up(rows: Tensor, head_dim: int) -> Tensor:
 
 def rotations(config: ModelConfig, positions: int) -> Tensor:
     """The table of rotations, in float32: (position, pair, cosine or sine)."""
+    if config.library:  # transformers' layers rotate for themselves.
+        return torch.empty(positions, 0, 2)
     rope, dim = config.rope, config.head_dim
     speeds = 1.0 / rope["rope_theta"] ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
     gain = 1.0

@@ -1,38 +1,27 @@
-"""Reads one rank's share of a checkpoint's tensors, and nothing else."""
-
-from pathlib import Path
-from typing import Any
+"""Arranges one rank's share of a checkpoint's tensors for our own layers."""
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from workers.checkpoint import weight_files
 from workers.messages import Span
 from workers.rank.device import Device
 from workers.rank.linear import Linear, linear
+from workers.rank.models.files import TensorFiles
 from workers.rank.models.rope import pair_up
 
 _ROTATED = ("q_proj", "k_proj", "q_norm", "k_norm")
 
 
 class Weights:
-    """Reads slices of safetensors files onto the device, in its type."""
+    """Reads a Llama-family model's weights, with queries and keys in the order that RoPE wants."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._config = device, device.setup.config
-        folder = Path(device.setup.model_dir)
-        self._files: dict[str, Any] = {}
-        for name in weight_files(folder):
-            file: Any = safe_open(folder / name, framework="pt")
-            self._files |= dict.fromkeys(file.keys(), file)
+        self._files = TensorFiles(device)
 
     def read(self, name: str, *spans: Span) -> Tensor:
         """A tensor, or some rows and columns of it."""
-        stored = self._files[name].get_slice(name)
-        part: Tensor = stored[tuple(slice(*span) for span in spans) or slice(None)]
-        # A view of the mapped file would change or fault if the file changed, so this copies.
-        part = part.to(self._device.where, self._device.dtype, copy=True).contiguous()
+        part = self._files.read(name, *spans)
         return pair_up(part, self._config.head_dim) if name.split(".")[-2] in _ROTATED else part
 
     def split_by_output(self, prefix: str, parts: dict[str, Span]) -> Linear:

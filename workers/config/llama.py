@@ -1,10 +1,11 @@
-"""The shape of a Llama-family model, read from its `config.json`."""
+"""Reads the config of a Llama-family model, which our own layers run."""
 
 from typing import Annotated, Any
 
 import msgspec
 
 from pdcore.errors import FatalError
+from workers.config.shape import Count, ModelConfig, Multipliers, Positive
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid")
 _ROPE_NEEDS = {
@@ -14,117 +15,6 @@ _ROPE_NEEDS = {
     "yarn": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
 }
-
-Count = Annotated[int, msgspec.Meta(gt=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
-
-
-class Multipliers(msgspec.Struct, frozen=True):
-    """The constants by which Granite differs from Llama. The defaults are Llama's."""
-
-    embedding: float = 1.0
-    attention: float | None = None
-    """Scales attention scores in place of `1 / sqrt(head_dim)`."""
-    residual: float = 1.0
-    """Scales the output of attention and of the MLP before it is added to the hidden state."""
-    logits: float = 1.0
-
-
-class Paged(msgspec.Struct, frozen=True, tag=True):
-    """A layer that keeps `parts` vectors of `width` values for each token and KV head.
-
-    They are in the model's type. Ordinary attention has two parts, a key and a value. Latent
-    attention has one part and one KV head, which every rank of a stage therefore holds.
-    """
-
-    parts: int
-    width: int
-
-
-class Fixed(msgspec.Struct, frozen=True, tag=True):
-    """A recurrent layer, which keeps `size` float32 values for a sequence of any length.
-
-    Every rank of a stage holds the whole of it.
-    """
-
-    size: int
-
-
-LayerState = Paged | Fixed | None
-"""What one layer keeps between steps. A layer that is only an MLP keeps nothing."""
-
-
-class ModelConfig(msgspec.Struct, frozen=True):
-    """What a rank needs to know of a model, checked and in one form for all families."""
-
-    family: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    max_positions: int
-    """The longest context, with any RoPE scaling counted."""
-    norm_eps: float
-    rope: dict[str, Any]
-    """`rope_type`, `rope_theta` and that type's own parameters."""
-    windows: tuple[int | None, ...]
-    """Each layer's sliding window."""
-    tied_embeddings: bool
-    dtype: str
-    """What the checkpoint was saved in."""
-    biased: tuple[str, ...] = ()
-    """The projections that have a bias, such as `self_attn.q_proj`."""
-    multipliers: Multipliers = Multipliers()
-    layer_states: tuple[LayerState, ...] = ()
-    """Read this through `states`. It is empty if every layer keeps plain keys and values."""
-
-    @property
-    def states(self) -> tuple[LayerState, ...]:
-        """What each layer keeps between steps."""
-        return self.layer_states or (Paged(2, self.head_dim),) * self.layers
-
-    @property
-    def attention_scale(self) -> float:
-        return self.multipliers.attention or float(self.head_dim**-0.5)
-
-    @property
-    def fused_mlp(self) -> bool:
-        """Whether the checkpoint stores the gate and up projections as one tensor."""
-        return self.family == "granitemoehybrid"
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the checkpoint must hold."""
-        hidden, inner = self.hidden_size, self.intermediate_size
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        parts: dict[str, tuple[int, ...]] = {
-            "input_layernorm": (hidden,),
-            "self_attn.q_proj": (queries, hidden),
-            "self_attn.k_proj": (keys, hidden),
-            "self_attn.v_proj": (keys, hidden),
-            "self_attn.o_proj": (hidden, queries),
-            "post_attention_layernorm": (hidden,),
-        }
-        if self.fused_mlp:
-            parts["shared_mlp.input_linear"] = (2 * inner, hidden)
-            parts["shared_mlp.output_linear"] = (hidden, inner)
-        else:
-            parts["mlp.gate_proj"] = parts["mlp.up_proj"] = (inner, hidden)
-            parts["mlp.down_proj"] = (hidden, inner)
-        if self.family == "qwen3":
-            parts["self_attn.q_norm"] = parts["self_attn.k_norm"] = (self.head_dim,)
-        shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (hidden,)}
-        shapes["model.embed_tokens.weight"] = (self.vocab_size, hidden)
-        if not self.tied_embeddings:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
-        for layer in range(self.layers):
-            for part, shape in parts.items():
-                shapes[f"model.layers.{layer}.{part}.weight"] = shape
-                if part in self.biased:
-                    shapes[f"model.layers.{layer}.{part}.bias"] = shape[:1]
-        return shapes
 
 
 class _Rope(msgspec.Struct, omit_defaults=True):
@@ -177,12 +67,19 @@ class _File(msgspec.Struct):
     logits_scaling: Positive = 1.0
     shared_intermediate_size: Count = 1024
     position_embedding_type: str | None = None
-    num_local_experts: int | None = 8
 
 
-def parse_config(raw: Any) -> ModelConfig:
-    """Raises FatalError, naming what is malformed or not supported."""
-    _check_architecture(raw)
+def is_llama_like(raw: dict[str, Any]) -> bool:
+    if raw["model_type"] != "granitemoehybrid":
+        return raw["model_type"] in FAMILIES
+    # Granite 4 has one model type for its dense models and for those with experts or Mamba.
+    kinds = raw.get("layer_types")
+    if raw.get("num_local_experts", 8) or not kinds or not isinstance(kinds, list):
+        return False
+    return all(kind in ("attention", "full_attention") for kind in kinds)
+
+
+def read_llama(raw: dict[str, Any]) -> ModelConfig:
     try:
         file = msgspec.convert(raw, _File)
         rope = _rope(file)
@@ -191,7 +88,6 @@ def parse_config(raw: Any) -> ModelConfig:
     if file.hidden_act not in ("silu", "swish"):
         raise FatalError(f"unsupported hidden_act {file.hidden_act!r}: only silu is supported")
     if file.model_type == "granitemoehybrid":
-        _check_dense(file)
         file.intermediate_size = file.shared_intermediate_size  # The other one is the experts'.
     heads = file.num_attention_heads
     kv_heads = file.num_key_value_heads or heads
@@ -218,33 +114,6 @@ def parse_config(raw: Any) -> ModelConfig:
         biased=_biased(file),
         multipliers=_multipliers(file),
     )
-
-
-def _check_architecture(raw: Any) -> None:
-    if not isinstance(raw, dict):
-        raise FatalError("malformed config.json: not a JSON object")
-    if (family := raw.get("model_type")) not in FAMILIES:
-        raise FatalError(f"unsupported architecture {family!r}: use one of {', '.join(FAMILIES)}")
-    names = raw.get("architectures")
-    if isinstance(names, list) and names and "ForCausalLM" not in str(names):
-        raise FatalError(f"unsupported architecture {names[0]!r}: it does not generate text")
-    if quantization := raw.get("quantization_config") or raw.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise FatalError(f"quantized models ({method or 'this one'!r}) are not supported")
-
-
-def _check_dense(file: _File) -> None:
-    """Granite 4 has one model type for its dense models and for those with experts or Mamba."""
-    if file.num_local_experts:
-        raise FatalError(
-            f"mixtures of experts are not supported (num_local_experts is {file.num_local_experts})"
-        )
-    kinds = set(file.layer_types or ["mamba"])  # Every layer is Mamba by default.
-    if others := sorted(kinds - {"attention", "full_attention"}):
-        raise FatalError(
-            f"Mamba layers are not supported (layer_types has {others[0]!r}): "
-            "every layer must be 'attention'"
-        )
 
 
 def _multipliers(file: _File) -> Multipliers:

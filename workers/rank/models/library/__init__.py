@@ -1,0 +1,1 @@
+"""Runs transformers' own model classes over our paged state, on packed batches."""
