@@ -70,12 +70,13 @@ class Services(contextlib.AsyncExitStack):
     async def __aenter__(self):
         await super().__aenter__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.pids = {}
         connector = aiohttp.TCPConnector(force_close=True)  # Not every peer has keep-alive.
         session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(600))
         self.session = await self.enter_async_context(session)
         return self
 
-    async def start(self, command, ready, cores=CORES):
+    async def start(self, command, ready, cores=CORES, variables=None):
         """Gives the URL once the route `ready` answers 200."""
         port = free_port()
         log, url = self.folder / f"{port}.log", f"http://127.0.0.1:{port}"
@@ -83,9 +84,10 @@ class Services(contextlib.AsyncExitStack):
             [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
             stdout=self.enter_context(log.open("wb")),
             stderr=subprocess.STDOUT,
-            env=child_environment(),
+            env=child_environment(variables),
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
         )
+        self.pids[url] = process.pid
         self.callback(process.wait)
         self.callback(process.kill)
         await self.answers(url + ready, lambda: process.poll() is None or log.read_text())
