@@ -81,7 +81,7 @@ def _backends(device: Device) -> Iterator[AttentionBackend]:
             Chunk(start, [0] * (end - start), pages[sequence], slot=sequence)
             for sequence, start, end in spans
         ]
-        batch = make_batch(chunks, device)
+        batch = make_batch(chunks, device, pool.spare_state)
         device.flush()
         yield AttentionBackend(device.setup, pool, no_rotations, batch)
 
