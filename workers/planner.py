@@ -162,6 +162,15 @@ class Engine:
         if self.draining and (not self.scheduler.live or now >= self.drain_deadline):
             self._stop(ApiError(503, "draining", f"worker {self._url} has shut down"), now)
 
+    def swap_end(self, error: ApiError, now: float) -> None:
+        """Close every link and room with `error`, and become the hand-off's other end."""
+        old = self.end
+        assert old is not None
+        old.shut(error, now)
+        kind = DecodeEnd if old.side == "prefill" else PrefillEnd
+        self.end = kind(old.me, self.settings, self.scheduler, self._wires, ledger=old.ledger)
+        self.owner = self.end.side
+
     # Shutting down
 
     @property
@@ -208,7 +217,7 @@ class Engine:
             waiting_tokens=sum(len(s.tokens) - s.computed for s in prompts),
             used_tokens=pool.in_use * pool.page_size,
             total_tokens=pool.size * pool.page_size,
-            max_running=self.settings.max_running_requests,
+            max_running=scheduler.limits.max_running,
         )
 
     def links(self) -> tuple[LinkStatus, ...]:

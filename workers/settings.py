@@ -130,8 +130,9 @@ class EngineSettings(Settings):
 class WorkerSettings(EngineSettings, ServiceSettings):
     """Run one node of a prefill, decode or plain worker."""
 
-    disaggregation_mode: Annotated[Literal["prefill", "decode", "null"], AnyCase] = Field(
-        default="null", description="The worker's role; null does both."
+    disaggregation_mode: Annotated[Literal["prefill", "decode", "auto", "null"], AnyCase] = Field(
+        default="null",
+        description="The worker's role; null does both, and auto is the cluster's choice.",
     )
     port: Port = Field(default=30001, description="Port to listen on.")
     advertise_host: Host | None = Field(
@@ -186,11 +187,25 @@ class WorkerSettings(EngineSettings, ServiceSettings):
 
     @property
     def role(self) -> Role:
-        return "both" if self.disaggregation_mode == "null" else self.disaggregation_mode
+        """The role at the start. `auto` starts as a decode, which can serve without a partner."""
+        mode = self.disaggregation_mode
+        return "both" if mode == "null" else "decode" if mode == "auto" else mode
 
     @property
     def bootstrap_port(self) -> int | None:
-        return self.disaggregation_bootstrap_port if self.role == "prefill" else None
+        """The port that the leader binds for links alone, if it has one."""
+        needs_port = self.ssl_certfile or "disaggregation_bootstrap_port" in self.model_fields_set
+        has_port = self.role == "prefill" or (self.disaggregation_mode == "auto" and needs_port)
+        return self.disaggregation_bootstrap_port if has_port else None
+
+    @property
+    def link_port(self) -> int | None:
+        """Where the worker takes links while it is a prefill. None if it can never be one.
+
+        A plain worker has set no memory aside for links, and links cannot use a port with TLS.
+        """
+        shares_port = self.role == "decode" and not self.ssl_certfile
+        return self.bootstrap_port or (self.port if shares_port else None)
 
     @property
     def model_name(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel
 
+from bootstrap.records import RoleRequest
 from bootstrap.route_table import route_table
 from pdcore import VERSION
 from pdcore.auth import is_cross_site, require_admin, require_token
@@ -27,13 +28,18 @@ _OPEN = ("/health", "/health_generate", "/ready", "/metrics")
 """These need no token, because Kubernetes and Prometheus have none."""
 _LEADER_ONLY = (
     *("/generate", "/v1/{rest:.*}", "/model_info", "/get_model_info", "/get_load"),
-    *("/abort_request", "/flush_cache", "/drain", "/tokenize"),
+    *("/abort_request", "/flush_cache", "/drain", "/role", "/tokenize"),
 )
 
 
 class _Abort(BaseModel):
     rid: str = ""
     abort_all: bool = False
+
+
+def _mode(role: str) -> str:
+    """The role as SGLang's `disaggregation_mode`, which other routers read."""
+    return "null" if role == "both" else role
 
 
 class _NodeRoutes:
@@ -86,11 +92,14 @@ class _NodeRoutes:
     async def server_info(self, request: web.Request) -> web.Response:
         self._node.polled_at = self._node.clock()
         settings, beat = self._node.settings, self._node.heartbeat()
-        flags = {"disaggregation_mode", "disaggregation_bootstrap_port", "model_path", "page_size"}
+        flags = {"model_path", "page_size"}
         flags |= {"tp_size", "pp_size", "nnodes", "node_rank", "dist_init_addr", "dtype"}
+        port = beat and beat.worker.bootstrap_port
         return json_response(
             settings.model_dump(include=flags)
             | {
+                "disaggregation_mode": _mode(beat.worker.role if beat else settings.role),
+                "disaggregation_bootstrap_port": port or settings.disaggregation_bootstrap_port,
                 "version": VERSION,
                 "served_model_name": settings.model_name,
                 "disaggregation_transfer_backend": "pdgate",
@@ -123,7 +132,7 @@ class _LeaderRoutes:
                 "served_model_name": settings.model_name,
                 "tokenizer_path": settings.model_path,
                 "is_generation": True,
-                "disaggregation_mode": settings.disaggregation_mode,
+                "disaggregation_mode": _mode(self._leader.role()),
                 "model_type": model.checkpoint.config.family if model else None,
                 "weight_version": model.checkpoint.fingerprint if model else None,
             }
@@ -168,6 +177,13 @@ class _LeaderRoutes:
         self._leader.drain()
         return json_response({"state": self._leader.state}, 202)
 
+    async def change_role(self, request: web.Request) -> web.Response:
+        require_admin(request, self._leader.settings.cluster_token)
+        self._leader.change_role(await read_model(request, RoleRequest))
+        roles = self._leader.running().roles
+        fields = {"role": roles.current, "next_role": roles.next, "role_changes": roles.changes}
+        return json_response(fields, 202 if roles.next else 200)
+
     async def route(self, request: web.Request) -> web.Response:
         require_token(request, self._leader.settings.cluster_token)
         return json_response(route_table(self._leader.heartbeat(), request.query))
@@ -183,6 +199,8 @@ class _LeaderRoutes:
         self._leader.require("ready", "draining")
         if stopped := self._leader.running().engine.stopped:
             raise ApiError(503, "draining", stopped.message)
+        if self._leader.role() != "prefill" and not self._leader.running().roles.changes:
+            raise ApiError(409, "not_a_prefill", f"{self._leader.url} is a decode")
 
 
 def leader_apps(leader: Leader) -> tuple[web.Application, web.Application, web.Application]:
@@ -198,7 +216,7 @@ def leader_apps(leader: Leader) -> tuple[web.Application, web.Application, web.A
         backend,
         backend.text,
         model_name=settings.model_name,
-        role=settings.role,
+        role=leader.role,
         default_bootstrap_port=settings.disaggregation_bootstrap_port,
         max_body_bytes=settings.max_payload_size,
     )
@@ -212,16 +230,14 @@ def leader_apps(leader: Leader) -> tuple[web.Application, web.Application, web.A
             web.get("/flush_cache", own.flush_cache, allow_head=False),
             web.post("/flush_cache", own.flush_cache),
             web.post("/drain", own.drain),
+            web.post("/role", own.change_role),
         ]
     )
+    link_routes = [web.get("/route", own.route), web.get("/link", own.link)]
+    if settings.link_port == settings.port:
+        main.add_routes(link_routes)
     bootstrap = web.Application(middlewares=[json_errors])
-    bootstrap.add_routes(
-        [
-            web.get("/health", common.health),
-            web.get("/route", own.route),
-            web.get("/link", own.link),
-        ]
-    )
+    bootstrap.add_routes([web.get("/health", common.health), *link_routes])
     joins = web.Application(middlewares=[json_errors])
     joins.router.add_get("/join", leader.followers.handle)
     return main, bootstrap, joins

@@ -40,6 +40,7 @@ class EngineBackend:
         decider.engine.masks.source = self._grammars  # The engine is made after this object.
         try:
             with decider.turn() as now:
+                decider.roles.check(job, now)
                 sequence = decider.engine.submit(job, steps.put, now)
             if sequence is None:  # The engine crashed while it took this job.
                 raise decider.engine.stopped or ApiError(500, "internal_error", "see the log")

@@ -15,6 +15,7 @@ from workers.messages import Done, Order, Report
 from workers.node.network.wire import Socket, Wire
 from workers.node.node import Node
 from workers.planner import Engine
+from workers.roles import Roles
 
 
 class Decider:
@@ -25,6 +26,7 @@ class Decider:
     ) -> None:
         self._node, self._to_ranks = node, to_ranks
         self.engine = Engine(me, node.settings, scheduler, self)
+        self.roles = Roles(self.engine, me.url)
         self._wires: dict[int, Wire] = {}
         self._next_step: asyncio.Handle | None = None
         self._resume: asyncio.TimerHandle | None = None
@@ -85,6 +87,9 @@ class Decider:
 
     async def serve_link(self, request: web.Request, socket: Socket) -> None:
         """Serve the prefill's end of a link until it closes."""
+        if self.roles.current != "prefill":
+            await socket.send_bytes(self.roles.farewell())
+            return
         assert self.engine.end is not None
         link = self.engine.end.new_link(request.remote or "?", self._node.clock()).number
         wire = self._wires[link] = Wire()

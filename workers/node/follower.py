@@ -95,7 +95,7 @@ class Follower(Node):
                 "this is node %d of worker %s, and serves no requests itself",
                 *(self.settings.node_rank, leader.worker.url),
             )
-        self.enter(leader.state)
+        self.enter("ready" if leader.next_role else leader.state)
 
     def reported(self, rank: int, report: Report) -> None:
         if self._started:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from bootstrap.records import Heartbeat, Identity, Load, RankStatus, new_boot_id
+from bootstrap.records import Heartbeat, Identity, Load, RankStatus, RoleRequest, new_boot_id
 from bootstrap.state.leases import waiting_for
 from pdcore import VERSION
 from pdcore.errors import ApiError, Cause, FatalError
@@ -53,11 +53,13 @@ class Leader(Node):
             role=settings.role,
             model=settings.model_name,
             model_path=settings.model_path,
-            bootstrap_port=settings.bootstrap_port,
+            bootstrap_port=settings.link_port if settings.role == "prefill" else None,
             tp_size=settings.tp_size,
             pp_size=settings.pp_size,
             nnodes=settings.nnodes,
             page_size=settings.page_size,
+            auto_role=settings.disaggregation_mode == "auto",
+            can_change_role=settings.link_port is not None,
         )
         self.watchdog = Watchdog(settings)
         self.followers = Followers(self)
@@ -175,9 +177,24 @@ class Leader(Node):
             engine = self.decider.engine
             with self.decider.turn():
                 engine.tick(now)
+                if self.decider.roles.tick(now):
+                    self._announce()
             finished = not self.open_requests and now >= self._linger_until
             if engine.stopped and (finished or now >= engine.drain_deadline):
                 self.enter("stopped")
+
+    def role(self) -> str:
+        return self.decider.roles.current if self.decider else self.settings.role
+
+    def change_role(self, wish: RoleRequest) -> None:
+        """Raises ApiError if the worker is not ready, or refuses."""
+        self.require("ready")
+        self.running().roles.request(wish, self.clock())
+        self._announce()
+
+    def _announce(self) -> None:
+        self.heartbeats.wake()
+        self._tell_followers()
 
     def _tell_followers(self) -> None:
         self._told_at = self.clock()
@@ -236,7 +253,7 @@ class Leader(Node):
 
     def heartbeat(self) -> Heartbeat:
         engine = self.decider.engine if self.decider else None
-        return Heartbeat(
+        beat = Heartbeat(
             worker=self.identity,
             node_rank=0,
             node_url=self.url,
@@ -249,3 +266,4 @@ class Leader(Node):
             cache_epoch=engine.cache_epoch if engine else 0,
             incident=self.incident,
         )
+        return self.decider.roles.shown_in(beat) if self.decider else beat

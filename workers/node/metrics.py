@@ -9,13 +9,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from bootstrap.records import LinkState, NodeState
+from bootstrap.records import LinkState, NodeState, Role
 from pdcore.logs import DroppedLines
 from workers.engine.sequence import Sequence
 from workers.handoff.state import Phase
 from workers.node.leader import Leader
 from workers.node.node import Node
 from workers.planner import Engine
+from workers.roles import Roles
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ class Metrics(Collector):
             yield from _of_node(self._node)
             if isinstance(node := self._node, Leader) and node.decider:
                 yield from _of_engine(node.decider.engine)
+                yield from _of_roles(node.decider.roles)
                 yield from _of_handoff(node.decider.engine)
                 yield from _of_links(node.decider.engine)
         except Exception:
@@ -125,6 +127,12 @@ def _of_engine(engine: Engine) -> Iterator[Metric]:
         ("preemptions", counts["preemptions"], "Sequences that had to give up their pages."),
     ):
         yield CounterMetricFamily(f"pdgate_engine_{name}", text, value)
+
+
+def _of_roles(roles: Roles) -> Iterator[Metric]:
+    values = {role: int(role == roles.current) for role in get_args(Role)}
+    yield _by("role", "pdgate_engine_role", "1 for the role that the worker has.", values)
+    yield CounterMetricFamily("pdgate_engine_role_changes", "Changes of role begun.", roles.changes)
 
 
 def _of_handoff(engine: Engine) -> Iterator[Metric]:
