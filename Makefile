@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Most tests spend their time waiting on processes. `make test PARALLEL=` runs them in turn.
+PARALLEL ?= --numprocesses 2 --dist loadfile
 
 .PHONY: run test lint test-gpu
 
@@ -8,7 +10,7 @@ run: $(VENV)/.worker
 	PDGATE_PARENT_PID=$$PPID exec $(BIN)/pdgate up $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ programs: $(VENV)/.programs
 	.ci/install-programs
 
 test-programs: $(VENV)/.test programs triton clients agents
-	$(BIN)/pytest -m programs $(ARGS)
+	$(BIN)/pytest -m programs $(PARALLEL) $(ARGS)
 
 screenshot: $(VENV)/.test programs
 	SCREENSHOT=docs/dashboard.png $(BIN)/pytest -m programs tests/operations/test_dashboard.py -k red
