@@ -45,6 +45,8 @@ class Heartbeats:
         The keys never change, so another thread may read it.
         """
         self._intervals: dict[str, float] = {}
+        self._balancers: dict[str, str] = {}
+        """By URL, the id of each registry that answers and offers to choose roles."""
         self._draining = False
         self._caller, self._tasks = Caller(keep_alive=True), Tasks()
 
@@ -98,6 +100,8 @@ class Heartbeats:
     async def _send(self, url: str, timeout: float) -> None:
         if (beat := self._current()) is None:
             return
+        if self._balancers:
+            beat = beat.model_copy(update={"balancer": min(self._balancers.values())})
         body = beat.model_dump_json().encode()
         headers = bearer(self._token) | {"Content-Type": "application/json"}
         try:
@@ -111,11 +115,14 @@ class Heartbeats:
         self._note(url, 200)
         answer = HeartbeatReply.model_validate(reply.json())
         self._intervals[url] = min(max(answer.interval, HEARTBEAT_INTERVAL_S), LONGEST_INTERVAL_S)
+        if answer.balancer:
+            self._balancers[url] = answer.balancer
         if answer.drain and not self._draining:
             self._draining = True
             self._on_drain()
 
     def _note(self, url: str, status: int | None, problem: str = "") -> None:
+        self._balancers.pop(url, None)
         if self._statuses[url] == status:
             return
         self._statuses[url] = status

@@ -40,10 +40,11 @@ class Directory:
         exclusions: Callable[[], Exclusions] = Exclusions,
         demand: Callable[[], Demand] = dict,
     ) -> None:
-        self._exclusions, self._demand = exclusions, demand
+        self._exclusions = exclusions
         self._settings, self._on_change, self._api_key = settings, on_change, api_key
         self._journal = Journal()
-        self._source = (Following if settings.registry else Registry)(settings, self._changed)
+        kind = Following if settings.registry else Registry
+        self._source = kind(settings, self._changed, demand)
 
     async def __aenter__(self) -> Self:
         await self._source.__aenter__()

@@ -78,6 +78,17 @@ class LinkStatus(Record):
     state: LinkState
     epoch: Integer = 0
     reason: Reason = ""
+    transport: Name = ""
+    """What carries the KV: `tcp`, `rdma`, `p2p` (NVLink or PCIe) or `shm`. Empty if unknown."""
+    bytes_per_second: Integer = 0
+    """The rate of recent transfers while they ran, or 0 before the first."""
+    warning: Reason = ""
+    """Set for a link that works but is needlessly slow, as one between GPUs over plain TCP is."""
+
+    @property
+    def standing(self) -> tuple[str, str, LinkState, int, str]:
+        """What decides whether the link is used. The other fields change with its traffic."""
+        return self.peer, self.peer_id, self.state, self.epoch, self.reason
 
 
 class Load(Record):

@@ -8,6 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, SecretStr, ValidationError, model_validator
 
 from bootstrap.records import Dialect
+from bootstrap.roles.balancer import BalanceRules, Mode
 from bootstrap.specs import Word, WorkerSpec
 from bootstrap.state.rules import ProbeRules
 from pdcore.errors import first_problem
@@ -128,6 +129,14 @@ class TableSettings(ServiceSettings):
     read_only_token_file: Path | None = Field(
         default=None, description="A file with --read-only-token."
     )
+    balance_roles: Mode | None = Field(
+        default=None,
+        description="Who chooses roles. By default `auto` workers are moved, and the rest only get "
+        "advice. `on` also moves SGLang workers that allow it, and `advise` moves none.",
+    )
+    balance_window_secs: Seconds = Field(
+        default=30, ge=0.3, description="The balancer's pace: its times are multiples of this."
+    )
 
     @model_validator(mode="after")
     def _check_read_only_token(self) -> Self:
@@ -169,6 +178,9 @@ class TableSettings(ServiceSettings):
             retry_interval=self.worker_startup_check_interval,
             forget_dead=self.forget_dead_secs,
         )
+
+    def balance_rules(self) -> BalanceRules:
+        return BalanceRules(self.balance_roles, self.balance_window_secs)
 
     def engine_key(self) -> SecretStr | None:
         """The key of third-party workers that have none of their own."""

@@ -40,6 +40,7 @@ COMMANDS = {
     "status": Command(
         "show workers, ranks, links and incidents", "pdgate.status", "StatusSettings"
     ),
+    "role": Command("change a running worker's role", "pdgate.role", "RoleSettings"),
     "bench": Command("load an OpenAI-compatible server", "pdgate.bench", "BenchSettings"),
 }
 

@@ -14,6 +14,7 @@ from bootstrap.records import Record, Role, Worker
 from pdcore.addresses import Endpoint
 from pdcore.errors import FatalError, Incident, describe
 from pdcore.tls import client_tls
+from router.traffic.records import Charts, RequestRecord, Requests
 
 MAX_REPLY_BYTES = 2**28
 
@@ -114,6 +115,18 @@ class Client:
     def set_role(self, worker: str, role: Role) -> Accepted:
         """Starts to change a running worker's role."""
         return self.call("POST", f"{_path(worker)}/role", Accepted, {"role": role})
+
+    def requests(self) -> list[RequestRecord]:
+        """A router's recent slow, failed and retried requests, with the newest first."""
+        return [*self.call("GET", "/requests", Requests).requests]
+
+    def request(self, request_id: str) -> RequestRecord:
+        """One of those, by its request id or its trace id."""
+        return self.call("GET", f"/requests/{quote(request_id, safe='')}", RequestRecord)
+
+    def traffic(self) -> Charts:
+        """A router's last ten minutes, as the page charts them."""
+        return self.call("GET", "/traffic", Charts)
 
     def call(self, method: str, path: str, reply: type[Reply], body: object = None) -> Reply:
         """Calls any route, and reads its JSON as the pydantic model `reply`."""

@@ -1,29 +1,26 @@
 """`pdgate status`: the cluster as a router or a registry sees it."""
 
 import asyncio
-import functools
 import os
 import shutil
 import sys
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field, ValidationError
+from pydantic import BaseModel, Field
 
-from bootstrap.api.status import Status
-from bootstrap.calls import Caller, CallError
-from pdcore.auth import bearer
 from pdcore.logs import printable
 from pdcore.settings import Flag, Seconds, Secret, Settings, Url
-from pdcore.tls import client_tls
+from pdgate import requests_text
+from pdgate.calling import connect, explain
+from pdgate.client import MAX_REPLY_BYTES, Client, ClientError
 from pdgate.status_text import render
+from router.traffic.records import Requests
 
 SERVING, NOT_SERVING, UNKNOWN = 0, 1, 2
 TIMEOUT_S = 5.0
-MAX_STATUS_BYTES = 2**28
+MAX_STATUS_BYTES = MAX_REPLY_BYTES
 _CLEAR = "\x1b[H\x1b[2J"
-_PASTED = ("/dashboard", "/status")
-"""Paths that come along when the address is copied from a browser."""
 
 
 class StatusSettings(Settings):
@@ -48,50 +45,68 @@ class StatusSettings(Settings):
         default=None, description="The router's key, in a cluster that has no token."
     )
     ca_file: Path | None = Field(default=None, description="Certificates to trust for https.")
+    requests: bool = Field(
+        default=False, description="List a router's recent slow and failed requests instead."
+    )
+    request: Annotated[str | None, Flag(metavar="ID")] = Field(
+        default=None, description="Show where one of those spent its time, by request or trace id."
+    )
 
 
 async def run(settings: StatusSettings) -> int:
-    async with Caller(lambda: client_tls(settings.ca_file, "--ca-file"), keep_alive=True) as caller:
+    token = settings.read_only_token or settings.cluster_token or settings.api_key
+    try:
+        client = connect(settings.url, token, settings.ca_file, TIMEOUT_S)
+    except ClientError as error:
+        print(f"pdgate status: {printable(str(error))}", file=sys.stderr)
+        return UNKNOWN
+    with client:
         while True:
-            code = await _show(settings, caller)
+            code = await _show(settings, client)
             if not settings.watch:
                 return code
             await asyncio.sleep(settings.interval)
 
 
-async def _show(settings: StatusSettings, caller: Caller) -> int:
+async def _show(settings: StatusSettings, client: Client) -> int:
     terminal = sys.stdout.isatty()
     redraws = settings.watch and terminal and not settings.as_json
+    colour = terminal and not os.environ.get("NO_COLOR")
     try:
-        status = await _fetch(settings, caller)
-    except CallError as error:
-        problem = printable(str(error).replace("--worker-ca-file", "--ca-file"))
+        record, lines, code = await asyncio.to_thread(_fetch, settings, client, colour)
+    except ClientError as error:
+        problem = _explain(error, settings)
         print(f"{_CLEAR * redraws}pdgate status: {settings.url}: {problem}", file=sys.stderr)
         return UNKNOWN
     if settings.as_json:
-        lines = [status.model_dump_json(indent=None if settings.watch else 2)]
-    else:
-        lines = render(status, colour=terminal and not os.environ.get("NO_COLOR"))
+        lines = [record.model_dump_json(indent=None if settings.watch else 2)]
     if redraws:  # The most important lines come first, and must not scroll away.
         lines = lines[: shutil.get_terminal_size().lines - 2]
     try:
         print(_CLEAR * redraws + "\n".join(lines), flush=True)
     except BrokenPipeError:  # The reader has left, as in `pdgate status | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(SERVING if status.serving else NOT_SERVING) from None
-    return SERVING if status.serving else NOT_SERVING
+        raise SystemExit(code) from None
+    return code
 
 
-async def _fetch(settings: StatusSettings, caller: Caller) -> Status:
-    url = functools.reduce(str.removesuffix, _PASTED, settings.url)
-    headers = bearer(settings.read_only_token or settings.cluster_token or settings.api_key)
-    reply = await caller.call("GET", f"{url}/status", TIMEOUT_S, headers, limit=MAX_STATUS_BYTES)
-    if reply.status == 401:
-        token = "--read-only-token" if settings.read_only_token else "--cluster-token"
-        flag = "--api-key" if "invalid_api_key" in reply.text() else token
-        raise CallError("misconfigured", f"needs the right {flag}")
-    try:
-        return Status.model_validate_json(reply.body)
-    except ValidationError:
-        message = f"not a pdgate router or registry (GET /status: {reply.problem()})"
-        raise CallError("failing", message) from None
+def _fetch(
+    settings: StatusSettings, client: Client, colour: bool
+) -> tuple[BaseModel, list[str], int]:
+    """What was asked for, the same as text, and the exit status."""
+    if settings.request:
+        record = client.request(settings.request.strip())
+        return record, requests_text.render_request(record), 0
+    if settings.requests:
+        listed = client.call("GET", "/requests", Requests)
+        return listed, requests_text.render_list(listed.requests), 0
+    status = client.status()
+    return status, render(status, colour=colour), SERVING if status.serving else NOT_SERVING
+
+
+def _explain(error: ClientError, settings: StatusSettings) -> str:
+    if error.code == "not_found" and (settings.request or settings.requests):
+        return "only a router of this release keeps requests"
+    if error.code == "not_found":
+        return f"not a pdgate router or registry ({printable(str(error))})"
+    return explain(error, "--read-only-token" if settings.read_only_token else "--cluster-token")

@@ -6,12 +6,13 @@ from itertools import groupby
 
 from tabulate import tabulate
 
-from bootstrap.api.status import Status
-from bootstrap.records import STOPPED, Worker
+from bootstrap.api.status import Link, Status
+from bootstrap.records import CHANGING, STOPPED, Worker
 from pdcore.errors import Incident
 from pdcore.logs import printable
 
 MAX_INCIDENTS = 5
+MAX_CHANGES = 5
 MAX_NAMES = 5
 LAST_LINES = 6
 _COLUMNS = ("ID", "WORKER", "ROLE", "STATE", "MODEL", "LAYOUT", "RUNNING", "WAITING", "KV")
@@ -23,7 +24,7 @@ Line = tuple[str, str]
 
 
 def render(status: Status, *, colour: bool) -> list[str]:
-    sections = [_verdict(status), _workers(status), _links(status), _incidents(status)]
+    sections = [part(status) for part in (_verdict, _workers, _roles, _links, _incidents)]
     lines: list[str] = []
     for section in filter(None, map(list, sections)):
         for tone, text in section:
@@ -37,7 +38,7 @@ def _verdict(status: Status) -> Iterator[Line]:
     states = Counter(worker.shown_state for worker in status.workers if worker.node_rank == 0)
     counts = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
     has_warnings = status.sidelined or status.slow
-    all_well = states.keys() <= {"ready", "draining", STOPPED} and not has_warnings
+    all_well = states.keys() <= {"ready", "draining", CHANGING, STOPPED} and not has_warnings
     tone = "bad" if not status.serving else "good" if all_well else "warning"
     verdict = "SERVING" if status.serving else "NOT SERVING"
     yield tone, f"{verdict}: {counts or 'no worker is listed'}"
@@ -87,6 +88,7 @@ def _row(worker: Worker) -> tuple[str, ...]:
         figures = (str(load.running), str(load.waiting), used)
     about = (worker.model or "-", f"{worker.dialect} {layout}" if worker.ranks else "-")
     role = worker.role if worker.generates else "embed"
+    role += " (auto)" if worker.auto_role else ""
     return (worker.id, worker.url, role, worker.shown_state, *about, *figures)
 
 
@@ -111,6 +113,18 @@ def _nodes(worker: Worker) -> Iterator[Line]:
         yield tone, f"    {where}: {', '.join(runs)}"
 
 
+def _roles(status: Status) -> Iterator[Line]:
+    balance = status.balance
+    if balance is None or not (balance.advice or balance.changes):
+        return
+    yield "plain", "Roles:"
+    for advice in balance.advice:
+        yield "warning" if advice.is_for_operator else "plain", f"    {advice.model}: {advice.text}"
+    for change in balance.changes[:MAX_CHANGES]:
+        tone = "bad" if change.problem else "faint"
+        yield tone, f"    {_age(status.at - change.at)} ago, {change}"
+
+
 def _links(status: Status) -> Iterator[Line]:
     states = Counter(link.state for link in status.links)
     if states:
@@ -119,7 +133,15 @@ def _links(status: Status) -> Iterator[Line]:
         if link.state != "up" or len(status.links) <= 16:
             tone = {"up": "faint", "broken": "bad"}.get(link.state, "warning")
             why = link.reason and f": {link.reason}"
-            yield tone, f"    {link.prefill} -> {link.decode} {link.state}{why}"
+            yield tone, f"    {link.prefill} -> {link.decode} {_condition(link)}{why}"
+
+
+def _condition(link: Link) -> str:
+    if link.state != "up":
+        return link.state
+    size, unit = (1e9, "GB") if link.bytes_per_second >= 1e9 else (1e6, "MB")
+    rate = f"{link.bytes_per_second / size:.1f} {unit}/s" if link.bytes_per_second > 0 else ""
+    return ", ".join(filter(None, (link.state, link.transport, rate)))
 
 
 def _incidents(status: Status) -> Iterator[Line]:

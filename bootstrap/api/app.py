@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,9 @@ from pydantic import SecretStr
 from bootstrap.api import dashboard, listings
 from bootstrap.api.pacing import BodyReader, Pacer
 from bootstrap.api.status import status_of, with_warnings
-from bootstrap.records import Heartbeat, Suspicion, Worker
+from bootstrap.records import Heartbeat, Role, RoleRequest, Suspicion, Worker
 from bootstrap.replication.following import Following
+from bootstrap.roles.advice import DemandReport
 from bootstrap.route_table import route_of
 from bootstrap.running.registry import Registry
 from bootstrap.specs import WorkerSpec, ignored_fields
@@ -61,6 +62,7 @@ class Routes:
     def add_to(self, app: web.Application) -> None:
         routes = [
             web.put("/ranks", self._heartbeat),
+            web.put("/demand", self._demand),
             web.get("/incidents", self._incidents),
             web.get("/route", self._route),
             web.get("/status", self._status),
@@ -72,6 +74,7 @@ class Routes:
         routes += [
             web.post("/workers/{id:.+}/drain", self._drain),
             web.post("/workers/{id:.+}/check", self._check),
+            web.post("/workers/{id:.+}/role", self._set_role),
             web.get("/workers/{id:.+}", self._get),
             web.put("/workers/{id:.+}", self._update),
             web.delete("/workers/{id:.+}", self._remove),
@@ -176,6 +179,26 @@ class Routes:
         self._source.suspect(worker.id, suspicion.incident)
         return json_response(_accepted(worker.id, "it is being probed", []), 202)
 
+    async def _set_role(self, request: web.Request) -> web.Response:
+        require_admin(request, self._token)
+        wish = await self._specs.read(request, _read_role)
+        worker = self._worker(request.match_info["id"])
+        message = _outlook(worker, wish.role, self._source.workers.values())
+        await self._source.set_role(worker, wish)
+        return json_response(_accepted(worker.id, message, []), 202)
+
+    async def _demand(self, request: web.Request) -> web.Response:
+        require_admin(request, self._token)
+        registry = self._registry()
+        report = await self._reports.read(request, partial(validate, DemandReport))
+        body = registry.roles.report(report).model_dump_json().encode()
+        return web.Response(body=body, content_type="application/json")
+
+    def _registry(self) -> Registry:
+        if not isinstance(self._source, Registry):
+            raise ApiError(421, "not_a_registry", "this router follows a registry; follow that one")
+        return self._source
+
     async def _route(self, request: web.Request) -> web.Response:
         self._require_reader(request)
         if not (name := request.query.get("worker")):
@@ -204,6 +227,7 @@ class Routes:
             self._exclusions(),
             source.lost,
             source.started,
+            source.balance,
         )
         body = status.model_dump_json().encode()
         headers = {"Cache-Control": "no-store"}
@@ -219,9 +243,7 @@ class Routes:
 
     async def _watch(self, request: web.Request) -> web.Response:
         self._require_reader(request)
-        registry = self._source
-        if not isinstance(registry, Registry):
-            raise ApiError(421, "not_a_registry", "this router follows a registry; follow that one")
+        registry = self._registry()
         cursor = request.query.get("cursor", "")
         await registry.feed.wait(cursor, _seconds(request.query.get("wait", "0")))
         keys = request.query.get("keys") == "true" and self._is_admin(request)
@@ -237,6 +259,21 @@ class Routes:
 
 def _read_spec(fields: dict[str, Any]) -> tuple[WorkerSpec, list[str]]:
     return validate(WorkerSpec, fields), ignored_fields(fields)
+
+
+def _read_role(fields: dict[str, Any]) -> RoleRequest:
+    role = fields.get("role")
+    fields |= {"role": role.strip().lower()} if isinstance(role, str) else {}
+    return validate(RoleRequest, fields | {"reason": fields.get("reason") or "an operator asked"})
+
+
+def _outlook(worker: Worker, role: Role, workers: Iterable[Worker]) -> str:
+    if worker.role == role and not worker.next_role:
+        return f"it is a {role} already"
+    peers = (w for w in workers if (w.model, w.role) == (worker.model, worker.role))
+    is_last = not any(peer.routable and peer.id != worker.id for peer in peers)
+    warning = f"; {worker.model} will have no {worker.role} left" if is_last else ""
+    return f"it is becoming a {role}; open requests finish{warning}"
 
 
 def _listed(spec: WorkerSpec, ignored: list[str], behind: list[str]) -> web.Response:

@@ -10,6 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from bootstrap.api.status import links_of
 from bootstrap.records import CHANGING, STOPPED, RankState, Role, Worker, WorkerState
 from bootstrap.replication.following import Following
+from bootstrap.roles.advice import Balance, Outcome
+from bootstrap.roles.cohorts import SIDES
+from bootstrap.roles.history import History
 from bootstrap.running.registry import Registry
 from bootstrap.state.probe_results import Verdict
 from bootstrap.state.serving import Exclusions, models_of, unpaired
@@ -46,6 +49,7 @@ class Collector(registry.Collector):
         yield from _of_workers(source.workers)
         yield _of_models([*source.workers.values(), *source.lost], self._exclusions())
         yield from _of_ranks_and_links(source.workers)
+        yield from _of_roles(source.balance, own.roles.history)
         yield _gauge("settled", "0 while workers may be unknown.", [], [([], source.settled)])
         if isinstance(source, Following):
             text = "1 while this router follows a settled registry."
@@ -101,6 +105,28 @@ def _of_models(workers: Sequence[Worker], excluded: Exclusions) -> Metric:
     names = {worker.model for worker in workers}
     served = (([m.name], m.serving) for m in models_of(workers, excluded) if m.name in names)
     return _gauge("model_serving", "1 if a model can be served.", ["model"], served)
+
+
+def _of_roles(balance: Balance | None, history: History) -> Iterator[Metric]:
+    """A model's cohorts are summed. A need that is not known for all of them has no series."""
+    ready: Counter[tuple[str, str]] = Counter()
+    queued: Counter[str] = Counter()
+    needs: dict[tuple[str, str], list[float | None]] = {}
+    for advice in balance.advice if balance else ():
+        queued[advice.model] += advice.queued_tokens
+        for role, need in zip(SIDES, (advice.prefill, advice.decode), strict=True):
+            ready[advice.model, role] += need.ready
+            needs.setdefault((advice.model, role), []).append(need.needed)
+    needed = ((key, sum(filter(None, each))) for key, each in needs.items() if None not in each)
+    labels = ["model", "role"]
+    yield _gauge("workers_needed", "Workers that the load needs, with headroom.", labels, needed)
+    yield _gauge("workers_ready", "Ready prefills and decodes.", labels, ready.items())
+    text = "Prompt tokens that routers hold or prefills have yet to compute."
+    yield _gauge("queued_prompt_tokens", text, ["model"], (([m], n) for m, n in queued.items()))
+    outcomes: tuple[Outcome, ...] = ("done", "failed")
+    changes = (([role, end], history.counts[role, end]) for role in SIDES for end in outcomes)
+    text = "Changes of role that ended here, by the role that was asked for."
+    yield _counter("role_changes", text, ["role", "outcome"], changes)
 
 
 def _of_ranks_and_links(workers: Mapping[str, Worker]) -> Iterator[Metric]:

@@ -1,14 +1,17 @@
 """`GET /status`: whether the cluster can serve, and what is wrong. The page and the CLI show it."""
 
+import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from bootstrap.records import LinkState, Record, Worker
+from bootstrap.roles.advice import Balance
 from bootstrap.state.serving import NO_EXCLUSIONS, Exclusions, ModelStatus, models_of, sidelined
 from pdcore import VERSION
 from pdcore.errors import Incident
 
 MAX_INCIDENTS = 20
+MAX_LINK_WARNINGS = 5
 _ROLE_ORDER = {"prefill": 0, "decode": 1, "both": 2}
 
 
@@ -20,6 +23,9 @@ class Link(Record):
     state: LinkState
     epoch: int
     reason: str
+    transport: str = ""
+    bytes_per_second: int = 0
+    warning: str = ""
 
 
 class Status(Record):
@@ -41,6 +47,8 @@ class Status(Record):
     """When the registry started. It knows of no earlier incident."""
     slow: tuple[str, ...] = ()
     """The ids of workers that this router avoids as slow. Each one's `reason` says how slow."""
+    balance: Balance | None = None
+    """Advice on roles, and the latest changes. None if the registry gives none."""
 
 
 def status_of(
@@ -51,6 +59,7 @@ def status_of(
     excluded: Exclusions = NO_EXCLUSIONS,
     lost: Sequence[Worker] = (),
     started: float = 0.0,
+    balance: Balance | None = None,
 ) -> Status:
     """`lost` holds the forgotten last workers of models that crashed."""
     models = models_of([*workers.values(), *lost], excluded)
@@ -62,20 +71,33 @@ def status_of(
     ]
     warnings = sidelined(workers.values(), excluded)
     shown = with_warnings(workers, {**excluded.slow, **warnings}).values()
+    links = links_of(workers)
     return Status(
         version=VERSION,
         at=time.time(),
         serving=bool(models) and not unserved,
         settled=settled,
         models=models,
-        problems=(*problems, *hints),
+        problems=(*problems, *hints, *_link_warnings(links)),
         workers=tuple(sorted(shown, key=lambda w: (w.model, _ROLE_ORDER[w.role], w.url))),
-        links=links_of(workers),
+        links=links,
         incidents=tuple(incidents[:MAX_INCIDENTS]),
         sidelined=tuple(warnings),
         started=started,
         slow=tuple(worker_id for worker_id in excluded.slow if worker_id in workers),
+        balance=balance,
     )
+
+
+def _link_warnings(links: Sequence[Link]) -> Iterator[str]:
+    """Links mostly share their warning, so each is given once."""
+    by_warning: dict[str, list[Link]] = {}
+    for link in links:
+        if link.warning and link.state == "up":
+            by_warning.setdefault(link.warning, []).append(link)
+    for warning, (first, *rest) in itertools.islice(by_warning.items(), MAX_LINK_WARNINGS):
+        more = f" and {len(rest)} more" if rest else ""
+        yield f"the link {first.prefill} -> {first.decode}{more}: {warning}"
 
 
 def with_warnings(workers: Mapping[str, Worker], warnings: Mapping[str, str]) -> dict[str, Worker]:
@@ -99,5 +121,5 @@ def links_of(workers: Mapping[str, Worker], *, with_up: bool = True) -> tuple[Li
             shown = with_up if link.state == "up" else not gone
             if shown:
                 ends = {"prefill": prefill.url if prefill else link.peer, "decode": decode.url}
-                links.append(Link(**ends, state=link.state, epoch=link.epoch, reason=link.reason))
+                links.append(Link(**ends, **link.model_dump(exclude={"peer", "peer_id"})))
     return tuple(sorted(links, key=lambda link: (link.prefill, link.decode)))

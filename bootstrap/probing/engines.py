@@ -29,6 +29,8 @@ _WANTED_METRICS = (
     "vllm:cache_config_info",
 )
 _MAX_PARSED_CHARS = 2**19
+GRAPH_GB = "decode_graph_gb"
+"""In a worker's metadata: the memory that SGLang's decode graphs take."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,7 @@ class Vitals:
     load: Load | None = None
     work_done: float | None = None
     boot_id: str = ""
+    role: Role | None = None
 
 
 def engine_of(info: Json, card: Json) -> Engine:
@@ -63,13 +66,17 @@ def describe(
     spec: WorkerSpec, engine: Engine, info: Json, card: Json, metrics: str, forced: Dialect | None
 ) -> Worker:
     """The worker that these answers describe. Its dialect is None if they do not show it."""
-    role = _ROLES.get(_text(info.get("disaggregation_mode"))) or spec.worker_type or "both"
+    # After a switch, SGLang's own field keeps the role that it started in, and its ranks' do not.
+    states = _objects(info.get("internal_states"))
+    role = _role_of(states) or _role_of([info]) or spec.worker_type or "both"
+    graph_gb = max((_number(each.get("decode_cuda_graph_memory_gb")) for each in states), default=0)
     names = (info.get("served_model_name"), card.get("id"), spec.model_id, info.get("model_path"))
     told = {
         "engine": engine,
         "version": _text(info.get("version")),
         "model_path": _text(info.get("model_path")) or _text(card.get("root")),
         "low_priority_first": "true" if info.get("schedule_low_priority_values_first") else "",
+        GRAPH_GB: str(graph_gb) if graph_gb > 0 else "",
     }
     dialect = spec.dialect or forced or _dialect(engine, role, metrics)
     if dialect is None and engine == "vllm":
@@ -95,7 +102,17 @@ def describe(
         max_model_len=_count(card.get("max_model_len")) or _count(info.get("context_length")),
         engine_version=told["version"][:100],
         metadata={name: value for name, value in told.items() if value},
+        can_change_role=engine == "sglang" and role != "both" and _allows_switch(info),
     )
+
+
+def _role_of(reports: list[Json], field: str = "disaggregation_mode") -> Role | None:
+    return _ROLES.get(_text(reports[0].get(field))) if reports else None
+
+
+def _allows_switch(info: Json) -> bool:
+    backend = _text(info.get("disaggregation_transfer_backend"))
+    return info.get("enable_pd_role_switch") is True and backend.startswith(("mooncake", "mori"))
 
 
 def _dialect(engine: Engine, role: Role, metrics: str) -> Dialect | None:
@@ -134,7 +151,8 @@ def sglang_vitals(loads: Json) -> Vitals:
         max_running=total("max_running_requests"),
     )
     work_done = load.used_tokens + load.running / 2**20
-    return Vitals(load, work_done, _boot_id(loads.get("process_start_time")))
+    role = _role_of(_objects([ranks[0].get("disaggregation")]), "mode")
+    return Vitals(load, work_done, _boot_id(loads.get("process_start_time")), role)
 
 
 def vllm_vitals(metrics: str) -> Vitals:

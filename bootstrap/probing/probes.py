@@ -77,7 +77,8 @@ async def _check_again(visit: Visit, known: Worker) -> ProbeResult:
     result, vitals, _ = await _check(visit, known)
     restarted = await _has_restarted(visit, known, vitals.boot_id)
     healthy = result.verdict == "healthy"
-    if restarted or (visit.probe.refresh and healthy):
+    has_switched = known.can_change_role and vitals.role not in (None, known.role)
+    if restarted or has_switched or (visit.probe.refresh and healthy):
         try:
             return await _identify_and_check(visit, vitals.boot_id if restarted else known.boot_id)
         except CallError:

@@ -10,9 +10,11 @@ from typing import Self
 import msgspec
 
 from bootstrap.calls import CallError
-from bootstrap.records import Heartbeat, HeartbeatReply, Suspicion, Worker
+from bootstrap.records import Demand, Heartbeat, HeartbeatReply, RoleRequest, Suspicion, Worker
 from bootstrap.replication.replicas import Replicas, accepted
+from bootstrap.replication.reporting import Reporter
 from bootstrap.replication.view import View
+from bootstrap.roles.advice import Balance
 from bootstrap.running.registry import Registry
 from bootstrap.settings import DirectorySettings
 from bootstrap.specs import WorkerSpec
@@ -37,13 +39,16 @@ class Following:
     `own` probes the workers in the router's flags, and those that no registry can vouch for.
     """
 
-    def __init__(self, settings: DirectorySettings, on_change: OnChange) -> None:
-        self.own = Registry(settings, lambda worker_id, _: self._view.refresh(worker_id))
+    def __init__(
+        self, settings: DirectorySettings, on_change: OnChange, demand: Callable[[], Demand] = dict
+    ) -> None:
+        self.own = Registry(settings, lambda worker_id, _: self._view.refresh(worker_id), None)
         self.settled = False
         self.started = self.own.started
         self.lost: Sequence[Worker] = ()
         self._view: View = View(self.own.table, on_change)
         self._replicas = Replicas(settings)
+        self._reporter = Reporter(self._replicas, demand)
         self._failures: dict[str, str] = {}
         self._incidents: Sequence[Incident] = ()
         self._suspected: dict[str, Incident | None] = {}
@@ -54,6 +59,7 @@ class Following:
         for part in (self.own, self._replicas, self._tasks):
             await self._stack.enter_async_context(part)
         self._tasks.start(self._keep_following(), "following the registry")
+        self._tasks.start(self._reporter.keep_reporting(), "reporting the demand")
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -66,6 +72,10 @@ class Following:
     @property
     def connected(self) -> bool:
         return self._view.trusting
+
+    @property
+    def balance(self) -> Balance | None:
+        return self._reporter.balance
 
     def incidents(self) -> Sequence[Incident]:
         """The registry's, and those that only this router saw."""
@@ -94,6 +104,7 @@ class Following:
         return HeartbeatReply(
             drain=any(reply.drain for reply in replies),
             interval=max(reply.interval for reply in replies),
+            balancer=min((reply.balancer for reply in replies if reply.balancer), default=""),
         )
 
     def suspect(self, worker_id: str, incident: Incident | None = None) -> None:
@@ -142,6 +153,18 @@ class Following:
             await self.own.drain(worker_id)
         await self._show_change(lambda: not (w := self.workers.get(worker_id)) or not w.routable)
         return behind
+
+    async def set_role(self, worker: Worker, request: RoleRequest) -> None:
+        """A registry that misses this is not told later, when it might undo a newer change."""
+        if request.if_changes is None:  # For the same reason, one that stalls must be refused.
+            request = request.model_copy(update={"if_changes": worker.role_changes})
+        path, body = f"/workers/{worker.id}/role", request.model_dump_json().encode()
+        try:
+            accepted(await self._replicas.relay("POST", path, body))
+        except ApiError as error:
+            if error.status != 404 or worker.id not in self.own.workers:
+                raise
+            await self.own.set_role(worker, request)  # Only this router lists the worker.
 
     async def _change(self, method: str, worker_id: str, action: str) -> list[str]:
         """A drain or a native worker's removal is for one boot id, and must spare the next."""

@@ -18,7 +18,8 @@ def standing(worker: Worker | None) -> tuple[object, ...]:
     """The fields whose change is sent to routers at once."""
     if worker is None:
         return ()
-    return worker.state, worker.boot_id, worker.role, worker.links, worker.incident, worker.unheard
+    links = tuple(link.standing for link in worker.links)
+    return worker.state, worker.boot_id, worker.role, links, worker.incident, worker.unheard
 
 
 class Feed:

@@ -5,13 +5,15 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from bootstrap.calls import Caller
 from bootstrap.probing.probes import run_probe
-from bootstrap.records import Heartbeat, HeartbeatReply, Worker
+from bootstrap.records import Demand, Heartbeat, HeartbeatReply, RoleRequest, Worker
+from bootstrap.roles.advice import Balance
 from bootstrap.running.feed import Feed
+from bootstrap.running.roles import Roles
 from bootstrap.running.state_file import StateFile
 from bootstrap.settings import TableSettings
 from bootstrap.specs import Listing, WorkerSpec
@@ -40,12 +42,16 @@ class _Saved(NamedTuple):
 
 
 class Registry:
-    """Runs a table in real time. Use it in `async with`."""
+    """Runs a table in real time. Use it in `async with`.
+
+    `demand` gives the figures of the router that embeds it. With None, no balancer runs.
+    """
 
     def __init__(
         self,
         settings: TableSettings,
         on_change: OnChange,
+        demand: Callable[[], Demand] | None = dict,
     ) -> None:
         self.clock = AwakeClock()
         self.table = Table(settings.probe_rules(), self._changed, time.time)
@@ -62,6 +68,8 @@ class Registry:
         self._changing = asyncio.Lock()
         self._awaits_discovery = settings.service_discovery
         self._caller, self._tasks = Caller(settings.worker_tls), Tasks()
+        self.roles = Roles(settings, self.table, self.clock, self._caller, self._tasks)
+        self._demand = demand
 
     async def __aenter__(self) -> Self:
         settings, now = self._settings, self.clock()
@@ -100,6 +108,10 @@ class Registry:
     def lost(self) -> Sequence[Worker]:
         return self.table.lost.workers()
 
+    @property
+    def balance(self) -> Balance | None:
+        return self.roles.balance
+
     def incidents(self) -> Sequence[Incident]:
         return self.table.incidents.newest_first()
 
@@ -114,7 +126,13 @@ class Registry:
 
     async def heartbeat(self, beat: Heartbeat) -> HeartbeatReply:
         self.heartbeats += 1
-        return self.table.heartbeat(beat, self.clock())
+        reply, balancer = self.table.heartbeat(beat, self.clock()), self.roles.balancer
+        if beat.worker.can_change_role and balancer.rules.acts:
+            return reply.model_copy(update={"balancer": balancer.own_id})
+        return reply
+
+    async def set_role(self, worker: Worker, request: RoleRequest) -> None:
+        await self.roles.change(worker, request)
 
     def suspect(self, worker_id: str, incident: Incident | None = None) -> None:
         self.table.suspect(worker_id, self.clock(), incident)
@@ -191,6 +209,7 @@ class Registry:
 
     def _changed(self, worker_id: str, worker: Worker | None) -> None:
         self.feed.note(worker_id, worker)
+        self.roles.note(worker_id, worker)
         self._on_change(worker_id, worker)
 
     def _discovered(self, listings: Sequence[Listing]) -> None:
@@ -218,6 +237,8 @@ class Registry:
         if not self.table.unprobed or age >= LONGEST_SETTLE_S:
             self.settled = True
             self.feed.wake()
+            if self._demand:  # Until now, a role that seemed lost may only have been unknown.
+                self._tasks.start(self.roles.keep_balancing(self._demand), "the balancer")
 
     async def _probe(self, probe: Probe) -> None:
         slept = time.monotonic() - self.clock()

@@ -1,16 +1,28 @@
 """What the registry knows about one address, and the worker record built from that."""
 
 import typing
+from dataclasses import dataclass
 from typing import Any
 
-from bootstrap.records import Dialect, Heartbeat, Node, Worker
+from bootstrap.records import Dialect, Heartbeat, Node, Role, Worker
 from bootstrap.specs import Listing, Source, WorkerSpec
 from bootstrap.state.leases import Lease, all_ranks, ended_by, stopped
 from bootstrap.state.probe_health import ProbeHealth
+from bootstrap.state.probe_results import ProbeResult
 from bootstrap.state.rules import ProbeRules
 from pdcore.errors import Incident
 
 _BY_PRECEDENCE: tuple[Source, ...] = typing.get_args(Source)
+
+
+@dataclass(slots=True, eq=False)
+class Switch:
+    """Keeps traffic from a third-party worker until a probe finds it in this role."""
+
+    role: Role
+    reason: str
+    is_called: bool = False
+    """The engine has been told to switch, and may answer nothing else until it has."""
 
 
 class Entry:
@@ -30,6 +42,7 @@ class Entry:
         """A drain was requested for this boot id."""
         self.deleted = False
         """An operator has removed this boot id, so its heartbeats must not bring it back."""
+        self.switch: Switch | None = None
         self.leader: Entry | None = None
         self.followers: dict[int, Entry] = {}
         """By node rank."""
@@ -63,7 +76,17 @@ class Entry:
         for listing in self.listings.values():
             if listing.hold:
                 return _held(worker, listing)
+        if (switch := self.switch) and switch.role != worker.role:
+            # Not "draining", which a router that probes by itself would take to be for good.
+            reason = f"changing its role from {worker.role} to {switch.role}"
+            worker = _with(worker, next_role=switch.role, role_reason=switch.reason)
+            return _with(worker, state="starting", reason=reason)
         return worker
+
+    def excuses(self, result: ProbeResult) -> bool:
+        """Whether a failed probe shows nothing, since the engine is busy with its switch."""
+        is_switching = self.switch is not None and self.switch.is_called
+        return is_switching and result.verdict in ("silent", "failing") and not result.described
 
     def as_native_follower(self, beat: Heartbeat) -> Worker:
         """The record of this address, once a native follower has answered there."""
@@ -84,7 +107,8 @@ class Entry:
         if not self.listings:
             return worker
         spec = self.spec
-        if spec.bootstrap_port and spec.bootstrap_port != worker.bootstrap_port:
+        has_port = worker.role == "prefill" or not worker.can_change_role
+        if has_port and spec.bootstrap_port not in (None, worker.bootstrap_port):
             worker = _with(worker, bootstrap_port=spec.bootstrap_port)
         has_chosen = worker.auto_role or worker.role_changes  # Its listing cannot know its role.
         if spec.worker_type in (None, worker.role) or worker.state == "dead" or has_chosen:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, HeartbeatReply, Worker, wall_time
 from bootstrap.specs import Listing, Source, WorkerSpec
-from bootstrap.state.entries import Entry, wrong_role
+from bootstrap.state.entries import Entry, Switch, wrong_role
 from bootstrap.state.groups import Aliases, Groups
 from bootstrap.state.incidents import Incidents
 from bootstrap.state.leases import LEASE_S, POLL_S, PROBE_S, Lease, worker_of
@@ -82,9 +82,7 @@ class Table:
         if source == "hand":
             entry.deleted = entry.draining = False
         if entry.spec != before:
-            self._schedule.forget(entry.id)
-            self._schedule.hurry(entry.id, now)
-            entry.health.relist()
+            self.identify_again(entry.id, now)
             self._regroup = True
         if entry.lease is None and before is None:
             self.unprobed.add(entry.id)
@@ -177,6 +175,20 @@ class Table:
             self._schedule.hurry(entry.id, now)
         self._publish(entry, now)
 
+    def switch_of(self, worker_id: str) -> Switch | None:
+        return entry.switch if (entry := self._entries.get(worker_id)) else None
+
+    def set_switch(self, worker_id: str, switch: Switch | None, now: float) -> None:
+        self._entries[worker_id].switch = switch
+        self._publish(self._entries[worker_id], now)
+
+    def identify_again(self, worker_id: str, now: float) -> None:
+        """Find out what is at this address, and ignore any probe of it that is under way."""
+        if entry := self._entries.get(worker_id):
+            self._schedule.forget(worker_id)
+            self._schedule.hurry(worker_id, now)
+            entry.health.relist()
+
     def suspect(self, worker_id: str, now: float, incident: Incident | None = None) -> None:
         """Someone saw the worker fail: probe it at the next tick, or believe its own incident."""
         if (entry := self._entries.get(worker_id)) is None:
@@ -211,7 +223,7 @@ class Table:
         entry = self._entries[probe.worker_id]
         if result.heartbeat:
             self._polled(entry, result.heartbeat, probe, now)
-        elif result.verdict == "void":
+        elif result.verdict == "void" or entry.excuses(result):
             pass
         elif entry.lease and (entry.lease.alive or not (result.described and entry.listings)):
             entry.lease.miss(result, probe.started, now, self._wall())
@@ -323,11 +335,8 @@ class Table:
     def _check(self, entry: Entry, result: ProbeResult, now: float) -> None:
         entry.lease, entry.registered = None, False
         health, spec, described = entry.health, entry.spec, result.described
-        if (
-            described
-            and described.node_rank == 0
-            and spec.worker_type not in (None, described.role)
-        ):
+        has_fixed_role = described and described.node_rank == 0 and not described.can_change_role
+        if described and has_fixed_role and spec.worker_type not in (None, described.role):
             result = ProbeResult("misconfigured", wrong_role(spec, described), described=described)
         before, was_up = health.described, health.up
         leaving = entry.draining or any(each.hold == "draining" for each in entry.listings.values())

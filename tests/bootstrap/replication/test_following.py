@@ -129,7 +129,7 @@ async def test_a_relayed_heartbeat_gets_the_interval_and_waits_for_no_silent_reg
     router = await start(RouterSide("--registry", registry.url, silent.url))
     body = beat((await start(Scripted({}))).url).model_dump_json()
     reply = await router.call("PUT", "/ranks", content=body)
-    assert reply.json() == {"drain": False, "interval": 1.0}
+    assert reply.json() == {"drain": False, "interval": 1.0, "balancer": ""}
 
 
 async def test_an_update_through_a_router_pins_nothing_that_was_detected(start):

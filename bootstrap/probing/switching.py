@@ -1,0 +1,75 @@
+"""The calls that make a worker change its role."""
+
+from collections.abc import Iterable
+
+from bootstrap.calls import CallError, Reply
+from bootstrap.probing import engines
+from bootstrap.probing.visit import ABSENT, Visit
+from bootstrap.records import Role, RoleRequest, Worker
+from pdcore.errors import ApiError
+
+ASK_TIMEOUT_S = 1.5
+"""This is under the time for which a router waits for a registry."""
+SWITCH_TIMEOUT_S = 300.0
+"""SGLang answers only once it has captured its decode graphs."""
+_TRY_AGAIN = ("not idle", "holds requests")
+
+
+class SwitchError(Exception):
+    """SGLang did not switch. Unless `is_safe`, it may be left in neither role."""
+
+    def __init__(self, message: str, *, is_safe: bool) -> None:
+        super().__init__(message)
+        self.is_safe = is_safe
+
+
+async def ask_native(visit: Visit, request: RoleRequest) -> None:
+    """Raises ApiError unless the worker has begun the change, or has that role already."""
+    url = visit.probe.spec.url
+    try:
+        reply = await visit.post("/role", request.model_dump(), ASK_TIMEOUT_S)
+    except CallError as error:
+        message = f"{url} did not answer, so it may or may not be changing: {error}"
+        raise ApiError(502, "worker_unreachable", message) from None
+    if reply.status >= 300:
+        error = reply.json().get("error")
+        is_refusal = reply.status == 409 and isinstance(error, dict)
+        code = str(error.get("code"))[:50] if error and is_refusal else "role_refused"
+        raise ApiError(409 if is_refusal else 502, code, f"{url} refused ({reply.problem()})")
+
+
+async def is_idle_or_switched(visit: Visit, role: Role) -> bool:
+    """False only if SGLang shows requests in its old role. Its switch has the last word."""
+    reply = await visit.try_get("/v1/loads")
+    vitals = engines.sglang_vitals(reply.json() if reply else {})
+    return vitals.role == role or not (vitals.load and vitals.load.running + vitals.load.waiting)
+
+
+async def switch_sglang(visit: Visit, role: Role, graph_gb: float) -> bool:
+    """Whether it now has the role; False if it still holds requests. Raises SwitchError."""
+    fields = {"new_role": role, "decode_cuda_graph_memory_gb": graph_gb}
+    try:
+        reply = await visit.post("/pd_role_switch", fields, SWITCH_TIMEOUT_S)
+    except CallError as error:
+        raise SwitchError(str(error), is_safe=error.verdict in ("refused", "void")) from None
+    return _has_switched(reply)
+
+
+def _has_switched(reply: Reply) -> bool:
+    answer = reply.json()
+    if reply.status == 200 and answer.get("success") is True:
+        return True
+    message = str(answer.get("message") or reply.problem())[:500]
+    is_safe = answer.get("safe_to_restore") is True or reply.status in (401, 403, 422, *ABSENT)
+    if is_safe and any(words in message for words in _TRY_AGAIN):
+        return False
+    raise SwitchError(f"SGLang says: {message}", is_safe=is_safe)
+
+
+def graph_gb_for(worker: Worker, others: Iterable[Worker]) -> float:
+    """The memory that decode graphs take on workers like this one, which SGLang checks is free.
+
+    With no such worker it is 0. If the graphs then do not fit, SGLang decodes without them.
+    """
+    alike = (w for w in others if (w.model, w.tp_size) == (worker.model, worker.tp_size))
+    return max((float(w.metadata.get(engines.GRAPH_GB, 0)) for w in alike), default=0.0)

@@ -1,0 +1,129 @@
+"""How much of each role a cohort's load uses, and how many workers it therefore needs.
+
+Use is counted in workers, so an average stays true when a worker changes its role.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean, median
+
+from bootstrap.records import ModelDemand, Worker
+from bootstrap.roles.cohorts import SIDES, Cohort, Side
+
+TARGETS: dict[Side, float] = {"prefill": 0.7, "decode": 0.8}
+"""How full a role should run. A prefill serves one batch at a time, so it queues sooner."""
+BATCH_COST_TOKENS = 256
+"""A batch takes about as long as this many more tokens would, however small it is."""
+FULL_SLOWDOWN = 4.0
+"""A decode counts as full once its streams are this many times slower than at their fastest."""
+NEARLY_FULL = 0.9
+MEMORY, SHORT_MEMORY = 1 / 3, 1 / 10
+"""The time constants, in windows, of the averages of use and of fullness."""
+CATCH_UP_WINDOWS = 2
+MOST_GROWTH = 3.0
+"""Workers are needed to clear the queue in `CATCH_UP_WINDOWS`, up to this multiple of the use."""
+_FASTEST_GAP_WINDOWS = 1000
+"""The fastest gap is forgotten over this time, since longer contexts make every step slower."""
+
+
+class Usage:
+    """Moving averages of one cohort's load."""
+
+    def __init__(self, window: float) -> None:
+        self.fullness = dict.fromkeys(SIDES, 0.0)
+        """The share of each role's ready workers that the load has filled in the last moments."""
+        self.sees_decodes = False
+        """Whether any decode has shown its load or its speed."""
+        self._window, self._age = window, 0.0
+        self._means: defaultdict[str, float] = defaultdict(float)
+        self._prefill_rate, self._fastest_gap = 0.0, math.inf
+
+    @property
+    def is_known(self) -> bool:
+        return self.sees_decodes and self._age >= self._window / 2
+
+    def add(
+        self, cohort: Cohort, demands: Sequence[ModelDemand], share: float, seconds: float
+    ) -> None:
+        """Take a sample that stands for `seconds`. The cohort is `share` of its model's workers."""
+        # A worker that is leaving a role still carries some of that role's load.
+        prefills = [worker for worker in cohort.active if worker.role == "prefill"]
+        decodes = [worker for worker in cohort.active if worker.role == "decode"]
+        at_prefills = sum(max(0, worker.load.waiting_tokens) for worker in prefills)
+        sent = [sum(each.computing.get(worker.id, 0) for each in demands) for worker in prefills]
+        held = share * sum(each.held_tokens for each in demands)
+
+        decode_use = self._decode_use(decodes, demands, at_prefills, seconds)
+        are_full = all(_fill(worker, 0) >= NEARLY_FULL for worker in decodes)
+        # While decodes are full, prompts queue at prefills that have nothing to compute.
+        reported = [w.load.waiting_tokens for w in prefills if w.load.running or not are_full]
+        samples = {
+            "by routers": _prefill_use(sent, held),
+            "by prefills": _prefill_use(reported, held),
+            "decode": decode_use,
+            "queue": held + max(at_prefills, sum(sent)),
+        }
+        self._age += seconds
+        weight = min(1.0, seconds / min(self._age, self._window * MEMORY))
+        for name, sample in samples.items():
+            self._means[name] += weight * (sample - self._means[name])
+        uses = {"prefill": max(samples["by routers"], samples["by prefills"]), "decode": decode_use}
+        weight = min(1.0, seconds / (self._window * SHORT_MEMORY))
+        for side in SIDES:
+            fullness = min(1.0, uses[side] / max(1, len(cohort.ready(side))))
+            self.fullness[side] += weight * (fullness - self.fullness[side])
+        if rates := [each.prefill_rate for each in demands if each.prefill_rate]:
+            self._prefill_rate = fmean(rates)
+
+    def used(self, side: Side) -> float:
+        """The workers of this role that the load fills."""
+        if side == "decode":
+            return self._means["decode"]
+        # Routers' figures are fresher, but only the prefills' cover routers that tell us nothing.
+        return max(self._means["by routers"], self._means["by prefills"])
+
+    @property
+    def queued_tokens(self) -> float:
+        """The prompt tokens that routers hold or prefills have yet to compute."""
+        return self._means["queue"]
+
+    def needed(self, side: Side) -> float:
+        """The workers that would carry this load at the role's target, and clear the queue.
+
+        Whichever role holds the queue up, clearing it takes more of both.
+        """
+        served = self.used("prefill") * self._prefill_rate * CATCH_UP_WINDOWS * self._window
+        growth = min(1 + self.queued_tokens / served, MOST_GROWTH) if served else 1.0
+        return max(1.0, self.used(side) * growth / TARGETS[side])
+
+    def _decode_use(
+        self, decodes: list[Worker], demands: Sequence[ModelDemand], reserved: int, seconds: float
+    ) -> float:
+        """`reserved` tokens wait at prefills. Their KV is no sign that decodes are short."""
+        gaps = [gap for w in decodes for each in demands if (gap := each.token_gaps.get(w.id))]
+        self.sees_decodes |= bool(gaps) or any(worker.load.total_tokens for worker in decodes)
+        by_room = sum(_fill(worker, reserved / len(decodes)) for worker in decodes)
+        if not gaps:
+            return by_room
+        gap = median(gaps)
+        forgetting = 1 + seconds / (_FASTEST_GAP_WINDOWS * self._window)
+        self._fastest_gap = min(self._fastest_gap * forgetting, gap)
+        streaming = sum(any(w.id in each.token_gaps for each in demands) for w in decodes)
+        slowness = (gap / self._fastest_gap - 1) / (FULL_SLOWDOWN - 1)
+        return max(by_room, streaming * min(1.0, slowness))
+
+
+def _fill(decode: Worker, reserved_tokens: float) -> float:
+    """The share of its KV or of its places that is taken, whichever is larger."""
+    load = decode.load
+    of_kv = (load.used_tokens - reserved_tokens) / load.total_tokens if load.total_tokens else 0.0
+    of_places = load.running / load.max_running if load.max_running else 0.0
+    return min(1.0, max(0.0, of_kv, of_places))
+
+
+def _prefill_use(queues: Sequence[int], held_tokens: float) -> float:
+    """A prefill that is busy with small batches has room, since larger ones cost less a token."""
+    busy = [tokens for tokens in queues if tokens > 0]
+    in_hand = (tokens + held_tokens / len(busy) for tokens in busy)
+    return sum(tokens / (tokens + BATCH_COST_TOKENS) for tokens in in_hand)
