@@ -198,10 +198,15 @@ def _misread(layer: int, state: LayerState, found: str) -> FatalError:
 
 
 def _attend(
-    module: Any, queries: Tensor, keys: Tensor, values: Tensor, mask: _Window | None, **options: Any
+    module: Any,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: _Window | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     scale = options.get("scaling") or queries.shape[-1] ** -0.5
-    window = mask.size if mask else None
+    window = attention_mask.size if attention_mask else None
     scoring = Scoring(scale, window, options.get("softcap"), options.get("s_aux"))
     by_row = (tensor[0].transpose(0, 1) for tensor in (queries, keys, values))
     return module.attend_in_pool(*by_row, scoring)[None].contiguous(), None
