@@ -1,10 +1,13 @@
-.PHONY: bench-workers bench-host bench-gpu bench-grammars
+.PHONY: bench-workers bench-experts bench-host bench-gpu bench-grammars
 
 # ARGS go to the comparison of speeds, such as --llama-server PATH.
 bench-workers: $(VENV)/.test
 	$(BIN)/python -m benchmarks.workers.speed $(ARGS)
 	$(BIN)/python -m benchmarks.workers.handoff
 	$(BIN)/python -m benchmarks.workers.gaps
+
+bench-experts: $(VENV)/.test
+	$(BIN)/python -m benchmarks.workers.experts $(ARGS)
 
 bench-host: $(VENV)/.test
 	$(BIN)/python -m benchmarks.workers.host $(ARGS)

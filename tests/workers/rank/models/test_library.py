@@ -21,7 +21,14 @@ from workers.rank.attention import scored
 from workers.rank.models.library import mixers
 from workers.settings import WorkerSettings
 
-NAMED = ("qwen3_moe", "mixtral", "granitemoe", "deepseek_v3", "gpt_oss", "gemma3", "qwen3_5")
+NAMED = [
+    "qwen3_moe",
+    "deepseek_v3",
+    *(
+        pytest.param(family, marks=pytest.mark.programs)
+        for family in ("mixtral", "granitemoe", "gpt_oss", "gemma3", "qwen3_5")
+    ),
+]
 """`tests/workers/state/test_families.py` covers every family, with two ranks."""
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 
@@ -79,6 +86,13 @@ def edited(tmp_path, family, edit=lambda tensors: None, **config):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | config))
     return str(folder)
+
+
+def test_qwen3_vl_publishes_its_experts_transposed(tmp_path):
+    def transpose(tensors):
+        tensors |= {n: t.mT.contiguous() for n, t in tensors.items() if ".experts." in n}
+
+    assert_equals_transformers(edited(tmp_path, "qwen3_vl_moe", transpose))
 
 
 def test_a_missing_tensor_is_named(tmp_path):

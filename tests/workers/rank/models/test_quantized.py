@@ -72,9 +72,9 @@ def fp8_tensors(model, scheme):
         ("qwen3", "block", 3),
         ("llama", "channel", 2),
         ("llama", "tensor", 1),
-        ("deepseek_v3", "block", 3),
+        ("deepseek_v3", "block", 2),
         ("qwen3_moe", "channel", 1),
-        ("qwen3_moe", "compressed-block", 1),
+        ("mistral", "compressed-block", 1),
     ],
 )
 def test_fp8(tmp_path, family, scheme, tp):

@@ -72,7 +72,9 @@ class Loader:
     def embeddings(self, module: Any) -> nn.Module:
         module.padding_idx = None  # It matters only in training, and may lie outside the share.
         _assign(module, "weight", self._vocabulary(module, "weight"))
-        return Function(functools.partial(self._embed, module))
+        return Function(
+            functools.partial(embed_share, module, setup=self._setup, groups=self._groups)
+        )
 
     def head(self, module: Any, embeddings: nn.Module | None) -> nn.Module:
         """`embeddings` is given if the head is tied to them, which a stored head overrides."""
@@ -82,9 +84,6 @@ class Loader:
             weight = self._vocabulary(embeddings, "weight")
         bias = None if module.bias is None else self._vocabulary(module, "bias")
         return Product(weight, bias, self._groups.concatenate)
-
-    def _embed(self, module: nn.Module, tokens: Tensor) -> Tensor:
-        return embed_share(module, tokens, self._setup, self._groups)
 
     def _vocabulary(self, module: nn.Module, name: str) -> Tensor:
         return padded_share(self._read(module, name, vocabulary_share(self._setup)), self._setup)
@@ -139,8 +138,10 @@ class Loader:
         bias = self._read(module, f"{name}_bias", one)[0] if module.has_bias else None
         if stored := self._stored.get(f"{path}.{name}"):
             # Qwen3-VL publishes its experts transposed, and says so only by their shape.
-            transposed = module.is_transposed or self._files.shape(stored)[1] != shape[0]
-            expected = (count, *(reversed(shape) if transposed else shape))
+            swapped = (count, *reversed(shape))
+            flipped = self._files.shape(stored) == swapped and shape[0] != shape[1]
+            transposed = module.is_transposed or flipped
+            expected = swapped if transposed else (count, *shape)
             weight = self._files.read(self._find(f"{path}.{name}", expected), one)[0]
             return (weight.mT.contiguous() if transposed else weight), bias
         spellings = [[f"{path}.{index}.{p}.weight" for p in each] for each in _EXPERT_PARTS[name]]
