@@ -8,6 +8,7 @@ import statistics
 import time
 from unittest import mock
 
+import msgspec
 import torch
 
 from tests.gpu import REHEARSAL
@@ -21,9 +22,19 @@ from tests.gpu.harness import (
     work_behind_a_receive,
 )
 from tests.workers.rank import fake_nccl, ranks
+from tests.workers.rank.sampling_cases import random_logits
 from workers import messages as m
 from workers.rank.batch import make_batch
 from workers.rank.cuda import nccl
+from workers.rank.sampling.backend import SamplingBackend
+from workers.rank.sampling.slots import SlotSampler
+
+SAMPLINGS = {
+    "temperature": m.Sampling(1.0),
+    "top-p": m.Sampling(1.0, top_p=0.9),
+    "top-k and top-p": NUCLEUS.sampling,
+    "penalties": m.Sampling(1.0, repetition_penalty=1.1, presence_penalty=1, frequency_penalty=1),
+}
 
 
 def say(text):
@@ -88,6 +99,26 @@ def speed():
     _time_copies(runner)
     if not REHEARSAL:
         _time_decode_attention(runner)
+    _time_sampler(runner.device)
+
+
+def _time_sampler(device):
+    """The kernels against the fall-back, without the model and without the host's work."""
+    sampler = SlotSampler(device, 256 // SHRINK)
+    sampler.use_kernels(say)
+    backends = sampler.backend, SamplingBackend()
+    for name, sampling in SAMPLINGS.items():
+        for rows in (1, 256 // SHRINK):
+            logits = random_logits(rows, device.setup.config.vocab_size, 0)
+            logits, times = logits.to(device.where, device.dtype), []
+            for slot in range(rows):
+                sampler.put(slot, m.Draw(msgspec.structs.replace(sampling, seed=slot)))
+            for sampler.backend in backends:
+                draws = sampler.prepare(range(rows), range(rows))
+                device.flush()
+                times.append(_median_ms(lambda d=draws, x=logits: sampler.pick(d, x).tolist()))
+                device.finish()
+            say("sampling {} rows, {}: {:.2f} ms, fall-back {:.2f} ms".format(rows, name, *times))
 
 
 def _time_copies(runner):

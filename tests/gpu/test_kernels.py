@@ -6,6 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.gpu import REHEARSAL
 from tests.workers.rank.kernel_cases import CASES, case_device, check_case
+from tests.workers.rank.sampling_cases import check_kernels
 from workers.messages import Chunk
 from workers.rank.attention.backend import AttentionBackend
 from workers.rank.attention.checks import relative_error
@@ -21,6 +22,15 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_the_kernels_and_flash_attention_equal_the_plain_path(case, dtype):
     check_case(case, dtype)
+
+
+@pytest.mark.skipif(REHEARSAL, reason="make test-kernels runs these on a CPU")
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("vocab", "dtype"), [(321, "float32"), (50257, "float16"), (151936, "bfloat16")]
+)
+def test_the_samplers_kernels_pick_the_plain_paths_tokens(vocab, dtype, masked):
+    check_kernels(vocab, 256, dtype, masked)
 
 
 @pytest.mark.parametrize(

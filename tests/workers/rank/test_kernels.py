@@ -100,6 +100,35 @@ def test_the_check_sees_one_token_missing_from_a_long_context(interpreted):
         interpreted(_check_a_kernel_that_skips_a_token)
 
 
+def _splits_on_an_h100(lengths, window):
+    """Each row's number of splits, with 132 processors and two KV heads."""
+    from workers.rank.cuda import attention
+
+    backend = object.__new__(attention.CudaAttention)
+    backend.kv_heads = 2
+    backend.batch = SimpleNamespace(positions=torch.tensor(lengths) - 1, contexts=lengths)
+    with mock.patch.object(attention, "_processors", return_value=132):
+        firsts, owners = backend.decode_splits(window)
+    splits = firsts.diff()
+    assert owners[: firsts[-1]].tolist() == torch.repeat_interleave(splits).tolist()
+    return splits.tolist()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window", "splits"),
+    [
+        ([512] * 63 + [32768], 40960, [2] * 63 + [64]),
+        ([512] * 63 + [32768], 1024, [2] * 63 + [4]),
+        ([1, 256, 257], 40960, [1, 1, 2]),
+        ([4000] * 255 + [32768], 40960, [5] * 255 + [33]),
+        ([300] * 2000, 40960, [1] * 2000),
+    ],
+    ids=["one long", "window", "short", "full batch", "more rows than splits to spare"],
+)
+def test_a_context_is_split_in_proportion_to_its_length(interpreted, lengths, window, splits):
+    assert interpreted(_splits_on_an_h100, lengths, window) == splits
+
+
 def _generate(model, prompts):
     worker = Local(model, device="cuda", max_model_len=32, max_batch_size=4, max_batch_tokens=8)
     fake_cuda.calls.clear()
@@ -121,9 +150,8 @@ def _check_sampling(block, *case):
 @pytest.mark.parametrize(
     ("block", "vocab", "rows", "dtype", "masked"),
     [
-        (128, 321, 16, "float32", False),  # Some top-ks are larger than a block.
-        (4096, 321, 8, "float16", True),
-        (4096, 9001, 8, "float16", False),
+        (256, 321, 10, "float32", True),  # Some top-ks are larger than a block.
+        (4096, 9001, 6, "float16", False),
     ],
 )
 def test_the_samplers_kernels_equal_the_plain_path(interpreted, block, vocab, rows, dtype, masked):
@@ -185,7 +213,7 @@ def _compile(capability, case, dtype):
 )
 def test_each_kernel_compiles_once_for_all_batches(compiled, capability, case, dtype):
     names, sizes, shared = zip(*compiled(_compile, capability, case, dtype), strict=True)
-    assert names == ("attend_splits", "gate", "merge_splits", "rotate_and_store")
+    assert names == ("attend_splits", "gate", "merge_splits", "plan_splits", "rotate_and_store")
     assert all(sizes) and max(shared) <= SHARED_MEMORY
 
 

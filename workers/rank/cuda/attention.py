@@ -9,9 +9,12 @@ from torch import Tensor
 from workers.rank.attention.backend import AttentionBackend
 from workers.rank.cuda import kernels
 
-_LEAST_SPLITS, _MOST_SPLITS = 4, 64
-_BLOCKS_PER_PROCESSOR = 4
-_HEAD_BLOCK, _GATE_BLOCK = 8, 1024
+_MOST_SPLITS = 64
+_LEAST_SPAN = 256
+"""A split of fewer tokens would cost more to merge than it saves."""
+_SPLITS_PER_PROCESSOR = 16
+"""About four run at once on each, so no split takes much over a quarter of the kernel's time."""
+_HEAD_BLOCK, _GATE_BLOCK, _ROW_BLOCK = 8, 1024, 64
 _LEAST_DOT = 16
 """`tl.dot` takes no smaller side."""
 GATHERED_TOKENS = 32768
@@ -48,23 +51,25 @@ class CudaAttention(AttentionBackend):
         )
 
     def attend_decodes(self, qkv: Tensor, cache: Tensor, window: int | None) -> Iterator[Tensor]:
-        """No shape here depends on a context's length, so one graph serves all lengths."""
+        """Each row's context is split in proportion to its length, so no row holds up the rest.
+
+        The splits are planned on the device. No shape depends on a context's length, so one graph
+        serves all lengths.
+        """
         batch, dim = self.batch, qkv.shape[2]
         if not (rows := len(batch.contexts)):
             return
-        wanted = _BLOCKS_PER_PROCESSOR * _processors(qkv.device) // (rows * self.kv_heads)
-        splits = min(max(wanted, _LEAST_SPLITS), _MOST_SPLITS)
-        partials = qkv.new_empty(rows, self.heads, splits, dim, dtype=torch.float32)
-        log_masses = qkv.new_empty(rows, self.heads, splits, dtype=torch.float32)
-        attended = qkv.new_empty(rows, self.heads, dim)
         window = min(window or self.setup.max_model_len, self.setup.max_model_len)
+        firsts, owners = self.decode_splits(window)
+        partials = qkv.new_empty(len(owners), self.heads, dim, dtype=torch.float32)
+        log_masses = qkv.new_empty(len(owners), self.heads, dtype=torch.float32)
+        attended = qkv.new_empty(rows, self.heads, dim)
         # A block of keys and one of values take at most 32 KiB of shared memory.
         block = max(_LEAST_DOT, min(64, 2**14 // (_block_for(dim) * qkv.element_size())))
         sizes = {"DIM": dim, "DIM_BLOCK": _block_for(dim), "BLOCK": block}
-        kernels.attend_splits[rows, self.kv_heads, splits](
-            *(qkv, cache, batch.positions, batch.tables, batch.pages, partials, log_masses),
-            window,
-            self.scale,
+        kernels.attend_splits[len(owners), self.kv_heads](
+            *(qkv, cache, batch.positions, batch.tables, batch.pages, firsts, owners),
+            *(partials, log_masses, rows, window, self.scale),
             HEADS=self.heads,
             KV_HEADS=self.kv_heads,
             PAGE_SIZE=self.setup.page_size,
@@ -73,7 +78,7 @@ class CudaAttention(AttentionBackend):
             **sizes,
         )
         kernels.merge_splits[rows, self.heads](
-            *(partials, log_masses, batch.positions, attended, window, splits),
+            *(partials, log_masses, batch.positions, firsts, attended, window),
             SPLIT_BLOCK=_MOST_SPLITS,
             **sizes,
         )
@@ -109,6 +114,31 @@ class CudaAttention(AttentionBackend):
                 window_size_left=window - 1 if window else -1,
                 window_size_right=0,
             )[0]
+
+    def decode_splits(self, window: int) -> tuple[Tensor, Tensor]:
+        """Each decode row's first split, and each split's row. Layers share them by window."""
+        if window not in self._splits:
+            positions, rows = self.batch.positions, len(self.batch.contexts)
+            spare = -(-_SPLITS_PER_PROCESSOR * _processors(positions.device) // self.kv_heads)
+            firsts = positions.new_empty(rows + 1, dtype=torch.int32)
+            owners = firsts.new_empty(min(rows + spare, rows * _MOST_SPLITS))
+            kernels.plan_splits[(1,)](
+                positions,
+                firsts,
+                owners,
+                rows,
+                window,
+                spare,
+                _LEAST_SPAN,
+                _MOST_SPLITS,
+                _ROW_BLOCK,
+            )
+            self._splits[window] = firsts, owners
+        return self._splits[window]
+
+    @functools.cached_property
+    def _splits(self) -> dict[int, tuple[Tensor, Tensor]]:
+        return {}
 
     @functools.cached_property
     def _prefill_groups(self) -> list[tuple[slice, Tensor]]:

@@ -9,23 +9,59 @@ import triton
 import triton.language as tl
 
 
+@triton.jit(do_not_specialize=["positions", "rows", "window", "spare"])
+def plan_splits(
+    positions,
+    firsts,
+    owners,
+    rows,
+    window,
+    spare,
+    LEAST_SPAN: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+):
+    """Grid (1). Gives each row a number of splits in proportion to the tokens that it sees.
+
+    There are at most `rows + spare` splits, numbered in the order of the rows. `owners` gets each
+    split's row. `firsts` gets each row's first split, and then the number of all splits.
+    """
+    tokens = tl.zeros([], tl.int64)
+    for start in range(0, rows, ROW_BLOCK):
+        at = start + tl.arange(0, ROW_BLOCK)
+        tokens += tl.sum(tl.minimum(tl.load(positions + at, at < rows, -1) + 1, window), axis=0)
+    span, count = tl.maximum(tl.cdiv(tokens, spare), LEAST_SPAN), tl.zeros([], tl.int32)
+    for start in range(0, rows, ROW_BLOCK):
+        at = start + tl.arange(0, ROW_BLOCK)
+        lengths = tl.minimum(tl.load(positions + at, at < rows, -1) + 1, window)
+        splits = tl.minimum(tl.cdiv(lengths, span), MOST_SPLITS).to(tl.int32)
+        own, parts = count + tl.cumsum(splits, axis=0) - splits, tl.arange(0, MOST_SPLITS)[None, :]
+        tl.store(firsts + at, own, at < rows)
+        tl.store(owners + own[:, None] + parts, at[:, None], parts < splits[:, None])
+        count += tl.sum(splits, axis=0)
+    tl.store(firsts + rows, count)
+
+
 @triton.jit
-def _split_span(position, window, splits, BLOCK: tl.constexpr):
-    """The first token that a row sees, and how many tokens each of its splits takes."""
-    first = tl.maximum(position + 1 - window, 0)
-    blocks = tl.cdiv(position + 1 - first, BLOCK * splits)
-    return first, tl.maximum(blocks, 4) * BLOCK  # a shorter split costs more to merge than it saves
+def _row_splits(row, positions, firsts, window, BLOCK: tl.constexpr):
+    """A row's first split, the range of tokens that it sees, and how many each split takes."""
+    first_split, end = tl.load(firsts + row), tl.load(positions + row).to(tl.int32) + 1
+    first, splits = tl.maximum(end - window, 0), tl.load(firsts + row + 1) - first_split
+    return first_split, first, end, tl.cdiv(end - first, BLOCK * splits) * BLOCK
 
 
-@triton.jit(do_not_specialize=["positions", "tables", "pages", "window"])
+@triton.jit(do_not_specialize=["positions", "tables", "pages", "rows", "window"])
 def attend_splits(
     qkv,
     cache,
     positions,
     tables,
     pages,
+    firsts,
+    owners,
     partials,
     log_masses,
+    rows,
     window,
     scale,
     HEADS: tl.constexpr,
@@ -36,13 +72,13 @@ def attend_splits(
     DIM_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Grid (row, KV head, split): the query heads of one KV head, over part of one context."""
-    row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    splits = tl.num_programs(2)
-    position = tl.load(positions + row).to(tl.int32)
-    first, span = _split_span(position, window, splits, BLOCK)
-    start = first + split * span
-    end = tl.minimum(start + span, position + 1)
+    """Grid (split, KV head): the query heads of one KV head, over part of one row's context."""
+    split, kv_head = tl.program_id(0), tl.program_id(1)
+    planned = split < tl.load(firsts + rows)
+    row = tl.load(owners + split, mask=planned, other=0)
+    first_split, first, last, span = _row_splits(row, positions, firsts, window, BLOCK)
+    start = tl.where(planned, first + (split - first_split) * span, last)
+    end = tl.minimum(start + span, last)
     if start < end:
         members, dims = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM_BLOCK)
         heads, is_head = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
@@ -74,31 +110,30 @@ def attend_splits(
             total += tl.dot(weights.to(values.dtype), values, input_precision="ieee")
             peak = new_peak
 
-        out = ((row * HEADS + heads) * splits + split).to(tl.int64)
+        out = (split * HEADS + heads).to(tl.int64)
         tl.store(partials + out[:, None] * DIM + dims[None, :], total / mass[:, None], in_query)
         tl.store(log_masses + out, peak + tl.log(mass), is_head)
 
 
-@triton.jit(do_not_specialize=["positions", "window", "splits"])
+@triton.jit(do_not_specialize=["positions", "window"])
 def merge_splits(
     partials,
     log_masses,
     positions,
+    firsts,
     attended,
     window,
-    splits,
     DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     SPLIT_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Grid (row, head): weighs each split that had tokens by its share of the softmax."""
-    row = tl.program_id(0)
-    vector = (row * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
-    position = tl.load(positions + row).to(tl.int32)
-    first, span = _split_span(position, window, splits, BLOCK)
+    row, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    first_split, first, last, span = _row_splits(row, positions, firsts, window, BLOCK)
     parts, dims = tl.arange(0, SPLIT_BLOCK), tl.arange(0, DIM_BLOCK)
-    used, at = parts < tl.cdiv(position + 1 - first, span), vector * splits + parts
+    used, vector = parts < tl.cdiv(last - first, span), (row * heads + head).to(tl.int64)
+    at = ((first_split + parts) * heads + head).to(tl.int64)
     logs = tl.load(log_masses + at, mask=used, other=float("-inf"))
     weights = tl.exp(logs - tl.max(logs, axis=0))
     wanted = used[:, None] & (dims < DIM)[None, :]
