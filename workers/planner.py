@@ -27,6 +27,11 @@ IDLE_PLAN_S = 1.0
 """An idle worker still sends plans, empty ones, so that a hung rank shows before work comes."""
 
 
+def is_news(report: Report) -> bool:
+    """Whether the engine acts on a report. Most only show progress, and need no step after them."""
+    return bool(report.outcomes) if isinstance(report, Done) else isinstance(report, LinkReport)
+
+
 class Engine:
     """Makes all of a worker's decisions.
 

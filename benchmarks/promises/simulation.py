@@ -1,6 +1,7 @@
 """Many seeds of the simulation, and the planted bugs that show its checker to work."""
 
 import argparse
+import gc
 import logging
 import sys
 import time
@@ -19,6 +20,10 @@ def tally(seed):
         return Counter(broken=1)
     counts = Counter(f"fault: {fault.kind}" for fault in cluster.faults)
     counts["fault: registry"] += cluster.registry_faulted
+    for change in cluster.changes:
+        counts[
+            f"role changed by the {'balancer' if change.phase == 'balancer' else 'operator'}"
+        ] += 1
     for request in cluster.router.requests:
         counts[f"request: {getattr(request.ends[0], 'code', request.ends[0])}"] += 1
         counts["attempts that failed"] += len(request.failures)
@@ -28,6 +33,13 @@ def tally(seed):
     return counts
 
 
+def _prepare():
+    """A history makes many short-lived objects, which need not be collected so often."""
+    logging.disable()
+    gc.freeze()
+    gc.set_threshold(200_000)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10_000)
@@ -35,12 +47,12 @@ def main():
     parser.add_argument("--jobs", type=int, help="processes; one for each core if unset")
     parser.add_argument("--replay", type=int, metavar="SEED", help="print one seed's history")
     options = parser.parse_args()
-    logging.disable()
+    _prepare()
     if options.replay is not None:
         simulate(options.replay, echo=True)
         return 0
     started, seeds = time.monotonic(), range(options.first, options.first + options.seeds)
-    with ProcessPoolExecutor(options.jobs, initializer=logging.disable) as pool:
+    with ProcessPoolExecutor(options.jobs, initializer=_prepare) as pool:
         counts = sum(pool.map(tally, seeds, chunksize=25), Counter())
     broken = counts.pop("broken", 0)
     print(

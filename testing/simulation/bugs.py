@@ -2,20 +2,24 @@
 
 from unittest.mock import patch
 
+from bootstrap.roles.balancer import BalanceRules
+from bootstrap.roles.shortage import Shortage
 from bootstrap.state.table import Table
 from router.attempt.state import AttemptState
 from router.failures import Failure
 from router.placement.placer import Placer
 from router.scheduler import scheduler as router_scheduler
 from testing.simulation.scenario import simulate
-from testing.simulation.world import Broken
+from testing.simulation.world import BALANCE, Broken
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Stage
 from workers.engine.watchdog import Watchdog
 from workers.handoff.decode import DecodeEnd
+from workers.handoff.links import LinkEnd
 from workers.handoff.prefill import PrefillEnd
 from workers.handoff.protocol import First
 from workers.messages import Failed, Token
+from workers.roles import Roles
 
 
 def _wrap(owner, name):
@@ -94,6 +98,33 @@ def lost_waiter(decide, scheduler, now):
     return decide(scheduler, now)[:1]
 
 
+@_wrap(BalanceRules, "may_move")
+def moved_unmarked(may_move, rules, worker):
+    """The balancer moves any worker that is able to change."""
+    return worker.can_change_role
+
+
+@_wrap(Shortage, "is_due")
+def unreplaced_role(is_due, shortage, cohort, now):
+    """The balancer sees no need in a role that has no worker to show its load."""
+    return is_due(shortage, cohort, now) and bool(cohort.ready(shortage.role))
+
+
+@_wrap(Roles, "check")
+def stale_leg(check, roles, job, now):
+    """After a change of role, a leg that was meant for the old role is taken for the new one's."""
+    if roles.next:
+        check(roles, job, now)
+
+
+@_wrap(LinkEnd, "shut")
+def kept_groups(shut, end, error, now):
+    """The ranks are not told that the old role's links have closed."""
+    waiting = end.ops[:]
+    shut(end, error, now)
+    end.ops[:] = waiting
+
+
 BUGS = {
     "a skipped release": (skipped_release, 5),
     "an ignored boot id": (ignored_boot_id, 3),
@@ -104,6 +135,10 @@ BUGS = {
     "overlapping transfers": (overlapping_transfers, 1),
     "an ignored cancel": (ignored_cancel, 5),
     "a lost waiter": (lost_waiter, 1),
+    "an unmarked worker moved": (moved_unmarked, BALANCE),
+    "an unreplaced role": (unreplaced_role, BALANCE),
+    "a stale leg": (stale_leg, 7),
+    "kept groups": (kept_groups, 5),
 }
 """Each with the promise that it breaks."""
 

@@ -1,4 +1,4 @@
-"""Holds a history to the seven promises. The fourth is checked by the ranks, as they read KV."""
+"""Holds a history to the promises. The fourth is checked by the ranks, as they read KV."""
 
 from collections import Counter
 
@@ -47,7 +47,7 @@ class Checker:
     def offered(self):
         """Promise 1. On NCCL, two transfers at once can deadlock, though few histories show it."""
         for worker in self._cluster.current.values():
-            if worker.serial and worker.alive and worker.identity.role == "prefill":
+            if worker.serial and worker.alive and worker.role == "prefill":
                 links = worker.engine.end.links.values()
                 sending = sum(bool(link.offer) and link.phase is Phase.UP for link in links)
                 require(sending <= 1, 1, f"{worker} has {sending} transfers at once")
@@ -55,6 +55,8 @@ class Checker:
     def blamed(self, attempt, failure):
         """Promise 6: a failure counts against the worker that it names, and never an innocent."""
         workers = {leg.url: role for role, leg in attempt.legs.items()}
+        is_cut_off = attempt.request.sent and not self._cluster.faults
+        require(not is_cut_off, 2, f"{attempt.request.name} lost its stream to: {failure}")
         if (incident := failure.error.incident) and incident.worker in workers:
             guilty = workers[incident.worker]
             require(failure.owner == guilty, 6, f"the {failure.owner} was blamed for {incident}")
@@ -93,7 +95,8 @@ class Checker:
         self._the_first_cause_is_told()
         for worker in self._cluster.current.values():
             record = self._cluster.router.fleet.worker(worker.id)
-            routed = record.routable and record.boot_id == worker.identity.boot_id
+            known = (record.boot_id, record.role) == (worker.identity.boot_id, worker.role)
+            routed = record.routable and known
             healthy = worker.alive and worker.state == "ready"
             require(
                 routed == healthy, 3, f"{worker} is {worker.state}, and shown as {record.state}"
@@ -101,19 +104,22 @@ class Checker:
 
     def _every_request_ended_rightly(self):
         cluster = self._cluster
+        spares = int(all(change.left_a_spare for change in cluster.changes))
         for request in cluster.router.requests:
             name, answer = request.name, reference(request.prompt, request.max_tokens)
             require(len(request.ends) == 1, 1, f"{name} ended {len(request.ends)} times")
             [end] = request.ends
             require(request.sent == answer[: len(request.sent)], 2, f"{name} got wrong tokens")
             require(end != "finished" or request.sent == answer, 1, f"{name} was cut short")
-            if len(cluster.faults) <= 1:
-                require(not isinstance(end, ApiError), 2, f"one fault cost {name}: {end}")
+            if len(cluster.faults) <= spares:
+                require(not isinstance(end, ApiError), 2, f"{name} was lost despite a spare: {end}")
             if not cluster.faults:
+                moves = [f for f in request.failures if not self._is_refusal_of_old_role(f)]
                 promise = 7 if cluster.registry_faulted else 1
-                require(
-                    not request.failures, promise, f"{name} moved for nothing: {request.failures}"
-                )
+                require(not moves, promise, f"{name} moved for nothing: {moves}")
+
+    def _is_refusal_of_old_role(self, failure):
+        return bool(self._cluster.changes) and failure.error.code == "draining"
 
     def _nothing_is_held(self):
         for worker in self._cluster.current.values():
@@ -124,6 +130,8 @@ class Checker:
                     engine.scheduler.pool.in_use or engine.scheduler.live or engine.end.rooms.open
                 )
                 require(not held, 5, f"{worker} still holds pages, sequences or rooms")
+                links = set(worker.connections).union(*(rank.links for rank in worker.ranks))
+                require(not links & worker.links_of_old_roles, 5, f"{worker} kept an old link")
         require(not self._cluster.router.scheduler.waiting, 5, "the scheduler still holds requests")
         for [target] in self._cluster.router.fleet.targets.values():
             require(

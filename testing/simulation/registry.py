@@ -5,8 +5,8 @@ import contextlib
 from bootstrap.state.probe_results import ProbeResult
 from bootstrap.state.rules import ProbeRules
 from bootstrap.state.table import Table
-from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError
+from testing.simulation.router import host_of
 from testing.simulation.world import Pipe, Process
 
 
@@ -42,7 +42,7 @@ class Registry(Process):
             self._probe(probe)
 
     def _probe(self, probe):
-        worker, unanswered = self._cluster.current[Endpoint.parse(probe.spec.url).host], [probe]
+        worker, unanswered = self._cluster.current[host_of(probe.spec.url)], [probe]
 
         def report(result):
             if unanswered:

@@ -1,5 +1,6 @@
 """The router's real scheduler, placement, attempts and recovery, on simulated wires."""
 
+import functools
 import itertools
 import json
 import math
@@ -28,6 +29,11 @@ DEADLINES = Deadlines(total_s=1800, first_token_s=300, between_tokens_s=120)
 _NO_WORKER = ApiError(503, "no_worker_available", "no worker can serve")
 
 
+@functools.cache
+def host_of(url):
+    return Endpoint.parse(url).host
+
+
 @dataclass(eq=False)
 class Request:
     name: str
@@ -52,7 +58,7 @@ class Leg:
 
     def __init__(self, attempt, role, url, job):
         self.attempt, self.role, self.url, self.job, self.open = attempt, role, url, job, True
-        self.worker = attempt.router.cluster.current[Endpoint.parse(url).host]
+        self.worker = attempt.router.cluster.current[host_of(url)]
         self._out, self._back = Pipe(self.worker), Pipe(attempt.router)
         attempt.state.leg_sent(role)
         if self.worker.alive:
@@ -90,7 +96,8 @@ class Attempt:
         urls, room = {"decode": self.decode.url}, None
         if booking.prefill_id:
             urls = {"prefill": self.prefill.url} | urls
-            room = RoomAddress(Endpoint.parse(self.prefill.url).host, 8998, next(router.rooms))
+            address = host_of(self.prefill.url), self.prefill.bootstrap_port
+            room = RoomAddress(*address, next(router.rooms))
         job = Job(
             request.prompt, request.max_tokens, output=request.sent[:], room=room, rid=request.name
         )

@@ -1,16 +1,17 @@
-"""What a seed makes: two prefills and two decodes of any layout, their traffic, and the faults."""
+"""What a seed makes: four workers of any layout, their traffic, changes of role and faults."""
 
 import itertools
 from collections import Counter
 from dataclasses import dataclass
 
 from router.scheduler.shares import Share
+from testing.simulation import roles
 from testing.simulation.checker import Checker, require
 from testing.simulation.ranks import VOCABULARY, close_pair
 from testing.simulation.registry import Registry
 from testing.simulation.router import Request, Router
 from testing.simulation.workers import Worker
-from testing.simulation.world import World
+from testing.simulation.world import BALANCE, Broken, World
 from workers.messages import Failed
 from workers.settings import WorkerSettings
 
@@ -19,9 +20,13 @@ LINK_FAULTS = ("close-link", "mute-link", "cut-kv", "mute-kv")
 FAULTS = (*RANK_FAULTS, "kill-node", "freeze-node", "drain", *LINK_FAULTS)
 PHASES = (
     *("submit", "Hello", "Ask", "Grant", "Connect", "Built", "Join", "Meet", "Claim", "Forward"),
-    *("Gather", "Offer", "Accept", "Transfer", "Scatter", "Commit", "Leave"),
+    *("Gather", "Offer", "Accept", "Transfer", "Scatter", "Commit", "Leave", "changing", "changed"),
 )
-"""A fault strikes, or a client leaves, as a worker sends this op or gets this message."""
+"""A fault strikes, a role changes or a client leaves as a worker sends this op, gets this message,
+or begins or ends a change of role."""
+_CHANCES = dict.fromkeys(("Hello", "Ask", "Grant", "Connect", "Built", "Leave"), 3)
+_CHANCES |= {"changing": 2, "changed": 2}
+"""How often a history is likely to pass a phase, where that is under 12 times."""
 SETTLE_S = {"freeze": 3.5, "hang": 13, "mute-link": 4.5, "mute-kv": 6}
 """How long a fault may take to be noticed."""
 SHARES = (Share("light"), Share("heavy", weight=4), Share("urgent", priority=1))
@@ -45,30 +50,44 @@ class Cluster:
     def __init__(self, seed, workers=2):
         self.world = World(seed)
         self._rng = rng = self.world.rng
-        self.serial = rng.random() < 0.5
+        self.serial, self.recurrent = rng.random() < 0.5, seed % 3 == 2
+        self.chooser = (
+            rng.choices([None, "operator", "balancer"], [9, 7, 4])[0] if workers else None
+        )
+        """Who changes roles in this history."""
         self.checker, self.router = Checker(self), Router(self)
-        self.registry, self.registry_faulted = Registry(self), False
-        self.current, self.started, self.faults = {}, [], []
-        self._boots, self._restarts = itertools.count(), 0
+        self._start_registry()
+        self.registry_faulted = False
+        self.current, self.started, self.faults, self.changes = {}, [], [], []
+        self._boots, self._names = itertools.count(), itertools.count()
         self._prefixes = [self._tokens(rng.randint(1, 16)) for _ in range(3)]
         self._seen, self._planned = Counter(), {}
         self._quiet_from = 0.0
         for role, number in itertools.product(("prefill", "decode"), range(1, workers + 1)):
             self.start(self._settings(role, number))
 
+    def _start_registry(self):
+        self.registry = Registry(self)
+        if self.chooser == "balancer":
+            roles.Balancing(self, self.registry)
+
     def _settings(self, role, number):
         rng = self._rng
+        mode = "auto" if self.chooser == "balancer" and rng.random() < 0.7 else role
         tp_size, pp_size = rng.choice([(1, 1), (1, 1), (2, 1), (3, 1), (1, 2), (2, 2)])
         return WorkerSettings(
             model_path="toy",
-            disaggregation_mode=role,
-            host=f"{role}{number}",
+            disaggregation_mode=mode,
+            host=f"{mode}{number}" if mode == role else f"auto{len(self.started)}",
+            port=rng.randrange(30000, 30100),  # This varies the order of the workers' ids.
             tp_size=tp_size,
             pp_size=pp_size,
             dist_init_addr="leader:1",
             watchdog_timeout=4,
             link_timeout=6,
             room_timeout=10,
+            drain_timeout=rng.choice([120, 120, 0.6]),
+            disable_overlap_schedule=rng.random() < 0.25,
             nnodes=rng.choice([1, tp_size * pp_size]),
             page_size=rng.choice([1, 2, 4, 8]),
             max_total_tokens=rng.choice([LONGEST + 8, 2 * LONGEST, 10 * LONGEST]),
@@ -97,8 +116,8 @@ class Cluster:
     def _tokens(self, count):
         return [self._rng.randrange(VOCABULARY) for _ in range(count)]
 
-    def _arrive(self, name):
-        rng = self._rng
+    def _arrive(self, name=None):
+        rng, name = self._rng, name or f"request{next(self._names)}"
         prompt = rng.choice([*self._prefixes, [0]]) + self._tokens(rng.choice([0, 1, 5, 12]))
         request = Request(name, prompt, rng.choice([1, 2, 6, 12]), rng.choice(SHARES))
         self.router.serve(request)
@@ -113,6 +132,24 @@ class Cluster:
             self.router.end(request, "cancelled")
             self.world.after(1.0, self.checker.cancelled_a_second_ago, request)
 
+    # Roles
+
+    def _change_role(self, worker, phase):
+        if self._rng.random() < 0.3:
+            worker = self._rng.choice(list(self.current.values()))
+        roles.swap_by_hand(self, worker, phase)
+
+    def change_begun(self, change):
+        """Requests arrive while the old role is refused, and while routers learn of the new one."""
+        self.changes.append(change)
+        if self._rng.random() < 0.2:
+            self._strike_registry()  # The router then goes on sending legs of the old role.
+        for _ in range(5 if len(self.changes) <= 2 else 0):
+            self._soon(self._rng.uniform(0.3, 1.0), self._arrive)
+
+    def change_ended(self):
+        self._soon(0, lambda: None)
+
     # Faults
 
     def _on_phase(self, phase, worker):
@@ -123,11 +160,9 @@ class Cluster:
             self.world.after(self._rng.random() * 0.002, action, worker, phase)
 
     def _plan(self, action):
-        phase = self._rng.choice(PHASES)
-        rare = phase in ("Hello", "Ask", "Grant", "Connect", "Built", "Leave")
-        self._planned.setdefault((phase, self._rng.randint(1, 3 if rare else 12)), []).append(
-            action
-        )
+        phase = self._rng.choice(PHASES if self.chooser else PHASES[:-2])
+        occasion = self._rng.randint(1, _CHANCES.get(phase, 12))
+        self._planned.setdefault((phase, occasion), []).append(action)
 
     def _strike(self, worker, phase):
         rng = self._rng
@@ -177,6 +212,8 @@ class Cluster:
                 pipe.cut = True
 
     def _strike_registry(self):
+        if self.registry_faulted:
+            return
         self.registry_faulted, outage = True, self._rng.choice([0.3, 3, 6])
         self.world.note(f"the registry is away for {outage} s")
         if self._rng.random() < 0.5:
@@ -184,7 +221,7 @@ class Cluster:
             self._soon(outage, self.registry.thaw)
         else:
             self.registry.alive = False
-            self._soon(outage, lambda: setattr(self, "registry", Registry(self)))
+            self._soon(outage, self._start_registry)
 
     # The run
 
@@ -195,6 +232,8 @@ class Cluster:
             self._plan(self._strike)
         for _ in range(rng.choice([0, 2, 6])):
             self._plan(self._cancel)
+        for _ in range(rng.choice([1, 2, 4]) if self.chooser == "operator" else 0):
+            self._plan(self._change_role)
         if rng.random() < 0.15:
             world.after(START_S + rng.random(), self._strike_registry)
         # A burst, and then stragglers, who show where the router sends work after the faults.
@@ -202,22 +241,28 @@ class Cluster:
         arrivals = [rng.random() * burst for _ in range(16)] + [rng.random() * 7 for _ in range(5)]
         # A second burst comes once the scheduler has learnt enough to hold some of it.
         arrivals += [burst + rng.random() * 2] * rng.choice([0, 0, 16])
-        for number, at in enumerate(arrivals):
-            world.after(START_S + at, self._arrive, f"request{number}")
+        for at in arrivals:
+            world.after(START_S + at, self._arrive)
         world.run_until(START_S + max(arrivals))
-        while self._unsettled():
-            require(world.now < DEADLINE_S, 1, f"{self._unsettled()} hung")
-            world.run_until(world.now + 0.25)
+        self._settle()
         world.on_phase = lambda phase, worker: None
         world.run_until(world.now + 1.0)
-        while self._unsettled():
-            world.run_until(world.now + 0.25)
+        self._settle()
         self.checker.at_the_end()
         return self
 
-    def _unsettled(self):
-        open_requests = [request.name for request in self.router.requests if not request.ends]
-        return open_requests or self.world.now < self._quiet_from
+    def _settle(self):
+        world = self.world
+        while True:
+            busy = [request.name for request in self.router.requests if not request.ends]
+            busy += [str(w) for w in self.current.values() if w.alive and w.roles.next]
+            lacks_a_role = self.chooser == "balancer" and roles.lacks_a_role(self)
+            if not (busy or lacks_a_role or world.now < self._quiet_from):
+                return
+            if world.now >= DEADLINE_S:
+                require(not lacks_a_role, BALANCE, "a role that had no worker was given none")
+                raise Broken(1, f"{busy or 'the changes of role'} hung")
+            world.run_until(world.now + 0.25)
 
 
 def simulate(seed, echo=False):

@@ -5,6 +5,7 @@ import itertools
 from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, Identity
 from pdcore.addresses import Endpoint
 from pdcore.errors import ApiError, Incident
+from testing.simulation.checker import require
 from testing.simulation.ranks import VOCABULARY, Rank
 from testing.simulation.world import Pipe, Process
 from workers import messages as m
@@ -13,7 +14,8 @@ from workers.engine.scheduler import Limits, Scheduler
 from workers.engine.watchdog import Watchdog
 from workers.handoff import protocol
 from workers.handoff.layout import Layout
-from workers.planner import Engine
+from workers.planner import Engine, is_news
+from workers.roles import Roles
 
 TICK_S = 0.25
 LAYERS, HEADS, KV_HEADS = 2, 4, 2
@@ -42,7 +44,7 @@ class Connection:
 class Worker(Process):
     def __init__(self, cluster, settings, boot):
         super().__init__(cluster.world)
-        self.cluster, self.settings, self.role = cluster, settings, settings.role
+        self.cluster, self.settings = cluster, settings
         self.url = Endpoint(settings.host, settings.port).url
         self.serial, self.step_s = cluster.serial, self.world.rng.choice([0.002, 0.01, 0.04])
         self.layout = Layout(LAYERS, HEADS, KV_HEADS, settings.tp_size, settings.pp_size)
@@ -51,11 +53,13 @@ class Worker(Process):
             url=self.url,
             boot_id=f"{boot:04}",
             version="0",
-            role=self.role,
+            role=settings.role,
             model="toy",
             model_path="toy",
             kv_format=backend,
-            bootstrap_port=8998,
+            bootstrap_port=settings.link_port if settings.role == "prefill" else None,
+            auto_role=settings.disaggregation_mode == "auto",
+            can_change_role=settings.link_port is not None,
             **settings.model_dump(include={"tp_size", "pp_size", "nnodes", "page_size"}),
         )
         self.id, boot_id = self.identity.id, self.identity.boot_id
@@ -65,6 +69,7 @@ class Worker(Process):
         running, chunk = settings.max_running_requests, settings.chunked_prefill_size
         scheduler = Scheduler(pool, Limits(1000, running, chunk, settings.pp_size, VOCABULARY))
         self.engine, self.watchdog = Engine(me, settings, scheduler, self), Watchdog(settings)
+        self.roles = Roles(self.engine, self.url)
         self.ranks = [Rank(self, self.layout.shard(rank)) for rank in range(self.layout.size)]
         for rank in range(self.layout.size):
             self.watchdog.started(rank, rank)
@@ -72,12 +77,17 @@ class Worker(Process):
             self.watchdog.heard(rank, m.Ready(), 0.0)
         self.state, self.incident = "ready", None
         self.connections, self.groups, self.legs, self.unaccepted = {}, {}, {}, []
+        self.links_of_old_roles, self._sides = set(), {}
         self._sequence, self._step_due = itertools.count(), False
         self.every(TICK_S, self._tick)
         self.every(HEARTBEAT_INTERVAL_S, self._send_heartbeat)
 
     def __str__(self):
         return self.settings.host
+
+    @property
+    def role(self):
+        return self.roles.current
 
     def _turn(self):
         """The time for a call into the engine, which a step then follows."""
@@ -93,7 +103,13 @@ class Worker(Process):
 
     def _tick(self):
         self._judge()
-        self.engine.tick(self._turn())
+        self.engine.tick(now := self._turn())
+        if self.roles.tick(now):
+            self.world.note(f"{self} is a {self.role}")
+            self.links_of_old_roles = set(self.groups)
+            self._send_heartbeat()
+            self.cluster.change_ended()
+            self.world.on_phase("changed", self)
         if self.engine.stopped:
             self._end("stopped")
 
@@ -102,7 +118,8 @@ class Worker(Process):
     def submit(self, leg):
         self.world.on_phase("submit", self)
         try:
-            self.legs[leg] = self.engine.submit(leg.job, leg.reply, self._turn())
+            self.roles.check(leg.job, now := self._turn())
+            self.legs[leg] = self.engine.submit(leg.job, leg.reply, now)
         except ApiError as error:
             leg.reply(error)
 
@@ -120,6 +137,12 @@ class Worker(Process):
             rank.orders.send(rank.ordered, plan)
         for op in plan.ops:
             self.world.on_phase(type(op).__name__, self)
+            if type(op) is m.Disconnect:
+                self._sides.pop(op.link, None)
+            elif type(op) is m.Connect:
+                self._sides[op.link] = op.side
+                # On NCCL, two workers that each send to the other can deadlock.
+                require(len(set(self._sides.values())) == 1, 1, f"{self} sends and receives")
 
     def seconds_for(self, forward):
         return self.world.rng.random() * self.step_s
@@ -131,9 +154,9 @@ class Worker(Process):
 
     def reported(self, rank, report):
         self.watchdog.heard(rank, report, self.clock())
-        if isinstance(report, m.Failed):
+        if type(report) is m.Failed:
             self._judge()
-        elif not isinstance(report, m.Beat):
+        elif is_news(report):
             self.engine.reported(rank, report, self._turn())
 
     def lost(self, rank):
@@ -166,11 +189,16 @@ class Worker(Process):
         if self.engine.stopped:
             connection.close("decode")
             return
+        if self.role != "prefill":
+            connection.send("decode", Worker.link_received, self.roles.farewell())
+            connection.close("decode")
+            return
         link = self.engine.end.new_link("?", self._turn()).number
         connection.ends["prefill"] = (self, link)
         self._attach(link, connection)
 
     def _attach(self, link, connection):
+        require(link not in self.groups, 4, f"{self} has had two links numbered {link}")
         self.connections[link], self.groups[link] = connection, connection.groups
 
     def to_peer(self, link, data):
@@ -182,7 +210,9 @@ class Worker(Process):
     def link_received(self, link, data):
         message = protocol.decode(data)[1]
         if not isinstance(message, protocol.Ping):
-            self.world.note(f"{self} link {link} got {message}")
+            self.world.absorb(data)
+            if self.world.echo:
+                print(f"{self.world.now:9.4f} {self} link {link} got {message}")
             self.world.on_phase(type(message).__name__, self)
         self.engine.end.received(link, data, self._turn())
 
@@ -192,7 +222,7 @@ class Worker(Process):
     # The registry, and the end
 
     def heartbeat(self):
-        return Heartbeat(
+        beat = Heartbeat(
             worker=self.identity,
             node_rank=0,
             node_url=self.url,
@@ -203,9 +233,17 @@ class Worker(Process):
             links=self.engine.links(),
             load=self.engine.load(),
         )
+        return self.roles.shown_in(beat)
 
     def _send_heartbeat(self):
         self.cluster.registry.send(self.heartbeat())
+
+    def change_role(self, wish):
+        """Raises ApiError if it refuses."""
+        self.roles.request(wish, self._turn())
+        self.world.note(f"{self} is asked to be a {wish.role}: {wish.reason}")
+        self._send_heartbeat()
+        self.world.on_phase("changing", self)
 
     def drain(self):
         if self.state == "ready":
@@ -227,6 +265,8 @@ class Worker(Process):
         self.alive = self.frozen = False
         for rank in self.ranks:
             rank.die()
-        for connection in [*self.connections.values(), *self.unaccepted]:
+        for connection in self.connections.values():
             connection.close(self.engine.end.other)
+        for connection in self.unaccepted:
+            connection.close("decode")
         self.cluster.exited(self)

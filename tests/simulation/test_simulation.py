@@ -19,16 +19,19 @@ def no_logs():
 
 
 def test_three_hundred_histories_keep_every_promise():
-    faults = []
+    faults, changes = [], []
     for seed in range(300):
         try:
-            faults += simulate(seed).faults
+            cluster = simulate(seed)
         except Exception as error:
             error.add_note(f"in seed {seed}")
             raise
+        faults += cluster.faults
+        changes += cluster.changes
 
     assert {fault.kind for fault in faults} == set(FAULTS)
     assert {fault.phase for fault in faults} == set(PHASES)
+    assert {change.phase for change in changes} == {*PHASES, "balancer"}
 
 
 @pytest.mark.parametrize("seed", [1186, 5206], ids=["an expired room", "no known speed"])

@@ -14,7 +14,7 @@ from workers.handoff.protocol import Hello
 from workers.messages import Done, Order, Report
 from workers.node.network.wire import Socket, Wire
 from workers.node.node import Node
-from workers.planner import Engine
+from workers.planner import Engine, is_news
 from workers.roles import Roles
 
 
@@ -57,9 +57,11 @@ class Decider:
             self._node.crashed(error)
 
     def reported(self, rank: int, report: Report) -> None:
+        if not is_news(report):
+            return
         with self.turn() as now:
             self.engine.reported(rank, report, now)
-        if isinstance(report, Done) and report.outcomes:
+        if isinstance(report, Done):
             self._step()  # The ranks compute the next tokens while these are written out.
 
     # Wires
