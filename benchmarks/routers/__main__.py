@@ -9,7 +9,8 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.routers", description=__doc__)
     parser.add_argument("trace", nargs="?", help="Mooncake's conversation trace, for the replay")
     trace = parser.parse_args().trace
-    rigs = [["overhead"], ["translation"], ["scale"], ["waiting"], ["replay", trace], ["drill"]]
+    rigs = [["overhead"], ["processes"], ["translation"], ["scale"], ["waiting"]]
+    rigs += [["replay", trace], ["drill"]]
     failed = False
     for rig, *arguments in rigs:
         print(f"\n== {rig}", flush=True)

@@ -67,9 +67,9 @@ def router(
 
 
 def print_table(results: dict[str, dict[str, float]]) -> None:
-    print(f"{'':24}" + "".join(f"{key:>18}" for key in next(iter(results.values()))))
+    print(f"{'':24}" + "".join(f"{key:>20}" for key in next(iter(results.values()))))
     for name, row in results.items():
-        print(f"{name:24}" + "".join(f"{value:18.2f}" for value in row.values()), flush=True)
+        print(f"{name:24}" + "".join(f"{value:20.2f}" for value in row.values()), flush=True)
 
 
 def with_ratios(results: dict[str, dict[str, float]], ours: str) -> dict[str, dict[str, float]]:

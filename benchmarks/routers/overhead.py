@@ -58,6 +58,8 @@ class Engine(asyncio.Protocol):
     """One connection to an engine that costs next to nothing."""
 
     served: ClassVar = {"prefill": 0, "decode": 0}
+    at_once: ClassVar = 1
+    """Events in one write: several under speculation, or for a router that has fallen behind."""
     parked: ClassVar[list["Engine"] | None] = None
     """While this is a list, a new stream stops after its first token and is put on it."""
 
@@ -104,9 +106,10 @@ class Engine(asyncio.Protocol):
     def tick(self, left: int) -> None:
         if self.transport.is_closing():
             return
-        self.transport.write(TOKEN if left > 1 else STREAM_END)
-        if left > 1:
-            asyncio.get_running_loop().call_later(TOKEN_GAP_S, self.tick, left - 1)
+        count = min(left, self.at_once)
+        self.transport.write(TOKEN * (count - 1) + (TOKEN if left > count else STREAM_END))
+        if left > count:
+            asyncio.get_running_loop().call_later(TOKEN_GAP_S, self.tick, left - count)
 
 
 def group_usage(group: int) -> tuple[float, float]:
@@ -122,7 +125,7 @@ def group_usage(group: int) -> tuple[float, float]:
 
 
 class Load:
-    """The four workloads, against one running router."""
+    """The workloads, against one running router."""
 
     def __init__(self, http: aiohttp.ClientSession, url: str, group: int) -> None:
         self.http, self.group = http, group
@@ -168,14 +171,16 @@ class Load:
             times.append(time.perf_counter() - start)
         return statistics.median(times) * 1e6
 
-    async def token_us(self) -> float:
-        return await self.cpu_us(STREAMS, 1, 1024, stream=True) / STREAM_TOKENS
+    async def token_us(self, at_once: int = 1) -> float:
+        Engine.at_once = at_once
+        return await self.cpu_us(STREAMS, at_once, 1024, stream=True) / STREAM_TOKENS
 
 
 WORKLOADS = {
     "us/request 1KB": lambda load: load.cpu_us(32, 60, 1024),
     "us/request 32KB": lambda load: load.cpu_us(32, 30, 32 * 1024),
     "us/token": Load.token_us,
+    "us/token, 8 a read": lambda load: load.token_us(8),
     "p50 us, 1 client": Load.latency_us,
     "RSS MiB": lambda load: asyncio.to_thread(load.rss_mib),
 }
@@ -191,7 +196,7 @@ def session() -> aiohttp.ClientSession:
 @contextlib.asynccontextmanager
 async def running(
     command: str,
-    core: int,
+    core: int | None,
     http: aiohttp.ClientSession,
     pairs: int = 2,
     engine: type[Engine] = Engine,

@@ -1,0 +1,164 @@
+"""What `--processes` costs, how much of that falls on the parent, and the rates that it allows.
+
+The first table uses the workloads of `overhead`, with all of a router's processes on one core. The
+parent is the only part that more cores do not multiply, so the second table derives ceilings from
+its share. The third is measured, with every core free for the router, the engines and the load.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import statistics
+import time
+from collections import defaultdict
+
+import psutil
+import uvloop
+
+from benchmarks.routers import overhead
+from benchmarks.routers.harness import MODEL, print_table
+from benchmarks.routers.overhead import Engine, group_usage, running, session
+from testing import peers
+
+ONE, SEVERAL = "1 process", "2 processes"
+SHORT, LONG = 10, overhead.STREAM_TOKENS
+ANSWER_TOKENS = 300
+"""The length of the answers that the ceilings assume."""
+FLOOD_TOKENS, FLOOD_CLIENTS = 1000, 64
+
+
+async def cost_us(load, clients, each, tokens=0):
+    """The CPU for a request in all of a router's processes, and in its first one."""
+    parent, overhead.STREAM_TOKENS = psutil.Process(load.group), tokens or LONG
+    before = sum(parent.cpu_times()[:2])
+    whole = await load.cpu_us(clients, each, 1024, stream=bool(tokens))
+    return whole, (sum(parent.cpu_times()[:2]) - before) / (clients * each) * 1e6
+
+
+async def idle_us_a_second(load):
+    parent = psutil.Process(load.group)
+    before = sum(parent.cpu_times()[:2])
+    await asyncio.sleep(3)
+    return (sum(parent.cpu_times()[:2]) - before) / 3 * 1e6
+
+
+async def costs(load):
+    """What a token adds is the difference between long and short streams."""
+    request = await cost_us(load, 32, 60)
+    short, long = [await cost_us(load, 200, each, n) for each, n in ((5, SHORT), (1, LONG))]
+    return {
+        "us/request": request[0],
+        "in the parent": request[1],
+        "us/short stream": short[0],
+        "in the parent ": short[1],
+        "us/token": long[0] / LONG,
+        "parent adds/token": (long[1] - short[1]) / (LONG - SHORT),
+    }
+
+
+async def measure_costs(commands, rounds):
+    cores, rows = sorted(os.sched_getaffinity(0)), defaultdict(list)
+    os.sched_setaffinity(0, {cores[-1]})
+    async with contextlib.AsyncExitStack() as stack:
+        http = await stack.enter_async_context(session())
+        loads = {
+            name: await stack.enter_async_context(running(commands[name], cores[0], http))
+            for name in (ONE, SEVERAL)
+        }
+        for _ in range(rounds):
+            for name, load in loads.items():
+                rows[name].append(await costs(load))
+            one, several = rows[ONE][-1], rows[SEVERAL][-1]
+            rows["ratio"].append({key: several[key] / one[key] for key in one})
+        idle = await idle_us_a_second(loads[SEVERAL])
+    os.sched_setaffinity(0, cores)
+    print(f"An idle parent uses {idle / 1e4:.1f}% of a core, which the table includes.")
+    return {
+        name: {key: statistics.median(row[key] for row in each) for key in each[0]}
+        for name, each in rows.items()
+    }
+
+
+def ceilings(cost):
+    """With one core for the parent, and an edge on each of the others."""
+    parent_us, table = cost["in the parent "], {}
+    per_token = (cost["us/token"] * LONG - cost["us/short stream"]) / (LONG - SHORT)
+    edge_us = cost["us/short stream"] - parent_us + per_token * (ANSWER_TOKENS - SHORT)
+    for cores in (8, 32):
+        edges_us = (cost["us/request"] - cost["in the parent"]) / (cores - 1)
+        streams = 1e6 / max(parent_us, edge_us / (cores - 1))
+        table[f"{cores} cores, derived"] = {
+            "requests/s": 1e6 / max(cost["in the parent"], edges_us),
+            "streams/s": streams,
+            "their tokens/s": streams * ANSWER_TOKENS,
+        }
+    return table
+
+
+class Flood(Engine):
+    """A decode that writes an event to each of its streams in every turn of the loop."""
+
+    def tick(self, left):
+        if not self.transport.is_closing():
+            self.transport.write(overhead.TOKEN if left > 1 else overhead.STREAM_END)
+            if left > 1:
+                asyncio.get_running_loop().call_soon(self.tick, left - 1)
+
+
+async def ask_until(port, deadline, tokens):
+    """A client that is much lighter than aiohttp's. Returns how many answers it got."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**22)
+    answers, head = 0, "POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json"
+    while time.monotonic() < deadline:
+        body = json.dumps({"model": MODEL, "prompt": os.urandom(512).hex(), "stream": tokens > 1})
+        writer.write(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        headers = (await reader.readuntil(b"\r\n\r\n")).lower()
+        length = headers.partition(b"content-length:")[2].partition(b"\r")[0]
+        read = reader.readexactly(int(length)) if length else reader.readuntil(b"\r\n0\r\n\r\n")
+        if (answer := await read).count(b" tok") != tokens:
+            raise RuntimeError(f"wrong answer: {headers + answer[:200]!r}")
+        answers += 1
+        if b"connection: close" in headers:
+            writer.close()
+            reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=2**22)
+    writer.close()
+    return answers
+
+
+async def highest_rates(command, seconds):
+    rates, overhead.STREAM_TOKENS = {}, FLOOD_TOKENS
+    async with session() as http, running(command, None, http, engine=Flood) as load:
+        port = int(load.root.rpartition(":")[2])
+        for unit, tokens in (("requests", 1), ("tokens", FLOOD_TOKENS)):
+            began, (used, _) = time.monotonic(), group_usage(load.group)
+            clients = (ask_until(port, began + seconds, tokens) for _ in range(FLOOD_CLIENTS))
+            answers = sum(await asyncio.gather(*clients))
+            took = time.monotonic() - began
+            rates[f"{unit}/s"] = answers * tokens / took
+            rates[f"cores for {unit}"] = (group_usage(load.group)[0] - used) / took
+    return rates
+
+
+async def measure(options):
+    ours = peers.command(peers.OURS)
+    commands = {ONE: ours, SEVERAL: f"{ours} --processes 2"} | peers.chosen(options)
+    if options.rounds:
+        table = await measure_costs(commands, options.rounds)
+        print_table(table)
+        print_table(ceilings(table[SEVERAL]))
+    if options.seconds:
+        print_table({n: await highest_rates(c, options.seconds) for n, c in commands.items()})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    peers.add_router_flag(parser, default=tuple(peers.PEERS))
+    parser.add_argument("--rounds", type=int, default=5, help="of the costs; 0 leaves them out")
+    parser.add_argument("--seconds", type=float, default=3, help="for each rate; 0 for none")
+    uvloop.run(measure(parser.parse_args()))
+
+
+if __name__ == "__main__":
+    main()
