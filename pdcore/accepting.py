@@ -54,6 +54,17 @@ class Acceptor:
         self._loop.remove_reader(self._listener)
         self._listener.close()
 
+    def next_socket(self) -> socket.socket:
+        """Raises OSError if there is none."""
+        return self._listener.accept()[0]
+
+    def set_up(self, connection: socket.socket, protocol: asyncio.Protocol) -> asyncio.Task[None]:
+        task = self._tasks.start(self._connect(connection, protocol), "a new connection")
+        if self._tls:
+            self._handshakes[task] = None
+            task.add_done_callback(self._handshakes.pop)
+        return task
+
     def _watch(self) -> None:
         self._loop.add_reader(self._listener, self._accept)
 
@@ -61,17 +72,14 @@ class Acceptor:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         for _ in range(MOST_AT_ONCE):
             try:
-                connection, _ = self._listener.accept()
+                connection = self.next_socket()
             except OSError as error:  # mostly that none is left, or that one has already gone
                 if error.errno in OWN_LIMITS:
                     self._relieve(f"cannot take a connection for now: {describe(error)}")
                     self._loop.remove_reader(self._listener)
                     self._rest = self._loop.call_later(REST_S, self._watch)
                 return
-            task = self._tasks.start(self._set_up(connection), "a new connection")
-            if self._tls:
-                self._handshakes[task] = None
-                task.add_done_callback(self._handshakes.pop)
+            self.set_up(connection, self._protocol())
             if 0 < CROWDED * limit < connection.fileno():  # the kernel gives the lowest free number
                 self._relieve(f"most of the limit of {limit} open files is in use")
                 return
@@ -88,6 +96,6 @@ class Acceptor:
                 self._warned_at = now
                 log.warning("%s; %d idle connections were closed", why, closed)
 
-    async def _set_up(self, connection: socket.socket) -> None:
+    async def _connect(self, connection: socket.socket, protocol: asyncio.Protocol) -> None:
         with contextlib.suppress(OSError):  # a failed TLS handshake, which closes it
-            await self._loop.connect_accepted_socket(self._protocol, connection, ssl=self._tls)
+            await self._loop.connect_accepted_socket(lambda: protocol, connection, ssl=self._tls)

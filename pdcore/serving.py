@@ -99,15 +99,20 @@ async def serving(
 
     Drain inside the block: handlers still running at its end get only a second.
     """
+    async with http_server(app) as server, Tasks() as tasks:
+        connect, make_room = partial(Connection, server), partial(shed, server)
+        with contextlib.closing(Acceptor(listener, connect, tls, tasks, make_room)):
+            yield server
+
+
+@contextlib.asynccontextmanager
+async def http_server(app: web.Application) -> AsyncIterator[web.Server]:
+    """As `serving`, for a caller that makes each `Connection` itself."""
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1.0)
     await runner.setup()
-    server = runner.server
-    assert server is not None
+    assert runner.server is not None
     try:
-        async with Tasks() as tasks:
-            connect, make_room = partial(Connection, server), partial(shed, server)
-            with contextlib.closing(Acceptor(listener, connect, tls, tasks, make_room)):
-                yield server
+        yield runner.server
     finally:
         await runner.cleanup()
 
@@ -135,7 +140,10 @@ def survive_hangup() -> None:
 @contextlib.asynccontextmanager
 async def reloading(reloader: Reloader | None) -> AsyncIterator[None]:
     """Follow the service's config and secret files, if it has any, until the block ends."""
-    survive_hangup()
+    if reloader:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.reload)
+    else:
+        survive_hangup()
     async with reloader or contextlib.nullcontext():
         yield
 

@@ -4,21 +4,20 @@ import asyncio
 import contextlib
 import logging
 import socket
-from random import Random
+from collections.abc import AsyncIterator
 from time import monotonic
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
-from pydantic import SecretStr
 
 from bootstrap.directory import Directory
 from bootstrap.records import Demand, Worker
-from pdcore.addresses import is_loopback, join_host_port
-from pdcore.config.keyring import snapshot
-from pdcore.errors import ApiError
+from pdcore.addresses import is_loopback, is_wildcard, join_host_port
+from pdcore.errors import ApiError, FatalError
 from pdcore.logs import DroppedLines
 from pdcore.processes import settle_heap
 from pdcore.serving import (
+    http_server,
     json_errors,
     listen,
     metrics_response,
@@ -26,130 +25,101 @@ from pdcore.serving import (
     serving,
     stop_signal,
 )
+from pdcore.settings import load
 from pdcore.tasks import Tasks
 from pdcore.tls import server_tls
-from router.attempt.dispatch import Dispatcher
-from router.attempt.runner import AttemptDeps
-from router.attempt.state import Deadlines
+from router.attempt.bookings import LocalBookings
 from router.client_apis import CLIENT_APIS
 from router.metrics import Metrics
-from router.placement.fleet import Fleet
-from router.placement.placer import Placer
-from router.placement.policies import CacheAware, policy_named
+from router.processes.messages import Overview
+from router.processes.parent import EdgeProcesses, Hooks
+from router.processes.requests import Shared
 from router.scheduler.demand import demand_of
 from router.server.access import operators_only
-from router.server.admission import Admission
 from router.server.edge import Edge
+from router.server.quotas import LocalQuotas
 from router.server.routes import Routes
-from router.settings import MOST_RUNNING, RouterSettings
+from router.settings import RouterSettings
 from router.tenants.metrics import TenantMetrics
 from router.tenants.sections import Sections
 from router.traffic.history import Traffic
 from router.traffic.recorder import Recorder
 from router.traffic.routes import TrafficRoutes
-from router.upstream import Upstreams
+from router.wiring import Workers, admission_for, placer_for
 
-__all__ = ["RouterSettings", "run"]
+__all__ = ["RouterSettings", "run", "running_router"]
 
 log = logging.getLogger(__name__)
 
 
-def _placer(settings: RouterSettings) -> Placer:
-    cache_aware = CacheAware(
-        settings.cache_threshold, settings.balance_abs_threshold, settings.balance_rel_threshold
-    )
-    prefill, decode = (
-        policy_named(name or settings.policy, cache_aware, Random())
-        for name in (settings.prefill_policy, settings.decode_policy)
-    )
-    return Placer(Fleet(settings.breaker_rules()), prefill, decode, settings.min_handoff_tokens)
-
-
-def _admission(settings: RouterSettings) -> Admission:
-    running = settings.max_concurrent_requests
-    return Admission(
-        running if running > 0 else MOST_RUNNING,
-        settings.queue_size,
-        settings.max_buffered_bytes,
-        settings.rate_limit_tokens_per_second,
-    )
-
-
 class Router:
-    """The parts of a router, joined together."""
+    """The parts of a router, joined together.
+
+    With several processes, this is the parent. Its own `edge` then gets no generation requests.
+    """
 
     def __init__(self, settings: RouterSettings, tasks: Tasks) -> None:
-        self._settings, self._placer = settings, _placer(settings)
-        self._upstreams = Upstreams(
-            tasks,
-            settings.worker_tls,
-            settings.connect_timeout_secs,
-            settings.path_timeout_secs,
-            self._path_changed,
+        self.url = ""
+        """Where a client on this machine finds it, once it serves."""
+        self._settings, self._tasks, self._placer = settings, tasks, placer_for(settings)
+        fleet = self._placer.fleet
+        self._edges: EdgeProcesses | None = None
+        self.directory = directory = Directory(
+            settings, self._worker_changed, settings.api_key, fleet.exclusions, self._demand
         )
-        self.directory = Directory(
-            settings,
-            self._worker_changed,
-            settings.api_key,
-            self._placer.fleet.exclusions,
-            self._demand,
-        )
-        deadlines = Deadlines(
-            settings.request_timeout_secs,
-            settings.first_token_timeout_secs,
-            settings.inter_token_timeout_secs,
-        )
-        self.dispatcher = Dispatcher(
-            AttemptDeps(self._upstreams, self._placer, deadlines, not settings.stream_tool_calls),
+        self._bookings = bookings = LocalBookings(
+            self._placer,
+            settings.deadlines(),
             settings.retry_rules(),
-            self.directory.suspect,
-            resume_from_text=not settings.disable_text_resume,
-            rethink=not settings.disable_rethink,
+            directory.suspect,
             binds_late=not settings.disable_late_binding,
         )
-        self._admission = admission = _admission(settings)
+        self._workers = Workers(settings, tasks, self._placer, self._path_changed, bookings)
+        self.dispatcher = self._workers.dispatcher
+        self._quotas = quotas = LocalQuotas(admission_for(settings), settings.longest_queue_wait())
         metrics = Metrics(
-            self._placer, admission, settings.prometheus_duration_buckets, [*CLIENT_APIS]
+            self._placer, quotas.admission, settings.prometheus_duration_buckets, [*CLIENT_APIS]
         )
-        metrics.held_requests = self.dispatcher.scheduler.held
-        metrics.lost_workers = lambda: self.directory.lost
+        metrics.held_requests = bookings.scheduler.held
+        metrics.lost_workers = lambda: directory.lost
         self._traffic = Traffic()
         self.recorder = Recorder(settings, self._traffic.add)
         self.edge = Edge(
-            settings,
-            self.directory,
-            self._placer.fleet,
-            admission,
-            self.dispatcher,
-            metrics,
-            tasks,
-            self.recorder,
+            settings, directory, fleet, quotas, self.dispatcher, metrics, tasks, self.recorder
         )
-        self._collectors = CollectorRegistry()
-        self._collectors.register(metrics)
-        self._collectors.register(
-            TenantMetrics(self.edge.tenants, self.edge.models.aliases, self._placer.fleet)
-        )
-        self._collectors.register(DroppedLines())
-        ProcessCollector(registry=self._collectors)
+        if settings.processes > 1:
+            tenants, aliases = self.edge.tenants, self.edge.models.aliases
+            shared = Shared(quotas, bookings, metrics, tenants, aliases)
+            hooks = Hooks(self._overview, self._path_changed, self._traffic.add)
+            self._edges = EdgeProcesses(settings, shared, hooks, tasks)
+        self._collectors = self._collectors_with(metrics)
         if settings.reloader:
-            self._collectors.register(settings.reloader)
             settings.reloader.subscribe(self._reloaded)
 
+    def _collectors_with(self, metrics: Metrics) -> CollectorRegistry:
+        collectors, edge = CollectorRegistry(), self.edge
+        collectors.register(metrics)
+        collectors.register(TenantMetrics(edge.tenants, edge.models.aliases, self._placer.fleet))
+        if self._edges:
+            collectors.register(self._edges.metrics)
+        else:
+            collectors.register(DroppedLines())
+            ProcessCollector(registry=collectors)
+        if self._settings.reloader:
+            collectors.register(self._settings.reloader)
+        return collectors
+
     def _demand(self) -> Demand:
-        scheduler = self.dispatcher.scheduler
+        scheduler = self._bookings.scheduler
         return demand_of(self._placer.fleet, scheduler.held(), scheduler.held_tokens())
+
+    def _overview(self) -> Overview:
+        directory, unreachable = self.directory, frozenset(self._placer.fleet.unreachable)
+        return Overview(directory.settled, tuple(directory.lost), unreachable, self.edge.draining)
 
     def _reloaded(self, sections: Sections | None) -> None:
         self.configure(sections or Sections())
-        for worker_id, worker in self.directory.workers.items():
-            if worker_id in self._upstreams.origins:
-                self._upstreams.update(worker_id, worker.url, self._key_for(worker))
-
-    def _key_for(self, worker: Worker) -> SecretStr | None:
-        if worker.capabilities.takes_cluster_token:
-            return snapshot(self._settings.cluster_token)
-        return worker.api_key or snapshot(self._settings.engine_key())
+        self._workers.refresh_keys()
 
     def configure(self, sections: Sections) -> None:
         """Apply the file's sections. Open requests, usage and what limits have counted all stay.
@@ -163,18 +133,23 @@ class Router:
             )
         self.edge.tenants.configure(sections.tenants, monotonic())
         self.edge.models.aliases.configure(sections.models)
+        if self._edges:
+            self._edges.configure(sections)
 
     def app(self) -> web.Application:
-        app = self.metrics_app()
-        app.middlewares.append(operators_only(self._settings, self.edge.tenants))
-        unserved = self.dispatcher.unserved
-        Routes(self._settings, self.edge, self._placer, self._upstreams, unserved).add_to(app)
-        TrafficRoutes(self._settings, self._traffic).add_to(app)
+        settings, app = self._settings, self.metrics_app()
+        app.middlewares.insert(1, operators_only(settings, self.edge.tenants))
+        upstreams, unserved = self._workers.upstreams, self.dispatcher.unserved
+        abort = self._quotas.abort
+        Routes(settings, self.edge, self._placer, upstreams, unserved, abort=abort).add_to(app)
+        TrafficRoutes(settings, self._traffic).add_to(app)
         self.directory.mount(app, self._collectors)
         return app
 
     def metrics_app(self) -> web.Application:
         app = web.Application(middlewares=[json_errors])
+        if self._edges:
+            app.middlewares.append(self._edges.middleware())
         app.router.add_get("/metrics", self._scrape)
         return app
 
@@ -182,19 +157,10 @@ class Router:
         return metrics_response(self._collectors)
 
     def _worker_changed(self, worker_id: str, worker: Worker | None) -> None:
-        fleet = self._placer.fleet
         self.edge.models.fleet_changed()
-        if worker is None:  # its open requests may finish
-            fleet.remove(worker_id)
-            self._upstreams.remove(worker_id)
-            return
-        old = fleet.worker(worker_id) or worker
-        self._upstreams.update(worker_id, worker.url, self._key_for(worker))
-        fleet.update(worker, monotonic())
-        restarted = old.boot_id and worker.boot_id and old.boot_id != worker.boot_id
-        if old.state != "dead" and (worker.state == "dead" or restarted):
-            self._upstreams.origins[worker_id].close_idle()  # a lost machine sends no reset
-            self.dispatcher.worker_died(worker)
+        self._workers.update(worker_id, worker)
+        if self._edges:
+            self._edges.worker_changed(worker_id, worker)
 
     def _path_changed(self, worker_id: str, is_reachable: bool) -> None:
         fleet = self._placer.fleet
@@ -203,17 +169,65 @@ class Router:
         if fleet.set_reachable(worker_id, is_reachable, monotonic()) and worker and worker.routable:
             news = "works again" if is_reachable else "is cut, so the worker is avoided"
             log.warning("the path from the router to %s %s %s", worker.role, worker.url, news)
+        if self._edges:
+            self._edges.share_overview()
+
+    @contextlib.asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[list[asyncio.Task[None]]]:
+        """Serve until the block ends. Raises FatalError.
+
+        Gives the tasks that enforce deadlines. If one ends, the router could hang, and must stop.
+        """
+        settings = self._settings
+        tls = server_tls(settings.tls_cert_path, settings.tls_key_path)
+        _drop_silent_clients(listener, settings.write_timeout_secs)
+        if settings.ca_cert_paths or settings.client_cert_path or settings.worker_ca_file:
+            settings.worker_tls()  # a bad file is reported now, not by the first request
+        scheme, port = "https" if tls else "http", listener.getsockname()[1]
+        async with contextlib.AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            stack.callback(self._workers.close)
+            await enter(self.directory)
+            await enter(self.recorder)
+            if settings.prometheus_port not in (None, port):
+                host = settings.prometheus_host or settings.host
+                second = listen(host, settings.prometheus_port or 0, "--prometheus-port")
+                await enter(serving(self.metrics_app(), second))
+            vital = [self._tasks.start(self.dispatcher.sweep_forever(), "sweep")]
+            if self._edges:
+                server = await enter(http_server(self.app()))
+                vital.append(await enter(self._edges.running(server, listener)))
+            else:
+                self.edge.attach(await enter(serving(self.app(), listener, tls)))
+            log.info("serving on %s://%s", scheme, join_host_port(settings.host, port))
+            host = "localhost" if is_wildcard(settings.host) else settings.host
+            self.url = f"{scheme}://{join_host_port(host, port)}"
+            yield vital
+
+    async def ready(self, timeout: float = 60.0) -> None:
+        """Wait until some model can be served. Raises FatalError with the reason if none can."""
+        fleet, deadline = self._placer.fleet, monotonic() + timeout
+        while not any(fleet.status(model).serving for model in fleet.pools):
+            if monotonic() > deadline:
+                raise FatalError(fleet.unserved(next(iter(fleet.pools), "")).message)
+            await asyncio.sleep(0.02)
 
     async def drain(self) -> None:
         """Turn unready, let open requests finish, and give the rest an error at the deadline."""
-        grace = self._settings.shutdown_grace_period_secs
-        log.info("draining %d requests, for at most %g s", self.edge.open_requests, grace)
-        self.edge.draining, deadline = True, monotonic() + grace
-        while self.edge.open_requests and monotonic() < deadline + 1:
+        grace, calls = self._settings.shutdown_grace_period_secs, self._quotas.calls
+        self.edge.draining = True
+        if self._edges:
+            self._edges.share_overview()
+            await self._edges.catch_up()
+        log.info("draining %d requests, for at most %g s", len(calls), grace)
+        deadline = monotonic() + grace
+        while calls and monotonic() < deadline + 1:
             if monotonic() > deadline:
                 message = f"this router shut down, after a grace period of {grace:g} s"
-                self.dispatcher.cut_short(ApiError(503, "draining", message))
-                self._admission.empty_queue()
+                self.dispatcher.cut_short(error := ApiError(503, "draining", message))
+                self._quotas.admission.empty_queue()
+                if self._edges:
+                    self._edges.cut_short(error)
             await asyncio.sleep(0.05)
 
 
@@ -237,31 +251,33 @@ def _drop_silent_clients(listener: socket.socket, write_timeout: float) -> None:
 
 async def run(settings: RouterSettings) -> int:
     _warn(settings)
-    tls = server_tls(settings.tls_cert_path, settings.tls_key_path)
-    listener = listen(settings.host, settings.port)
-    _drop_silent_clients(listener, settings.write_timeout_secs)
-    if settings.ca_cert_paths or settings.client_cert_path or settings.worker_ca_file:
-        settings.worker_tls()  # a bad file is reported now, not by the first request
-    stop = stop_signal()
-    async with contextlib.AsyncExitStack() as stack:
-        tasks = await stack.enter_async_context(Tasks())
+    listener, stop = listen(settings.host, settings.port), stop_signal()
+    async with Tasks() as tasks, reloading(settings.reloader):
         router = Router(settings, tasks)
-        await stack.enter_async_context(reloading(settings.reloader))
-        await stack.enter_async_context(router.directory)
-        await stack.enter_async_context(router.recorder)
-        if settings.prometheus_port not in (None, settings.port):
-            host = settings.prometheus_host or settings.host
-            second = listen(host, settings.prometheus_port or 0, "--prometheus-port")
-            await stack.enter_async_context(serving(router.metrics_app(), second))
-        router.edge.attach(await stack.enter_async_context(serving(router.app(), listener, tls)))
-        # Without the sweep no deadline holds, and a router that could hang must not stay up.
-        sweep = tasks.start(router.dispatcher.sweep_forever(), "sweep")
-        sweep.add_done_callback(lambda _: stop.set())
-        settle_heap()
-        address = join_host_port(settings.host, settings.port)
-        log.info("serving on %s://%s", "https" if tls else "http", address)
-        await stop.wait()
-        if sweep.done():
-            return 1
-        await router.drain()
+        async with router.serving(listener) as vital:
+            for task in vital:
+                task.add_done_callback(lambda _: stop.set())
+            settle_heap()
+            await stop.wait()
+            if any(task.done() for task in vital):
+                return 1
+            await router.drain()
     return 0
+
+
+@contextlib.asynccontextmanager
+async def running_router(*flags: object) -> AsyncIterator[Router]:
+    """Run a router on the caller's event loop, with the flags and variables of `pdgate router`.
+
+    With no port given, it takes a free one: see `Router.url`. It leaves the program's signals,
+    logging and limits alone, and drains when the block ends. Raises FatalError.
+    """
+    settings = load(RouterSettings, "pdgate router", [str(flag) for flag in flags])
+    _warn(settings)
+    port = settings.port if "port" in settings.model_fields_set else 0
+    with listen(settings.host, port) as listener:
+        async with Tasks() as tasks, settings.reloader or contextlib.nullcontext():
+            router = Router(settings, tasks)
+            async with router.serving(listener):
+                yield router
+                await router.drain()

@@ -1,5 +1,6 @@
 """The router's metrics. They are plain numbers, since the library's take a lock for each update."""
 
+import operator
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +8,7 @@ from itertools import accumulate, product
 from time import monotonic
 from typing import Protocol
 
+from msgspec import Struct
 from prometheus_client.metrics_core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -98,6 +100,13 @@ class Histogram:
         return list(zip([*map(str, self.bounds), "+Inf"], accumulate(self.counts), strict=True))
 
 
+class Counts(Struct, array_like=True):
+    """What a tally has counted since it was last emptied, in a form that can be sent."""
+
+    counters: list[tuple[tuple[str | int, ...], int]]
+    histograms: dict[str, tuple[list[int], float]]
+
+
 class Tally:
     """What is counted for one model."""
 
@@ -105,7 +114,7 @@ class Tally:
         self.duration, self.between_tokens = Histogram(duration_bounds), Histogram(GAPS)
         self.queue, self.first_token, self.prefill = (Histogram(WAITS) for _ in range(3))
         self.held = Histogram(WAITS)
-        self.counts: defaultdict[tuple[object, ...], int] = defaultdict(int)
+        self.counts: defaultdict[tuple[str | int, ...], int] = defaultdict(int)
         """By a counter's name and its label values."""
         self.counts.update(dict.fromkeys(_START_AT_ZERO, 0))
         self.counts.update({("requests", r, *error): 0 for r in routes for error in _SERVER_ERRORS})
@@ -117,22 +126,33 @@ class Tally:
         counts["tokens", "completion"] += max(0, (usage.completion_tokens or 0) - already_counted)
         counts["tokens", "cached"] += usage.cached
 
+    def take(self) -> Counts | None:
+        """Empty it in place, since open requests refer to its parts. None if it was empty."""
+        counters = [(key, count) for key, count in self.counts.items() if count]
+        self.counts.clear()
+        histograms = {}
+        for name in _HISTOGRAMS:
+            histogram: Histogram = getattr(self, name)
+            if any(histogram.counts):
+                histograms[name] = histogram.counts, histogram.total
+                histogram.counts, histogram.total = [0] * len(histogram.counts), 0.0
+        return Counts(counters, histograms) if counters or histograms else None
 
-class Metrics(Collector):
-    def __init__(
-        self,
-        placer: Placer,
-        admission: _Queue,
-        duration_bounds: Sequence[float],
-        routes: Sequence[str] = (),
-    ):
-        self._routes = routes
-        self._placer, self._admission = placer, admission
-        self._duration_bounds = sorted(set(duration_bounds)) or WAITS
+    def add(self, more: Counts) -> None:
+        for key, count in more.counters:
+            self.counts[key] += count
+        for name, (counts, total) in more.histograms.items():
+            histogram: Histogram = getattr(self, name)
+            histogram.counts = list(map(operator.add, histogram.counts, counts))
+            histogram.total += total
+
+
+class Tallies:
+    """A tally for each model. An edge process sends its parent what it has counted."""
+
+    def __init__(self, duration_bounds: Sequence[float] = (), routes: Sequence[str] = ()) -> None:
+        self._duration_bounds, self._routes = sorted(set(duration_bounds)) or WAITS, routes
         self._tallies: dict[str, Tally] = {}
-        self.lost_workers: Callable[[], Sequence[Worker]] = tuple
-        """Gives crashed workers that are no longer listed, whose models still show as down."""
-        self.held_requests: Callable[[], dict[str, int]] = dict
 
     def tally(self, model: str) -> Tally:
         """Pass only the name of a served model, or "": never a name that a client made up."""
@@ -141,6 +161,25 @@ class Metrics(Collector):
                 del self._tallies[next(iter(self._tallies))]
             tally = self._tallies[model] = Tally(self._duration_bounds, self._routes)
         return tally
+
+    def take(self) -> dict[str, Counts]:
+        """Empty the tallies, and give what they held by model."""
+        return {model: counts for model, each in self._tallies.items() if (counts := each.take())}
+
+
+class Metrics(Tallies, Collector):
+    def __init__(
+        self,
+        placer: Placer,
+        admission: _Queue,
+        duration_bounds: Sequence[float],
+        routes: Sequence[str] = (),
+    ):
+        super().__init__(duration_bounds, routes)
+        self._placer, self._admission = placer, admission
+        self.lost_workers: Callable[[], Sequence[Worker]] = tuple
+        """Gives crashed workers that are no longer listed, whose models still show as down."""
+        self.held_requests: Callable[[], dict[str, int]] = dict
 
     def collect(self) -> Iterator[Metric]:
         for model in ("", *self._placer.fleet.base_models):
@@ -162,6 +201,11 @@ class Metrics(Collector):
         yield _gauge("requests_in_flight", "Admitted samples.", value=self._admission.running)
         yield _gauge("requests_queued", "Requests that wait.", value=self._admission.waiting)
         yield from self._placement(monotonic())
+        if own := self._placer.own_policies:
+            text = "Choices in which a policy of one's own failed, and least_work stood in."
+            yield CounterMetricFamily(
+                _PREFIX + "policy_failures", text, sum(p.failures for p in own)
+            )
 
     def _placement(self, now: float) -> Iterator[Metric]:
         fleet = self._placer.fleet

@@ -2,23 +2,38 @@
 
 import functools
 import math
+import re
 import ssl
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, model_validator
 
 from bootstrap.settings import DirectorySettings
 from pdcore.errors import FatalError
-from pdcore.settings import AnyCase, Flag, Host, Port, Seconds, Secret
+from pdcore.settings import Flag, Host, Port, Seconds, Secret
 from router.attempt.recovery import RetryRules
+from router.attempt.state import Deadlines
 from router.compat import IgnoredFlags, RefusedFlags, Switch
 from router.placement.breaker import BreakerRules
 from router.placement.policies import PolicyName
 from router.tenants.sections import Sections
 
 MOST_RUNNING = 16384
-Policy = Annotated[PolicyName, AnyCase]
+
+
+def _check_policy(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text, names = value.strip(), get_args(PolicyName)
+    if re.fullmatch(r"[\w.]+:[\w.]+", text):
+        return text
+    if text.lower() not in names:
+        raise ValueError(f"must be one of {', '.join(names)}, or package.module:function")
+    return text.lower()
+
+
+Policy = Annotated[PolicyName | str | None, BeforeValidator(_check_policy)]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Number = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -30,6 +45,12 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
     sections_model = Sections
 
     port: Port = Field(default=30000, description="Port to listen on.")
+    processes: int = Field(
+        default=1,
+        ge=1,
+        le=256,
+        description="Processes that relay requests. With 2 or more, a further one schedules them.",
+    )
     pd_disaggregation: Switch = False
     """Implied by the workers' roles."""
     backend: Annotated[Literal["sglang"], Flag(hidden=True)] = "sglang"
@@ -37,9 +58,12 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
         default=False, description="With one model, send it requests that name any other."
     )
 
-    policy: Policy = Field(default="least_work", description="How workers are chosen.")
-    prefill_policy: Policy | None = Field(default=None, description="Default: --policy.")
-    decode_policy: Policy | None = Field(default=None, description="Default: --policy.")
+    policy: Annotated[PolicyName | str, BeforeValidator(_check_policy)] = Field(
+        default="least_work",
+        description="How workers are chosen. package.module:function names a policy of your own.",
+    )
+    prefill_policy: Policy = Field(default=None, description="Default: --policy.")
+    decode_policy: Policy = Field(default=None, description="Default: --policy.")
     min_handoff_tokens: Count = Field(
         default=0,
         description="A prompt with fewer uncached tokens goes straight to a decode that can "
@@ -193,6 +217,14 @@ class RouterSettings(IgnoredFlags, RefusedFlags, DirectorySettings):
     def worker_tls(self) -> ssl.SSLContext:
         certificate = self.client_cert_path, self.client_key_path
         return _extended(super().worker_tls(), tuple(self.ca_cert_paths), *certificate)
+
+    def deadlines(self) -> Deadlines:
+        return Deadlines(
+            self.request_timeout_secs, self.first_token_timeout_secs, self.inter_token_timeout_secs
+        )
+
+    def longest_queue_wait(self) -> float:
+        return min(self.queue_timeout_secs, self.request_timeout_secs)
 
     def retry_rules(self) -> RetryRules:
         return RetryRules(

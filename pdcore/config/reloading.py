@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -50,9 +49,12 @@ class Reloader(Collector):
         self._listener = listener
         listener(self.sections)
 
+    def reload(self) -> None:
+        """Read the files again, even if they have not changed."""
+        self._wake.set()
+
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGHUP, self._wake.set)
         self._warn(self._first)
         # It is a daemon, so that a read from a hung mount cannot keep the process from ending.
         threading.Thread(target=self._watch, args=(loop,), name="reload", daemon=True).start()

@@ -149,7 +149,8 @@ class SGLang(Dialect):
             with contextlib.suppress(ApiError):  # a rid that is no string is only echoed
                 rid = attempt.body.get("rid", str, "")
                 for role, worker in workers.items():
-                    if self._names.claim(worker.id, rid, monotonic()):
+                    # An edge process cannot know which names the other edges have given out.
+                    if not attempt.call.number and self._names.claim(worker.id, rid, monotonic()):
                         names[role], claimed[role] = rid, (worker.id, rid)
             if len(claimed) < len(workers):
                 attempt.amends.append(partial(_with_id, attempt.body.fields["rid"]))

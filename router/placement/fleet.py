@@ -266,7 +266,10 @@ class Fleet:
         """A broken link is avoided for a while and then tried, since only use rebuilds it."""
         if old and old.links == decode.links:
             return
-        for status in set(decode.links).difference(old.links if old else ()):
+        before = {link.standing for link in old.links} if old else set()
+        for status in decode.links:
+            if status.standing in before:
+                continue
             if status.state == "broken":
                 self.link_breaker((status.peer_id, decode.id)).trip(now)
             elif status.state == "up":

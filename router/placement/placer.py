@@ -11,6 +11,7 @@ from router.failures import Failure
 from router.placement import slowness
 from router.placement.fit import may_not_fit, unfit
 from router.placement.fleet import Fleet
+from router.placement.own_policy import OwnPolicy
 from router.placement.policies import (
     LOAD_SLACK,
     STICKY,
@@ -43,6 +44,9 @@ class Placer:
         self.fleet = fleet
         self._prefill_policy, self._decode_policy = prefill_policy, decode_policy
         self._min_handoff = min_handoff
+        both = prefill_policy, decode_policy
+        self.own_policies = [policy for policy in both if isinstance(policy, OwnPolicy)]
+        self._never_sampled = STICKY.union(self.own_policies)
         self._turn = 0
         self._open: dict[int, Booking] = {}
         # Large fleets use this to find the target that last saw a prefix. It has two generations.
@@ -210,7 +214,7 @@ class Placer:
         self, targets: list[Target], pool: Pool, request: PlacementRequest, now: float
     ) -> Target | None:
         prompt, policy = request.prompt, self._prefill_policy
-        if len(targets) > MANY_PREFILLS and policy not in STICKY:
+        if len(targets) > MANY_PREFILLS and policy not in self._never_sampled:
             likely = self._holders_of(prompt, targets)
             if (vacant := pool.base.vacant) and vacant in targets:
                 likely.append(vacant)
@@ -226,7 +230,7 @@ class Placer:
         self, targets: list[Target], request: PlacementRequest, now: float
     ) -> Target | None:
         policy = self._decode_policy
-        is_large = len(targets) > MANY_DECODES and policy not in STICKY
+        is_large = len(targets) > MANY_DECODES and policy not in self._never_sampled
         candidates = (
             self._sample(targets, request, now) if is_large else _usable(targets, request, now)
         )

@@ -50,6 +50,10 @@ class Placement:
     dp_rank: int = 0
     fallback: bool = False
     """Whether the decode prefills only because no prefill could."""
+    held_s: float = 0.0
+    """How long the scheduler held the request."""
+    fresh: bool = False
+    """Whether the attempt must use new connections, since idle ones may be broken."""
 
     @property
     def link(self) -> Link | None:

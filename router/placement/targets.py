@@ -218,6 +218,7 @@ class Booking(Placement):
         self.id, self.prefill_id, self.decode_id = next(_booking_ids), prefill_id, decode.worker.id
         self.prefill_url, self.decode_url = first.worker.url, decode.worker.url
         self.dp_rank, self.fallback = first.dp_rank, fallback
+        self.held_s, self.fresh = 0.0, False
         self.prefill, self.decode, self.tokens, self.pool = prefill, decode, tokens, pool
         self.work = work
         """The uncached tokens that are still booked as queued."""

@@ -40,6 +40,8 @@ class Call:
     """Workers get the share's priority. Otherwise the body's goes on as the client wrote it."""
     meter: Meter | None = None
     """None if nothing would read the request's usage."""
+    number: int = 0
+    """Names the call between an edge process and its parent. It is 0 in a router of one process."""
     timeline: Timeline = field(default_factory=Timeline, kw_only=True)
 
     def log_fields(self, **more: object) -> dict[str, object]:

@@ -1,18 +1,19 @@
-"""Applies a tenant's rules to a request as it starts, and books what it used when it ends."""
+"""Applies a tenant's rules to a request as it starts, and says what it has used."""
 
 from dataclasses import replace
 
 from router.client_apis.relayed import api_of
 from router.request.bodies import Body
-from router.request.meter import Meter, Tokens
+from router.request.meter import Meter
 from router.server.batches import Batch
 from router.server.open_calls import OpenCall, Paid
 from router.server.prompts import BYTES_PER_TOKEN, prompt_of
+from router.server.quotas import Quotas
 from router.tenants import bodies
 from router.tenants.table import Tenant
 
 
-def start(call: OpenCall, body: Body, now: float) -> Body:
+def start(call: OpenCall, body: Body, quotas: Quotas) -> Body:
     """Give the call a meter, and return the body that workers get. Raises ApiError."""
     api, estimate = api_of(body), 0
     if api.task != "tokenize":
@@ -26,9 +27,7 @@ def start(call: OpenCall, body: Body, now: float) -> Body:
         if api.task != "tokenize":
             body = _for_tenant(call, tenant, body)
         batch = Batch.of(body) if api.task == "generate" else None
-        paid = Paid(batch.size if batch else 1, estimate)
-        tenant.limits.start(*paid, now)
-        call.paid = paid
+        quotas.pay(call, Paid(batch.size if batch else 1, estimate))
     return body
 
 
@@ -38,16 +37,6 @@ def _for_tenant(call: OpenCall, tenant: Tenant, body: Body) -> Body:
     call.sends_priority = True
     salt = bodies.salt_of(body, tenant)
     return body.edited({"cache_salt": salt} if salt else {}, ["priority", *bodies.SALT_FIELDS])
-
-
-def end(call: OpenCall, status: int, now: float) -> None:
-    meter = call.meter
-    tokens, first_token = (meter.total(), meter.first_token) if meter else (Tokens(), None)
-    if call.tenant and (paid := call.paid):
-        call.tenant.limits.end(paid.samples, tokens.prompt + tokens.completion - paid.tokens, now)
-    for owner in (call.tenant, call.alias):
-        if owner:
-            owner.ledger.account(call.model).add(status, tokens, now - call.arrived, first_token)
 
 
 def log_fields(call: OpenCall) -> dict[str, object]:

@@ -46,6 +46,10 @@ class Admission:
     def waiting(self) -> int:
         return self._places.queued
 
+    @property
+    def is_queue_full(self) -> bool:
+        return self.waiting >= self._most_waiting
+
     def hold(self, size: int, own: int = 0, share: Share = ANYONE) -> None:
         """Count received bytes, not Content-Length, which a client can claim at no cost.
 
@@ -66,7 +70,7 @@ class Admission:
 
     async def wait(self, weight: int, timeout: float, share: Share = ANYONE) -> None:
         """Take a place in turn, or raise a 429."""
-        if self.waiting >= self._most_waiting and not self._make_room(share, weight):
+        if self.is_queue_full and not self._make_room(share, weight):
             raise overloaded(f"its queue of {self._most_waiting} requests is full")
         turn: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._places.join(turn, share, weight)

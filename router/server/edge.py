@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from time import monotonic
 
 from aiohttp import web
 
-from bootstrap.directory import Directory
 from pdcore.auth import presents
 from pdcore.bodies import read_body
 from pdcore.errors import ApiError
@@ -18,7 +18,7 @@ from router.client_apis import CLIENT_APIS
 from router.client_apis.base import ClientApi
 from router.client_apis.relayed import api_of
 from router.client_apis.translation.context import within_context, without_refused_limit
-from router.metrics import Metrics
+from router.metrics import Tallies
 from router.placement.fleet import Fleet
 from router.placement.prefixes import Prompt
 from router.request.bodies import Body
@@ -30,16 +30,17 @@ from router.server.access import cors_headers, require_key, require_tenant
 from router.server.admission import Admission
 from router.server.batches import Batch
 from router.server.fanout import serve_split
-from router.server.models import Models
-from router.server.open_calls import CLIENT_LEFT, OpenCall, OpenCalls
+from router.server.models import Models, Registered
+from router.server.open_calls import CLIENT_LEFT, OpenCall
 from router.server.prompts import prompt_of
+from router.server.quotas import LocalQuotas, Quotas
 from router.server.reading import LargeBodies
 from router.server.replies import Reply
 from router.settings import RouterSettings
 from router.stream.events import MalformedReply
 from router.tenants.aliases import conversation_of
 from router.tenants.bodies import without_usage
-from router.tenants.table import NamedShares, Tenant, Tenants
+from router.tenants.table import Tenants
 from router.traffic import describe
 from router.traffic.recorder import Recorder
 
@@ -52,23 +53,24 @@ class Edge:
     def __init__(
         self,
         settings: RouterSettings,
-        directory: Directory,
+        directory: Registered,
         fleet: Fleet,
-        admission: Admission,
+        admission: Admission | Quotas,
         dispatcher: Dispatcher,
-        metrics: Metrics,
+        metrics: Tallies,
         tasks: Tasks,
         recorder: Recorder | None = None,
     ) -> None:
-        self._settings, self._fleet, self._admission = settings, fleet, admission
+        if isinstance(admission, Admission):
+            admission = LocalQuotas(admission, settings.longest_queue_wait())
+        self._settings, self._fleet, self._quotas = settings, fleet, admission
         self._dispatcher, self._metrics, self._tasks = dispatcher, metrics, tasks
-        self._recorder = recorder
-        self._large_bodies, self._named = LargeBodies(), NamedShares()
-        self._open = OpenCalls(admission)
-        admission.evict = self._open.evict
+        self._recorder, self._large_bodies = recorder, LargeBodies()
         self.tenants, self.models = Tenants(), Models(fleet, directory, settings.any_model_name)
         self.open_requests = 0
         self.draining = False
+        self.keeps_connection: Callable[[web.BaseRequest], bool] | None = None
+        """This is asked about each request, whose connection is otherwise closed after it."""
 
     def attach(self, server: web.Server) -> None:
         """Take generation requests ahead of aiohttp's routing, which is a tenth of their cost."""
@@ -91,10 +93,11 @@ class Edge:
         if settings.cors_allowed_origins:
             headers += header_lines(cors_headers(request, settings))
         reply = Reply(request, headers, self._tasks, settings.write_timeout_secs, api, call)
+        if self.keeps_connection:
+            reply.keep_alive &= self.keeps_connection(request)
         failed: ApiError | None = None
         self.open_requests += 1
-        call.task = asyncio.current_task()
-        self._open.by_reply[reply] = call
+        call.task, call.route = asyncio.current_task(), route
         try:
             if self._recorder and self._recorder.traces:
                 self._recorder.begin(route, call, request.headers)
@@ -115,14 +118,10 @@ class Edge:
             reply.fail(failed := ApiError(500, "internal_error", message, owner="router"))
         finally:
             self.open_requests -= 1
-            del self._open.by_reply[reply]
             reply.close()
             self._record(route, call, failed)
             del failed  # its traceback holds this frame, and with it the body
         return reply.response
-
-    def abort(self, name: str | None, tenant: Tenant | None = None) -> int:
-        return self._open.abort(name, tenant)
 
     def _call(self, request: web.BaseRequest) -> OpenCall:
         settings, headers, now = self._settings, request.headers, monotonic()
@@ -156,12 +155,12 @@ class Edge:
         if self.tenants.are_listed:
             tenant = call.tenant = require_tenant(request, self._settings, self.tenants)
             call.share, reply.limit_headers = tenant.share, tenant.limits.headers
-            tenant.limits.check(1, 0, call.arrived)
+            self._quotas.open(call, "")
             return
         require_key(request, self._settings)
         headers = request.headers
-        if name := headers.get("x-smg-tenant-id") or headers.get("x-llm-d-inference-fairness-id"):
-            call.share = self._named.take(name)
+        name = headers.get("x-smg-tenant-id") or headers.get("x-llm-d-inference-fairness-id", "")
+        self._quotas.open(call, name)
 
     async def _read_and_serve(
         self, api: ClientApi, request: web.BaseRequest, call: OpenCall, reply: Reply
@@ -170,13 +169,12 @@ class Edge:
         if self.draining:
             reply.keep_alive = False
             raise ApiError(503, "draining", "this router is shutting down", owner="router")
-
-        def hold(size: int) -> None:
-            self._admission.hold(size, call.held_bytes, call.share)
-            call.held_bytes += size
-
+        if not 0 < (request.content_length or 0) <= SLICE_BYTES:
+            await self._quotas.confirm(call)
         try:
-            raw = await read_body(request, self._settings.max_payload_size, hold)
+            raw = await read_body(
+                request, self._settings.max_payload_size, partial(self._quotas.hold, call)
+            )
             if len(raw) > SLICE_BYTES:
                 asked = await self._large_bodies.read(api, raw, request.headers)
                 del raw  # the body now refers to a scanned copy
@@ -192,15 +190,13 @@ class Edge:
             else:
                 call.misnamed = named not in ("", call.model)
                 if self._settings.access_log:
-                    asked.body = accounting.start(call, asked.body, monotonic())
+                    asked.body = accounting.start(call, asked.body, self._quotas)
                 await self._admit_and_serve(asked.body, call, reply)
             if reply.is_behind:
                 await reply.drain(call.deadline)
         except MalformedReply as problem:
             message = f"a decode's reply cannot be passed on: {problem}"
             raise ApiError(502, "decode_bad_reply", message, owner="decode") from None
-        finally:
-            self._open.let_go(call)
 
     async def _serve_by_rules(
         self, body: Body, headers: Mapping[str, str], call: OpenCall, reply: Reply
@@ -212,7 +208,7 @@ class Edge:
             conversation = conversation_of(body, call.routing_key, headers)
             call.model, *spares = self.models.served_for(alias, conversation)
         call.tally = self._metrics.tally(call.model)
-        body = accounting.start(call, body, monotonic())
+        body = accounting.start(call, body, self._quotas)
         while True:
             try:
                 return await self._admit_and_serve(body.edited({"model": call.model}), call, reply)
@@ -220,7 +216,7 @@ class Edge:
                 is_down = error.status in (502, 503) and error.code != "request_aboard_crashes"
                 if not (alias and spares and is_down) or call.has_token:
                     raise
-                alias.ledger.account(call.model).requests[error.status] += 1
+                self._quotas.pass_over(call, error.status)
                 call.model = spares.pop(0)
 
     async def _admit_and_serve(self, body: Body, call: OpenCall, reply: Reply) -> None:
@@ -230,15 +226,10 @@ class Edge:
             call.rid = body.get("rid", str, "")
         if body.stream and settings.keep_alive_interval_secs:
             reply.stay_open(settings.keep_alive_interval_secs)
-        weight, waited = batch.size if batch else 1, 0.0
-        if not self._admission.enter(weight, call.share):
-            timeout = min(settings.queue_timeout_secs, settings.request_timeout_secs)
-            queued = monotonic()
-            await self._admission.wait(weight, timeout, call.share)
-            waited = monotonic() - queued
+        weight = batch.size if batch else 1
+        if not self._quotas.enter(call, weight):
+            await self._quotas.wait(call, weight)
         try:
-            call.has_place = True
-            call.tally.queue.observe(waited)
             pool = self._fleet.pools.get(call.model)
             if batch and not (pool and pool.takes_batches):
                 data = await serve_split(self._dispatcher, body, batch, call, reply)
@@ -251,9 +242,9 @@ class Edge:
                 data = without_usage(data)
             reply.keep_alive &= not self.draining
             reply.end_stream(data) if body.stream else reply.end_whole(data)
+            call.is_answered = True
         finally:
-            call.has_place = False
-            self._admission.leave(weight, call.share)
+            self._quotas.leave(call)
 
     async def _serve_translated(
         self, call: Call, body: Body, prompt: Prompt, reply: Reply
@@ -268,22 +259,17 @@ class Edge:
         return await self._dispatcher.serve(call, unlimited, prompt, reply)
 
     def _record(self, route: str, call: OpenCall, failed: ApiError | None) -> None:
-        seconds = (now := monotonic()) - call.arrived
+        now = monotonic()
         if self._recorder:
             self._recorder.finish(route, call, failed, now)
         status, owner = (failed.status, failed.owner or "router") if failed else (200, "none")
-        call.tally.counts["requests", route, status, owner] += 1
-        call.tally.duration.observe(seconds)
-        if call.tenant or call.alias:
-            accounting.end(call, status, monotonic())
-        if call.share.name and not call.tenant:
-            self._named.release(call.share)
+        self._quotas.close(call, status, owner, now)
         if status >= 500:
             level = logging.WARNING
         else:
             level = logging.INFO if self._settings.access_log else logging.DEBUG
         if log.isEnabledFor(level):
-            fields = call.log_fields(model=call.model, seconds=round(seconds, 4))
+            fields = call.log_fields(model=call.model, seconds=round(now - call.arrived, 4))
             fields |= accounting.log_fields(call)
             fields |= describe.log_fields(call.timeline, call.arrived, now)
             if failed:

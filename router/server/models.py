@@ -1,8 +1,9 @@
 """Which model a request is for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
-from bootstrap.directory import Directory
+from bootstrap.records import Worker
 from pdcore.errors import ApiError, bad_request
 from router.placement.fleet import Fleet
 from router.tenants.aliases import Alias, Aliases
@@ -13,10 +14,20 @@ _NO_MODEL = ("", "default", "unknown")
 _MOST_LISTED = 8
 
 
+class Registered(Protocol):
+    """The part of `bootstrap.directory.Directory` that a fleet lacks."""
+
+    @property
+    def lost(self) -> Sequence[Worker]: ...
+
+    @property
+    def settled(self) -> bool: ...
+
+
 class Models:
     """The names that clients may ask for: those that workers list, and the aliases."""
 
-    def __init__(self, fleet: Fleet, directory: Directory, any_name: bool) -> None:
+    def __init__(self, fleet: Fleet, directory: Registered, any_name: bool) -> None:
         self.aliases = Aliases()
         self._fleet, self._directory, self._any_name = fleet, directory, any_name
         self._serving: dict[str, bool] = {}

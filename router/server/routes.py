@@ -41,6 +41,8 @@ class Routes:
     upstreams: Upstreams
     unserved: Callable[[str], ApiError]
     started: int = field(default_factory=lambda: int(time.time()))
+    abort: Callable[[str | None, Tenant | None], int] = lambda name, tenant: 0
+    """Ends open requests, as `LocalQuotas.abort` does."""
 
     def add_to(self, app: web.Application) -> None:
         add = app.router
@@ -185,7 +187,7 @@ class Routes:
         if not (order.abort_all or order.rid):
             raise bad_request("rid: give a request's id, or set abort_all", "rid")
         name = None if order.abort_all else order.rid
-        return json_response({"aborted": self.edge.abort(name, tenant)})
+        return json_response({"aborted": self.abort(name, tenant)})
 
     async def flush_cache(self, request: web.Request) -> web.Response:
         require_admin(request, self.settings.cluster_token)

@@ -94,6 +94,15 @@ class Limits:
         self.running -= samples
         self._tokens.spend(more_tokens, now)
 
+    def spent(self, now: float) -> tuple[float, float]:
+        """The requests and the tokens that count against the limits."""
+        return self._requests.spent(now), self._tokens.spent(now)
+
+    def copy_spent(self, requests: float, tokens: float, now: float) -> None:
+        """Take on what `spent` gave in another process, so that `headers` says the same."""
+        self._requests.spend(requests - self._requests.spent(now), now)
+        self._tokens.spend(tokens - self._tokens.spent(now), now)
+
     def headers(self, now: float) -> dict[str, str]:
         return self._requests.headers("requests", now) | self._tokens.headers("tokens", now)
 

@@ -11,6 +11,7 @@ import socket
 import zlib
 from collections.abc import Callable
 from time import monotonic
+from types import SimpleNamespace
 from typing import Literal, cast
 
 import httptools
@@ -162,7 +163,7 @@ class Connection(asyncio.Protocol):
 
     __slots__ = (
         *("_closes", "_headers", "_leg", "_origin", "_parser", "_reused", "_silent_s", "_sink"),
-        *("_pieces", "_transport", "on_body", "on_header", "since"),
+        *("_pieces", "_transport", "on_header", "since"),
     )
     _transport: asyncio.Transport
 
@@ -171,8 +172,13 @@ class Connection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self.on_header = self._headers.__setitem__  # a method of ours would cost a call each
         self._pieces: list[bytes] = []  # of the body, within one read
-        self.on_body = self._pieces.append
-        self._parser = httptools.HttpResponseParser(self)
+        callbacks = SimpleNamespace(
+            on_header=self.on_header,
+            on_headers_complete=self.on_headers_complete,
+            on_body=self._pieces.append,
+            on_message_complete=self.on_message_complete,
+        )
+        self._parser = httptools.HttpResponseParser(callbacks)
         self._leg: Leg | None = None
         self._sink: Callable[[bytes], None] = discard
         self._reused = self._closes = False
@@ -229,11 +235,13 @@ class Connection(asyncio.Protocol):
             if leg.headers.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate"):
                 self._sink = _gunzipped(leg, self._sink)
 
+    def on_body(self, data: bytes) -> None:
+        self._sink(data)
+
     def on_message_complete(self) -> None:
         if self._pieces:
-            body = b"".join(self._pieces)
+            self.on_body(b"".join(self._pieces))
             self._pieces.clear()
-            self._sink(body)
         if (leg := self._leg) is None or leg.status < 200:
             return
         if self._origin.pools and not (self._closes or self._transport.get_write_buffer_size()):

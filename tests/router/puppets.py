@@ -114,7 +114,8 @@ class Puppet:
         leg = None
         with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
             while True:
-                first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+                head = (await reader.readuntil(b"\r\n\r\n")).decode(errors="replace")
+                first, *lines = head.strip().split("\r\n")
                 headers = {k.lower(): v for k, _, v in (line.partition(": ") for line in lines)}
                 raw = await reader.readexactly(int(headers.get("content-length", 0)))
                 self._take(leg := Leg(self, first.split()[1], headers, raw, writer))
