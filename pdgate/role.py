@@ -3,12 +3,12 @@
 import asyncio
 import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from bootstrap.records import CHANGING, Worker
-from bootstrap.specs import Word
+from bootstrap.roles.cohorts import SIDES, Side
 from pdcore.errors import FatalError
 from pdcore.logs import printable
 from pdcore.settings import Flag, Seconds, Secret, Settings, Url
@@ -27,7 +27,7 @@ class RoleSettings(Settings):
     worker: Annotated[str, Flag(positional=True)] = Field(
         description="The worker's id or URL, as `pdgate status` shows it."
     )
-    role: Annotated[Literal["prefill", "decode"], Word, Flag(positional=True)] = Field(
+    role: Annotated[Side, Flag(positional=True)] = Field(
         description="Its new role."
     )
     url: Url = Field(default="http://127.0.0.1:30000", description="A router or a registry.")
@@ -36,6 +36,15 @@ class RoleSettings(Settings):
     cluster_token: Secret | None = Field(default=None, description="The cluster's token.")
     cluster_token_file: Path | None = Field(default=None, description="A file with that token.")
     ca_file: Path | None = Field(default=None, description="Certificates to trust for https.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_words(cls, fields: Any) -> Any:
+        """Pydantic's own errors would name these two as flags."""
+        role = str(fields.get("role", "")).strip().lower()
+        if not fields.get("worker") or role not in SIDES:
+            raise ValueError("give a worker's id or URL, and then prefill or decode")
+        return fields | {"role": role}
 
 
 async def run(settings: RoleSettings) -> int:

@@ -28,6 +28,7 @@ from tests.engines.fakes.server import (
 )
 
 NO_TRANSFER_HOST = "2.2.2.2"  # a label that health checks use; never an address
+GRAPH_GB = 1.5
 _ROUTE_QUERY = {"prefill_dp_rank", "prefill_cp_rank", "target_tp_rank", "target_pp_rank"}
 _SAMPLING = {"max_new_tokens", "temperature", "top_p", "top_k", "stop", "ignore_eos", "n"}
 
@@ -42,6 +43,7 @@ def main(arguments):
     flags.add_argument("--model-path")
     flags.add_argument("--dist-init-addr", type=_address)
     flags.add_argument("--disaggregation-mode", default="null")
+    flags.add_argument("--enable-pd-role-switch", action="store_true")
     defaults = {"tp-size": 1, "dp-size": 1, "nnodes": 1, "node-rank": 0, "page-size": 1}
     defaults |= {"context-length": 2048, "disaggregation-bootstrap-port": 8998}
     for name, default in defaults.items():
@@ -74,13 +76,14 @@ class Sglang(Fake):
         self.mode, self.started, self.healthy = flags.disaggregation_mode, time.time(), True
         self.rooms, self.sent = defaultdict(Room), Counter()
         self.live, self.aborted_early = {}, set()
+        self.graph_gb = GRAPH_GB if self.mode == "decode" else 0
 
     async def start(self):
         if self.flags.nnodes > 1:
             with socket.create_server(self.flags.dist_init_addr) as listener:
                 for _ in range(self.flags.nnodes - 1):
                     self.scheduler.add(listener.accept()[0])
-        if self.mode == "prefill":
+        if self.mode == "prefill" or self.flags.enable_pd_role_switch:
             routes = [web.get("/route", self.route), web.get("/claim", self.claim)]
             routes += [web.get("/health", constant())]
             await self.listen(self.flags.disaggregation_bootstrap_port, routes)
@@ -102,6 +105,7 @@ class Sglang(Fake):
             web.post("/tokenize", self.tokenize),
             web.post("/detokenize", self.detokenize),
             web.post("/abort_request", self.abort),
+            web.post("/pd_role_switch", self.switch),
             web.route("*", "/flush_cache", constant()),
         ]
 
@@ -135,7 +139,25 @@ class Sglang(Fake):
         fixed |= {"disaggregation_transfer_backend": "mooncake", "dist_init_addr": None}
         if address := self.flags.dist_init_addr:
             fixed["dist_init_addr"] = "{}:{}".format(*address)
-        return web.json_response(vars(self.flags) | fixed)
+        # The flags keep the role that it started in.
+        state = {"disaggregation_mode": self.mode, "decode_cuda_graph_memory_gb": self.graph_gb}
+        return web.json_response(vars(self.flags) | fixed | {"internal_states": [state]})
+
+    async def switch(self, request):
+        order, old = await self.read(request), self.mode
+        new, given_gb = order.get("new_role"), order.get("decode_cuda_graph_memory_gb")
+        problem = ""
+        if not self.flags.enable_pd_role_switch:
+            problem = "--enable-pd-role-switch is not set on this server"
+        elif new != old and self.live:
+            problem = "instance is not idle; drain all requests before switching"
+        elif new == "decode" and not self.graph_gb and given_gb is None:
+            problem = "decode_cuda_graph_memory_gb is required before capturing decode graphs"
+        else:
+            self.mode, self.graph_gb = new, GRAPH_GB if new == "decode" else self.graph_gb
+        answer = {"success": not problem, "message": problem or "ok", "old_role": old}
+        answer |= {"new_role": new, "safe_to_restore": bool(problem)}
+        return web.json_response(answer, status=400 if problem else 200)
 
     async def loads(self, request):
         ranks = []
