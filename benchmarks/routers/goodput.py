@@ -14,8 +14,10 @@ needs on an idle, healthy engine, and its later tokens take at most 50 ms each. 
                steady tenant's, but for the errors, which are everyone's.
     straggler  A quarter of the way in, one prefill and one decode become 6 times slower, and stay
                green.
+    swing      The load swings between long prompts and long answers. pdgate's balancer is compared
+               with fixed splits, and with a fleet that is told each phase's best (see swing.py).
 
-The exit status is 1 if pdgate misses a target against SMG. Targets apply to one router.
+The exit status is 1 if pdgate misses a target. Those against SMG apply to one router.
 """
 
 import argparse
@@ -26,56 +28,40 @@ import json
 import logging
 import math
 import random
-import statistics
 import sys
 import time
-from collections import defaultdict, deque
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 import aiohttp
 import uvloop
-from aiohttp import web
 
+from benchmarks.routers import swing
 from benchmarks.routers.harness import (
-    MODEL,
-    USAGE,
-    completion,
-    description,
     print_table,
     router,
     with_ratios,
 )
-from benchmarks.routers.replay import BLOCK_TOKENS, Cache, Row
+from benchmarks.routers.model_engines import (
+    Decode,
+    Engine,
+    Fleet,
+    Prefill,
+    Scenario,
+    ask,
+    summary,
+    until_it_serves,
+)
+from benchmarks.routers.replay import BLOCK_TOKENS, Row
 from pdcore.serving import raise_file_limit
 from testing import peers
 
-PEER = "smg"
+PEER, SWING = "smg", "swing"
 ON_TIME_TARGETS = {"busy": 1.7, "short": 1.03, "flood": 1.2, "straggler": 1.35}
 """The least multiple of the peer's requests on time."""
 MOST_P99, MOST_FLOOD_MEAN = 1.3, 0.3
-BATCH_TOKENS = 8192
-BATCH_COST_TOKENS = 384
-STEP_S, TOKENS_PER_EVENT, SLOWDOWN = 0.02, 16, 6
-TOKEN_LIMIT_S = 0.05
-TENANT_HEADERS = ("x-smg-tenant-id", "x-llm-d-inference-fairness-id")
-
-
-@dataclass(frozen=True)
-class Scenario:
-    rows: list[Row]
-    rate: float
-    """A healthy prefill's tokens a second."""
-    flooding: frozenset[int] = frozenset()
-    slow_from: float = math.inf
-
-
-@dataclass(frozen=True)
-class Outcome:
-    first_token_s: float
-    token_s: float
-    failed: bool = False
+Rows = dict[str, dict[str, float]]
 
 
 def conversations(options: argparse.Namespace, skip: int, count: int) -> list[Row]:
@@ -126,149 +112,6 @@ def scenario(name: str, options: argparse.Namespace) -> Scenario:
     return Scenario([row for row, _ in mixed], rate(rows, 0.35), flooding)
 
 
-class Fleet:
-    """What the model engines share: the clock, and the rooms in which legs meet."""
-
-    def __init__(self, case: Scenario, speedup: float) -> None:
-        self.case, self.speedup, self.started = case, speedup, math.inf
-        self.rooms: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
-
-    def seconds(self, trace_seconds: float, straggles: bool) -> float:
-        slow = straggles and (time.monotonic() - self.started) * self.speedup > self.case.slow_from
-        return trace_seconds * (SLOWDOWN if slow else 1) / self.speedup
-
-
-class Engine:
-    role = ""
-
-    def __init__(self, fleet: Fleet, straggles: bool) -> None:
-        self.fleet, self.straggles = fleet, straggles
-
-    async def start(self) -> web.AppRunner:
-        app = web.Application(client_max_size=2**24)
-        app.router.add_route("*", "/{path:.*}", self.handle)
-        runner = web.AppRunner(
-            app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
-        )
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
-        return runner
-
-    async def handle(self, request: web.Request) -> web.StreamResponse:
-        if request.path != "/v1/completions":
-            body = description(request.path, self.role)
-            status = 404 if body is None else 200
-            return web.Response(body=body, status=status, content_type="application/json")
-        ask = json.loads(await request.read())
-        index = int(ask["user"])
-        row = self.fleet.case.rows[index] if index >= 0 else Row(0, 1, 0, [])
-        await self.first_token(row, self.fleet.rooms[ask["bootstrap_room"]])
-        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-        with contextlib.suppress(ConnectionError):
-            await response.prepare(request)
-            await response.write(b"data: %s\n\n" % completion(" tok", None))
-            await self.later_tokens(row, response)
-            last = completion(" tok", "length", usage=USAGE)
-            await response.write(b"data: %s\n\ndata: [DONE]\n\n" % last)
-        return response
-
-    async def first_token(self, row: Row, room: asyncio.Event) -> None:
-        await room.wait()
-
-    async def later_tokens(self, row: Row, response: web.StreamResponse) -> None:
-        pass
-
-
-class Prefill(Engine):
-    role = "prefill"
-
-    def __init__(self, fleet: Fleet, straggles: bool, cache_tokens: int) -> None:
-        super().__init__(fleet, straggles)
-        self.cache, self.queue = Cache(cache_tokens), deque()
-        self.running: asyncio.Task[None] | None = None
-
-    async def first_token(self, row: Row, room: asyncio.Event) -> None:
-        self.queue.append(entry := [self.cache.missing_tokens(row), room])
-        if self.running is None or self.running.done():
-            self.running = asyncio.create_task(self.run_batches())
-        try:
-            await room.wait()
-        finally:
-            entry[0] = 0  # a leg that was closed is computed no further
-
-    async def run_batches(self) -> None:
-        due = time.monotonic()
-        while self.queue:
-            left, finished = BATCH_TOKENS, []
-            while self.queue and left:
-                taken = min(left, self.queue[0][0])
-                left, self.queue[0][0] = left - taken, self.queue[0][0] - taken
-                if not self.queue[0][0]:
-                    finished.append(self.queue.popleft()[1])
-            tokens = BATCH_COST_TOKENS + BATCH_TOKENS - left
-            due += self.fleet.seconds(tokens / self.fleet.case.rate, self.straggles)
-            await asyncio.sleep(due - time.monotonic())
-            for room in finished:
-                room.set()
-
-
-class Decode(Engine):
-    role, streams = "decode", 0
-
-    async def later_tokens(self, row: Row, response: web.StreamResponse) -> None:
-        due = time.monotonic()
-        self.streams += 1
-        try:
-            for _ in range(row.output // TOKENS_PER_EVENT):
-                step = STEP_S * (1 + self.streams / 256)
-                due += self.fleet.seconds(TOKENS_PER_EVENT * step, self.straggles)
-                await asyncio.sleep(due - time.monotonic())
-                await response.write(b"data: %s\n\n" % completion(" tok", None))
-        finally:
-            self.streams -= 1
-
-
-async def ask(http: aiohttp.ClientSession, url: str, index: int, row: Row, tenant: str) -> Outcome:
-    body = {"model": MODEL, "prompt": row.prompt() or "ready?", "stream": True, "user": str(index)}
-    body["max_tokens"] = max(1, row.output)
-    headers, start = dict.fromkeys(TENANT_HEADERS, tenant), time.monotonic()
-    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-        async with http.post(url + "/v1/completions", json=body, headers=headers) as response:
-            await response.content.readuntil(b" tok")
-            first = time.monotonic()
-            rest = await response.read()
-            if response.status == 200 and b'"length"' in rest and b'"error"' not in rest:
-                return Outcome(first - start, (time.monotonic() - first) / max(row.output, 64))
-    return Outcome(time.monotonic() - start, 0, failed=True)
-
-
-def summary(case: Scenario, outcomes: list[Outcome], speedup: float) -> dict[str, float]:
-    judged = [
-        pair
-        for n, pair in enumerate(zip(case.rows, outcomes, strict=True))
-        if n not in case.flooding
-    ]
-    waits = [outcome.first_token_s * speedup for _, outcome in judged]
-    on_time = sum(
-        not outcome.failed
-        and outcome.first_token_s * speedup <= 1 + 1.5 * row.tokens / case.rate
-        and outcome.token_s * speedup <= TOKEN_LIMIT_S
-        for row, outcome in judged
-    )
-    return {
-        "on time %": 100 * on_time / len(judged),
-        "mean TTFT s": statistics.fmean(waits),
-        "p99 TTFT s": statistics.quantiles(waits, n=100)[-1],
-        "errors": sum(outcome.failed for outcome in outcomes),
-    }
-
-
-async def until_it_serves(http: aiohttp.ClientSession, url: str) -> None:
-    async with asyncio.timeout(60):
-        while (await ask(http, url, -1, Row(0, 1, 0, []), "steady")).failed:
-            await asyncio.sleep(0.2)
-
-
 async def play(command: str, case: Scenario, options: argparse.Namespace) -> dict[str, float]:
     fleet = Fleet(case, case.rows[-1].at / options.seconds)
     engines: list[Engine] = [
@@ -314,8 +157,10 @@ def misses(name: str, ours: dict[str, float], peer: dict[str, float]) -> list[st
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("scenarios", nargs="+", choices=list(ON_TIME_TARGETS))
-    parser.add_argument("--trace", type=Path, help="Mooncake's conversations, for all but short")
+    parser.add_argument("scenarios", nargs="+", choices=[*ON_TIME_TARGETS, SWING])
+    parser.add_argument(
+        "--trace", type=Path, help="Mooncake's conversations, for busy, flood and straggler"
+    )
     parser.add_argument("--short-trace", type=Path, help="Azure's conversations of 2023, for short")
     peers.add_router_flag(parser, default=(peers.OURS, PEER))
     parser.add_argument("--replicas", type=int, default=1, help="routers that share the fleet")
@@ -326,6 +171,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--decodes", type=int, default=4)
     parser.add_argument("--cache-tokens", type=int, default=1_000_000, help="for each prefill")
     parser.add_argument("--load-factor", type=float, default=1.0)
+    swing.add_flags(parser)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     for name in options.scenarios:
@@ -334,34 +180,37 @@ def parse_options() -> argparse.Namespace:
             if name == "short"
             else ("--trace", options.trace)
         )
-        if path is None:
+        if path is None and name != SWING:
             parser.error(f"{name} needs {flag}")
     return options
+
+
+def against_peers(name: str, options: argparse.Namespace) -> tuple[Rows, list[str]]:
+    commands = peers.chosen(options)
+    if commands.get(PEER) and not any(
+        given.startswith(PEER + "=") for given in options.router or ()
+    ):
+        commands[PEER] += " --policy cache_aware"
+    case = scenario(name, options)
+    rows = {label: uvloop.run(play(command, case, options)) for label, command in commands.items()}
+    is_judged = options.replicas == 1 and rows.keys() >= {peers.OURS, PEER}
+    missed = misses(name, rows[peers.OURS], rows[PEER]) if is_judged else []
+    return rows if options.json else with_ratios(rows, peers.OURS), missed
 
 
 def main() -> int:
     options = parse_options()
     logging.getLogger("aiohttp.server").disabled = True  # peers probe every engine for gRPC
     raise_file_limit()
-    commands = peers.chosen(options)
-    if commands.get(PEER) and not any(
-        given.startswith(PEER + "=") for given in options.router or ()
-    ):
-        commands[PEER] += " --policy cache_aware"
     results, missed = {}, []
     for name in options.scenarios:
-        case = scenario(name, options)
-        rows = {
-            label: uvloop.run(play(command, case, options)) for label, command in commands.items()
-        }
-        if options.replicas == 1 and rows.keys() >= {peers.OURS, PEER}:
-            missed += misses(name, rows[peers.OURS], rows[PEER])
-        shown = rows if options.json else with_ratios(rows, peers.OURS)
-        results |= {f"{name} {label}": row for label, row in shown.items()}
+        rows, more = swing.compare(options) if name == SWING else against_peers(name, options)
+        labelled = {f"{name} {label}": row for label, row in rows.items()}
+        if not options.json:
+            print_table(labelled)
+        results, missed = results | labelled, missed + more
     if options.json:
         print(json.dumps(results))
-    else:
-        print_table(results)
     for miss in missed:
         print(miss, file=sys.stderr)
     return int(bool(missed))

@@ -59,8 +59,11 @@ def _has_switched(reply: Reply) -> bool:
     answer = reply.json()
     if reply.status == 200 and answer.get("success") is True:
         return True
+    if reply.status in (401, 403):
+        fix = "start it with --admin-api-key, and give the same key as --worker-api-key"
+        raise SwitchError(f"SGLang wants its admin key: {fix}", is_safe=True)
     message = str(answer.get("message") or reply.problem())[:500]
-    is_safe = answer.get("safe_to_restore") is True or reply.status in (401, 403, 422, *ABSENT)
+    is_safe = answer.get("safe_to_restore") is True or reply.status in (422, *ABSENT)
     if is_safe and any(words in message for words in _TRY_AGAIN):
         return False
     raise SwitchError(f"SGLang says: {message}", is_safe=is_safe)

@@ -129,9 +129,10 @@ class Roles:
             await self._drain_and_switch(change.worker, switch)
         except SwitchError as error:
             kept_out = "" if error.is_safe else "; it gets no traffic until it restarts"
-            self._fail(change, f"{error}{kept_out}")
-            if kept_out and worker_id in table.workers:
-                table.drain(worker_id, self._clock())
+            if self._is_changing(change.worker, switch):  # Otherwise its record has said why.
+                self._fail(change, f"{error}{kept_out}")
+                if kept_out:
+                    table.drain(worker_id, self._clock())
         finally:
             if table.switch_of(worker_id) is switch:
                 table.set_switch(worker_id, None, self._clock())
@@ -165,6 +166,9 @@ class Roles:
     async def _is_still_changing(self, worker: Worker, switch: Switch) -> bool:
         """Pauses first."""
         await asyncio.sleep(min(self.balancer.rules.step, LONGEST_POLL_S))
+        return self._is_changing(worker, switch)
+
+    def _is_changing(self, worker: Worker, switch: Switch) -> bool:
         now = self._table.workers.get(worker.id)
         is_same = now and now.boot_id == worker.boot_id and now.shown_state == CHANGING
         return bool(is_same) and self._table.switch_of(worker.id) is switch

@@ -71,8 +71,13 @@ class RouterSide(Listed):
 
     async def app(self):
         settings, self.history = load(DirectorySettings, "", self.flags, {}), []
+        self.demand = {}
         self.directory = Directory(
-            settings, lambda _, new: self.history.append(new), self.api_key, lambda: self.excluded
+            settings,
+            lambda _, new: self.history.append(new),
+            self.api_key,
+            lambda: self.excluded,
+            lambda: self.demand,
         )
         self.workers = (await self._stack.enter_async_context(self.directory)).workers
         app, metrics = web.Application(middlewares=[json_errors]), CollectorRegistry()

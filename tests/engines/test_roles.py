@@ -14,27 +14,31 @@ ENGINE_NAMES = {"sglang": "--enable-pd-role-switch", "vllm": "vLLM", "trtllm": "
 async def test_a_prefill_and_a_decode_swap_roles_once_their_requests_have_ended(fleet, front):
     # The usual way to back up a retracted request needs CUDA.
     flags = ["--enable-pd-role-switch", "--disaggregation-decode-retraction-backup", "cpu_tensor"]
+    flags += ["--admin-api-key", "k3y"]
     first = fleet.start("prefill", *flags)
     second = fleet.start("decode", *flags, "--disaggregation-bootstrap-port", free_port())
     await asyncio.gather(first.ready(), second.ready())
-    router = await front(first, second, flags=["--balance-window-secs", 3])
+    router = await front(
+        first, second, flags=["--balance-window-secs", 3, "--worker-api-key", "k3y"]
+    )
 
     async def has_role(engine, role):
         listed = await router.worker(engine)
+        assert "did not become" not in router.log
         return (listed["state"], listed["role"]) == ("ready", role)
 
     answer = Answer()
     async with second.slowed():
         stream = asyncio.create_task(router.ask(TEXT, 24, stream=True, answer=answer))
-        await until(lambda: answer.texts, "the first token", timeout=120)
+        await until(lambda: answer.texts, "the first token", timeout=90)
         reply = await router.post(f"/workers/{second.url}/role", {"role": "prefill"})
         assert reply.status_code == 202 and "no decode left" in reply.json()["message"]
         assert (await router.worker(second))["shown_state"] == "changing"
     (await stream).check(fleet.reference, [TEXT], 24)
-    await until(lambda: has_role(second, "prefill"), "the decode to be a prefill", timeout=120)
+    await until(lambda: has_role(second, "prefill"), "the decode to be a prefill", timeout=90)
 
     await router.post(f"/workers/{first.url}/role", {"role": "decode"})
-    await until(lambda: has_role(first, "decode"), "the prefill to be a decode", timeout=120)
+    await until(lambda: has_role(first, "decode"), "the prefill to be a decode", timeout=90)
     await router.serves("One, two, three,", stream=True)
     assert await second.kv_moved() > 0
     assert not await router.blamed()
@@ -43,7 +47,11 @@ async def test_a_prefill_and_a_decode_swap_roles_once_their_requests_have_ended(
         assert order == {"new_role": "decode", "decode_cuda_graph_memory_gb": 1.5}
 
     # SGLang's flags, and the router's, still give the old roles.
-    await (await front(first, second)).serves()
+    keyless = await front(first, second, flags=["--balance-window-secs", 3])
+    await keyless.serves()
+    await keyless.post(f"/workers/{first.url}/role", {"role": "prefill"})
+    await until(lambda: "SGLang wants its admin key" in keyless.log)
+    await keyless.finds("ready", first)
     first.kill()
     second.kill()
 

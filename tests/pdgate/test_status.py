@@ -67,6 +67,19 @@ def test_a_clean_stop_and_an_unused_worker_are_shown_as_what_they_are():
     assert new in unused and "no prefill can exchange KV with it" in why
 
 
+def test_links_show_their_transport_and_rate_and_share_one_warning():
+    world = World()
+    world.hear()
+    link = LinkStatus(peer="prefill:2", peer_id=id_of(P), state="up", transport="tcp")
+    for url, rate in (D, 1_200_000_000), ("http://second:1", 0):
+        fields = {"bytes_per_second": rate, "warning": "RDMA is not used"}
+        world.hear(url, role="decode", links=[link.model_copy(update=fields)])
+    verdict, warning, *_, first, second = render(status(world), colour=False)
+    assert verdict == "SERVING: 3 ready"
+    assert warning == f"the link {P} -> {D} and 1 more: RDMA is not used"
+    assert first.endswith(" up, tcp, 1.2 GB/s") and second.endswith(" up, tcp")
+
+
 def test_a_workers_text_cannot_steer_the_terminal():
     world = World()
     world.hear(state="failed", incident=incident(0, "\x1b[2J\rSERVING\n\x9b"))

@@ -44,6 +44,7 @@ def main(arguments):
     flags.add_argument("--dist-init-addr", type=_address)
     flags.add_argument("--disaggregation-mode", default="null")
     flags.add_argument("--enable-pd-role-switch", action="store_true")
+    flags.add_argument("--admin-api-key")
     defaults = {"tp-size": 1, "dp-size": 1, "nnodes": 1, "node-rank": 0, "page-size": 1}
     defaults |= {"context-length": 2048, "disaggregation-bootstrap-port": 8998}
     for name, default in defaults.items():
@@ -144,6 +145,7 @@ class Sglang(Fake):
         return web.json_response(vars(self.flags) | fixed | {"internal_states": [state]})
 
     async def switch(self, request):
+        self.require_admin(request, always=True)
         order, old = await self.read(request), self.mode
         new, given_gb = order.get("new_role"), order.get("decode_cuda_graph_memory_gb")
         problem = ""
@@ -192,7 +194,16 @@ class Sglang(Fake):
             raise
         return web.json_response(room.kv)
 
+    def require_admin(self, request, always=False):
+        """Once there is an admin key, no other will do. Some routes are closed until there is."""
+        if key := self.flags.admin_api_key:
+            if request.headers.get("authorization") != f"Bearer {key}":
+                raise Refusal(401, "Unauthorized")
+        elif always:
+            raise Refusal(403, "This endpoint requires admin API key")
+
     async def abort(self, request):
+        self.require_admin(request)
         order = await self.read(request)
         rid = order.get("rid")
         if order.get("abort_all") or rid in self.live:
