@@ -5,6 +5,7 @@ Each message travels as a four-byte big-endian length followed by MessagePack.
 """
 
 import struct
+from collections import abc
 from typing import Literal
 
 import msgspec
@@ -103,7 +104,7 @@ class Chunk(Record, frozen=True):
 
     start: int
     tokens: list[int]
-    pages: list[int]
+    pages: abc.Sequence[int]
     """The sequence's pages from position 0, at least as far as the chunk's end."""
     draw: Draw | None = None
     targets: list[int] = []

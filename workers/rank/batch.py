@@ -1,5 +1,6 @@
 """A forward pass's chunks as flat tensors: one row for each token."""
 
+from array import array
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
@@ -68,7 +69,10 @@ def make_batch(chunks: list[Chunk], device: Device, spare_state: int = 0) -> For
     size = device.setup.page_size
     decodes = [chunk for chunk in chunks if len(chunk.tokens) == 1]
     prefills = chunks[len(decodes) :]
-    tables = [chunk.pages[: chunk.start // size + 1] for chunk in decodes]
+    tables, table_starts = array("q"), []
+    for chunk in decodes:
+        table_starts.append(len(tables))
+        tables.extend(chunk.pages[: chunk.start // size + 1])
     contexts = [slots_of(chunk.pages, (0, end_of(chunk)), size) for chunk in prefills]
     tokens = list(chain.from_iterable(chunk.tokens for chunk in chunks))
     parts = [
@@ -77,8 +81,8 @@ def make_batch(chunks: list[Chunk], device: Device, spare_state: int = 0) -> For
         *(np.arange(chunk.start, end_of(chunk)) for chunk in prefills),
         [chunk.pages[chunk.start // size] * size + chunk.start % size for chunk in decodes],
         *(slots[chunk.start :] for chunk, slots in zip(prefills, contexts, strict=True)),
-        list(accumulate(map(len, tables), initial=0))[:-1],
-        list(chain.from_iterable(tables)),
+        table_starts,
+        tables,
     ]
     packed = np.concatenate([np.asarray(part, dtype=np.int64) for part in parts])
     batch = ForwardBatch(device.upload(packed), len(tokens), [end_of(chunk) for chunk in decodes])

@@ -4,7 +4,7 @@ A slot is one token's place in the pages: `page * page_size + offset`. A state s
 sequence's place in every recurrent layer. Only `ModelConfig.states` says what a layer keeps.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from workers.messages import Chunk, Route, Span
 from workers.rank.device import Device
 
 
-def slots_of(pages: list[int], tokens: Span, page_size: int) -> NDArray[np.int64]:
+def slots_of(pages: Sequence[int], tokens: Span, page_size: int) -> NDArray[np.int64]:
     """The slots of a span of a sequence's tokens, given the sequence's pages."""
     first = tokens[0] // page_size
     page, offset = np.divmod(np.arange(*tokens), page_size)

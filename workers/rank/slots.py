@@ -1,5 +1,7 @@
 """What a rank remembers of each running sequence, so that plans need to carry only changes."""
 
+from array import array
+
 from workers.messages import Chunk, Decode, Draw, Forward, LateDraw
 
 
@@ -10,7 +12,8 @@ class Slots:
     """
 
     def __init__(self) -> None:
-        self._kept: dict[int, tuple[list[int], Draw]] = {}
+        self._kept: dict[int, tuple[array[int], Draw]] = {}
+        """Pages are kept in arrays, which a batch copies without touching each number."""
 
     def chunks(self, forward: Forward) -> list[Chunk]:
         """A step's chunks, in the order of its outcomes. They are valid until the next step.
@@ -19,7 +22,7 @@ class Slots:
         """
         for chunk in forward.chunks:
             if chunk.draw and chunk.slot is not None:
-                self._kept[chunk.slot] = chunk.pages[:], chunk.draw
+                self._kept[chunk.slot] = array("q", chunk.pages), chunk.draw
         return [*map(self._chunk, forward.decodes), *forward.chunks]
 
     def drawing(self, late: LateDraw) -> Chunk:
