@@ -103,6 +103,8 @@ class Reasoning(msgspec.Struct, frozen=True):
     end: str
     opened: bool = False
     """The prompt has already opened the reasoning. Otherwise the model may open it, or not."""
+    label: str = ""
+    """A word that follows `start`, and is not part of the reasoning."""
 
 
 class Grammar(msgspec.Struct, frozen=True):
