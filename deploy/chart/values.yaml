@@ -31,7 +31,8 @@ tracesEndpoint: ""
 
 router:
   replicas: 2
-  # Processes that relay tokens. Give the pod a core for each, and one more if there are several.
+  # Processes that relay tokens. Several have a parent too: give the pod a core and 100 MiB for each
+  # of them all. Use one for every 15,000 tokens and every 1,000 requests a second at the peak.
   processes: 1
   # More flags, such as ["--policy", "least_work"].
   args: []

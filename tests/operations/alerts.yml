@@ -357,3 +357,16 @@ tests:
           - exp_labels: {severity: warning, tenant: batch}
             exp_annotations:
               summary: "10% of the streams of batch wait over 20 s for a token"
+
+  - name: one router loses a process
+    interval: 30s
+    input_series:
+      - {series: 'pdgate_router_process_restarts_total{instance="a"}', values: 0x10 1x30}
+      - {series: 'pdgate_router_process_restarts_total{instance="b"}', values: 2x40}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: PdgateRouterProcessLost
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: "A process of router a died or froze, and was replaced"

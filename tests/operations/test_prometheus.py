@@ -74,7 +74,7 @@ async def test_prometheus_finds_every_node_feeds_every_panel_and_names_a_dead_ra
     config = cluster.folder / "router.yaml"  # A service with no file has no metric for reloads.
     config.write_text("tenants: {search: {keys: [sk-one]}}\n")
     registry = cluster.add_registry(*flags, "--balance-window-secs", 2)
-    router = cluster.add_router(*flags, "--config", config)
+    router = cluster.add_router(*flags, "--config", config, "--processes", 2)
     prefill = cluster.add_worker("prefill", *flags, tp=2, nnodes=2)
     decode = cluster.add_worker("decode", *flags)
     for worker in prefill, decode:

@@ -215,6 +215,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot list pods"
+      - alert: PdgateRouterProcessLost
+        expr: increase(pdgate_router_process_restarts_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A process of router {{ $labels.instance }} died or froze, and was replaced"
       - alert: PdgateRoutersGone
         expr: absent(pdgate_router_requests_in_flight)
         for: 2m
