@@ -1,7 +1,7 @@
 """What the balancer tells people, as records and in words."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
@@ -67,9 +67,18 @@ def reason_for(cohort: Cohort, usage: Usage, short: Side) -> str:
     return _load(cohort, usage) if cohort.ready(short) else f"no {short} is ready"
 
 
-def advise(cohort: Cohort, usage: Usage, short: Side | None, obstacle: str) -> Advice:
-    """`short` is the role that should gain a worker, and `obstacle` says why none is moved."""
-    verdict, text = _judge(cohort, usage, short, obstacle)
+class Move(NamedTuple):
+    """A move that would help, as far as the balancer has got with it."""
+
+    role: Side
+    is_due: bool
+    obstacle: str = ""
+    """A sentence on why the balancer does not make it."""
+    is_manual: bool = False
+
+
+def advise(cohort: Cohort, usage: Usage, move: Move | None) -> Advice:
+    verdict, text = _judge(cohort, usage, move)
     prefill, decode = (
         Need(
             ready=len(cohort.ready(side)),
@@ -84,17 +93,20 @@ def advise(cohort: Cohort, usage: Usage, short: Side | None, obstacle: str) -> A
         queued_tokens=round(usage.queued_tokens),
         verdict=verdict,
         text=text[0].upper() + text[1:],
-        is_for_operator=verdict == "add" or bool(obstacle and not cohort.changing()),
+        is_for_operator=verdict == "add" or bool(move and move.is_due and move.is_manual),
     )
 
 
-def _judge(cohort: Cohort, usage: Usage, short: Side | None, obstacle: str) -> tuple[Verdict, str]:
+def _judge(cohort: Cohort, usage: Usage, move: Move | None) -> tuple[Verdict, str]:
     if changing := cohort.changing():
         worker = changing[0]
         return "move", f"the {worker.role} {worker.url} is becoming a {worker.next_role}."
-    if short:
-        remedy = f"One {other(short)} should become a {short}. {obstacle}".strip()
-        return "move", f"{reason_for(cohort, usage, short)}. {remedy}"
+    if move:
+        reason = reason_for(cohort, usage, move.role)
+        remedy = f"{other(move.role)} should become a {move.role}."
+        if not move.is_due:
+            return "measuring", f"{reason}. If this lasts, one {remedy}"
+        return "move", f"{reason}. One {remedy} {move.obstacle}".strip()
     if missing := [side for side in SIDES if not cohort.ready(side)]:
         return "add", f"no {' or '.join(missing)} is ready, and no worker can be spared for that."
     if not usage.sees_decodes:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from bootstrap.records import Demand, RoleRequest, Worker
-from bootstrap.roles.advice import Advice, advise, reason_for
-from bootstrap.roles.cohorts import Cohort, cohorts_of, other
+from bootstrap.roles.advice import Advice, Move, advise, reason_for
+from bootstrap.roles.cohorts import Cohort, Side, cohorts_of, other
 from bootstrap.roles.shortage import Shortage
 from bootstrap.roles.usage import Usage
 
@@ -83,12 +83,11 @@ class Balancer:
             is_changing = any(cohort.changing() for cohort in cohorts)
             for cohort in serving or cohorts[:1]:  # An old rollout's dead workers need no advice.
                 usage, shortage = self._watched[cohort.key]
-                worker, obstacle = self._choose(cohort, shortage, starting)
-                advice.append(advise(cohort, usage, shortage.role, obstacle))
-                if is_changing or model in self._unseen or not shortage.is_due(cohort, now):
-                    continue
-                if worker and (role := shortage.role):
-                    reason = reason_for(cohort, usage, role)
+                worker, move = self._plan(cohort, shortage, starting, now)
+                advice.append(advise(cohort, usage, move))
+                is_free = not is_changing and model not in self._unseen
+                if is_free and worker and move and move.is_due:
+                    role, reason = move.role, reason_for(cohort, usage, move.role)
                     request = RoleRequest(role=role, if_changes=worker.role_changes, reason=reason)
                     changes.append(Change(worker, request))
                     self._unseen[model] = worker, now
@@ -121,26 +120,32 @@ class Balancer:
                 usage.add(cohort, own, len(cohort.active) / size, seconds)
                 shortage.weigh(cohort, usage, seconds, now)
 
-    def _choose(
-        self, cohort: Cohort, shortage: Shortage, starting: Sequence[Worker]
-    ) -> tuple[Worker | None, str]:
-        """The worker to move, or else a sentence on why none is moved."""
-        if (role := shortage.role) is None:
-            return None, ""
-        is_awaited = any(w.role == role and w.model in ("", cohort.model) for w in starting)
-        if is_awaited and role not in shortage.has_had:
-            return None, f"A {role} is starting, so none is moved."
-        donors = cohort.ready(other(role))
+    def _plan(
+        self, cohort: Cohort, shortage: Shortage, starting: Sequence[Worker], now: float
+    ) -> tuple[Worker | None, Move | None]:
+        """The move that would help, with the worker for it unless something stands in the way."""
+        if (role := shortage.role) is None or cohort.changing():
+            return None, None
+        is_due, donors = shortage.is_due(cohort, now), cohort.ready(other(role))
         marked = [worker for worker in donors if self.rules.may_move(worker)]
+        willing = [worker for worker in marked if worker.id not in self._refused_until]
+        is_awaited = any(w.role == role and w.model in ("", cohort.model) for w in starting)
+        votes = [worker.balancer for worker in cohort.active if worker.balancer]
+        if is_awaited and role not in shortage.has_had:
+            return None, Move(role, is_due, f"A {role} is starting, so none is moved.")
         if not marked:
-            if able := next((worker for worker in donors if worker.can_change_role), None):
-                return None, f"To do that, run: pdgate role {able.id} {role}"
-            return None, "None of them can change while it runs, so restart one in that role."
-        votes = [w.balancer for w in cohort.active if w.balancer]
+            return None, Move(role, is_due, _by_hand(donors, role), is_manual=True)
         if votes and 2 * votes.count(self.own_id) <= len(votes):
-            return None, "Another registry makes the changes."
+            return None, Move(role, is_due, "Another registry makes the changes.")
         if any(worker.state == "suspect" for worker in cohort.workers):
-            return None, "None is moved while a worker's heartbeat is late."
-        if worker := next((w for w in marked if w.id not in self._refused_until), None):
-            return worker, ""
-        return None, "Those that may be moved have lately failed to change."
+            return None, Move(role, is_due, "None is moved while a worker's heartbeat is late.")
+        if not willing:
+            failed = "Those that may be moved have lately failed to change."
+            return None, Move(role, is_due, failed, is_manual=True)
+        return willing[0], Move(role, is_due)
+
+
+def _by_hand(donors: Sequence[Worker], role: Side) -> str:
+    if able := next((worker for worker in donors if worker.can_change_role), None):
+        return f"To do that, run: pdgate role {able.id} {role}"
+    return "None of them can change while it runs, so restart one in that role."

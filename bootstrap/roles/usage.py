@@ -48,14 +48,14 @@ class Usage:
     ) -> None:
         """Take a sample that stands for `seconds`. The cohort is `share` of its model's workers."""
         # A worker that is leaving a role still carries some of that role's load.
-        prefills = [worker for worker in cohort.active if worker.role == "prefill"]
-        decodes = [worker for worker in cohort.active if worker.role == "decode"]
+        active = cohort.active  # A worker that is leaving a role still carries some of its load.
+        prefills, decodes = ([w for w in active if w.role == side] for side in SIDES)
         at_prefills = sum(max(0, worker.load.waiting_tokens) for worker in prefills)
         sent = [sum(each.computing.get(worker.id, 0) for each in demands) for worker in prefills]
         held = share * sum(each.held_tokens for each in demands)
 
-        decode_use = self._decode_use(decodes, demands, at_prefills, seconds)
-        are_full = all(_fill(worker, 0) >= NEARLY_FULL for worker in decodes)
+        decode_use = self._decode_use(decodes, demands, seconds)
+        are_full = all(_fill(worker) >= NEARLY_FULL for worker in decodes)
         # While decodes are full, prompts queue at prefills that have nothing to compute.
         reported = [w.load.waiting_tokens for w in prefills if w.load.running or not are_full]
         samples = {
@@ -98,12 +98,12 @@ class Usage:
         return max(1.0, self.used(side) * growth / TARGETS[side])
 
     def _decode_use(
-        self, decodes: list[Worker], demands: Sequence[ModelDemand], reserved: int, seconds: float
+        self, decodes: list[Worker], demands: Sequence[ModelDemand], seconds: float
     ) -> float:
-        """`reserved` tokens wait at prefills. Their KV is no sign that decodes are short."""
+        """A decode can run out of room, or of speed."""
         gaps = [gap for w in decodes for each in demands if (gap := each.token_gaps.get(w.id))]
         self.sees_decodes |= bool(gaps) or any(worker.load.total_tokens for worker in decodes)
-        by_room = sum(_fill(worker, reserved / len(decodes)) for worker in decodes)
+        by_room = sum(map(_fill, decodes))
         if not gaps:
             return by_room
         gap = median(gaps)
@@ -114,10 +114,10 @@ class Usage:
         return max(by_room, streaming * min(1.0, slowness))
 
 
-def _fill(decode: Worker, reserved_tokens: float) -> float:
+def _fill(decode: Worker) -> float:
     """The share of its KV or of its places that is taken, whichever is larger."""
     load = decode.load
-    of_kv = (load.used_tokens - reserved_tokens) / load.total_tokens if load.total_tokens else 0.0
+    of_kv = load.used_tokens / load.total_tokens if load.total_tokens else 0.0
     of_places = load.running / load.max_running if load.max_running else 0.0
     return min(1.0, max(0.0, of_kv, of_places))
 
