@@ -13,8 +13,8 @@ import os
 import statistics
 import time
 from collections import defaultdict
+from pathlib import Path
 
-import psutil
 import uvloop
 
 from benchmarks.routers import overhead
@@ -24,37 +24,54 @@ from testing import peers
 
 ONE, SEVERAL = "1 process", "2 processes"
 SHORT, LONG = 10, overhead.STREAM_TOKENS
+"""The tokens of the streams whose start and end are measured, and of those whose tokens are."""
+WINDOW_S = 2.0
 ANSWER_TOKENS = 300
 """The length of the answers that the ceilings assume."""
 FLOOD_TOKENS, FLOOD_CLIENTS = 1000, 64
 
 
-async def cost_us(load, clients, each, tokens=0):
+class Counted(Engine):
+    tokens = 0
+
+    def tick(self, left):
+        Counted.tokens += 1
+        super().tick(left)
+
+
+def parent_us(load):
+    """The time on a core of the router's first process, which /proc's stat gives too coarsely."""
+    return int(Path(f"/proc/{load.group}/schedstat").read_text().split()[0]) / 1000
+
+
+async def request_us(load, clients, each, tokens=0):
     """The CPU for a request in all of a router's processes, and in its first one."""
-    parent, overhead.STREAM_TOKENS = psutil.Process(load.group), tokens or LONG
-    before = sum(parent.cpu_times()[:2])
+    before, overhead.STREAM_TOKENS = parent_us(load), tokens or LONG
     whole = await load.cpu_us(clients, each, 1024, stream=bool(tokens))
-    return whole, (sum(parent.cpu_times()[:2]) - before) / (clients * each) * 1e6
+    return whole, (parent_us(load) - before) / (clients * each)
 
 
-async def idle_us_a_second(load):
-    parent = psutil.Process(load.group)
-    before = sum(parent.cpu_times()[:2])
-    await asyncio.sleep(3)
-    return (sum(parent.cpu_times()[:2]) - before) / 3 * 1e6
+async def window(load, after_s):
+    """The first process's CPU, and the tokens that were relayed, in a stretch of time."""
+    await asyncio.sleep(after_s)
+    before, tokens = parent_us(load), Counted.tokens
+    await asyncio.sleep(WINDOW_S)
+    return parent_us(load) - before, Counted.tokens - tokens
 
 
 async def costs(load):
-    """What a token adds is the difference between long and short streams."""
-    request = await cost_us(load, 32, 60)
-    short, long = [await cost_us(load, 200, each, n) for each, n in ((5, SHORT), (1, LONG))]
+    """A token's cost to the parent is taken while no stream begins or ends, less its idle cost."""
+    request, stream = await request_us(load, 32, 60), await request_us(load, 200, 4, SHORT)
+    (long, _), (busy_us, tokens), (idle_us, _) = await asyncio.gather(
+        request_us(load, 200, 1, LONG), window(load, 0.7), window(load, 3.5)
+    )
     return {
         "us/request": request[0],
-        "in the parent": request[1],
-        "us/short stream": short[0],
-        "in the parent ": short[1],
-        "us/token": long[0] / LONG,
-        "parent adds/token": (long[1] - short[1]) / (LONG - SHORT),
+        "parent us/request": request[1],
+        "us/stream": stream[0],
+        "parent us/stream": stream[1],
+        "us/token": long / LONG,
+        "parent us/token": (busy_us - idle_us) / tokens,
     }
 
 
@@ -62,9 +79,10 @@ async def measure_costs(commands, rounds):
     cores, rows = sorted(os.sched_getaffinity(0)), defaultdict(list)
     os.sched_setaffinity(0, {cores[-1]})
     async with contextlib.AsyncExitStack() as stack:
-        http = await stack.enter_async_context(session())
+        enter = stack.enter_async_context
+        http = await enter(session())
         loads = {
-            name: await stack.enter_async_context(running(commands[name], cores[0], http))
+            name: await enter(running(commands[name], cores[0], http, engine=Counted))
             for name in (ONE, SEVERAL)
         }
         for _ in range(rounds):
@@ -72,9 +90,7 @@ async def measure_costs(commands, rounds):
                 rows[name].append(await costs(load))
             one, several = rows[ONE][-1], rows[SEVERAL][-1]
             rows["ratio"].append({key: several[key] / one[key] for key in one})
-        idle = await idle_us_a_second(loads[SEVERAL])
     os.sched_setaffinity(0, cores)
-    print(f"An idle parent uses {idle / 1e4:.1f}% of a core, which the table includes.")
     return {
         name: {key: statistics.median(row[key] for row in each) for key in each[0]}
         for name, each in rows.items()
@@ -83,18 +99,20 @@ async def measure_costs(commands, rounds):
 
 def ceilings(cost):
     """With one core for the parent, and an edge on each of the others."""
-    parent_us, table = cost["in the parent "], {}
-    per_token = (cost["us/token"] * LONG - cost["us/short stream"]) / (LONG - SHORT)
-    edge_us = cost["us/short stream"] - parent_us + per_token * (ANSWER_TOKENS - SHORT)
-    for cores in (8, 32):
-        edges_us = (cost["us/request"] - cost["in the parent"]) / (cores - 1)
-        streams = 1e6 / max(parent_us, edge_us / (cores - 1))
-        table[f"{cores} cores, derived"] = {
-            "requests/s": 1e6 / max(cost["in the parent"], edges_us),
-            "streams/s": streams,
+    per_token = (cost["us/token"] * LONG - cost["us/stream"]) / (LONG - SHORT)
+    whole_stream = cost["us/stream"] + per_token * (ANSWER_TOKENS - SHORT)
+
+    def rate(whole_us, parents_us, cores):
+        return 1e6 / max(parents_us, (whole_us - parents_us) / (cores - 1))
+
+    return {
+        f"{cores} cores, derived": {
+            "requests/s": rate(cost["us/request"], cost["parent us/request"], cores),
+            "streams/s": (streams := rate(whole_stream, cost["parent us/stream"], cores)),
             "their tokens/s": streams * ANSWER_TOKENS,
         }
-    return table
+        for cores in (8, 32)
+    }
 
 
 class Flood(Engine):

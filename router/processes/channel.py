@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 NOTE_BYTES = 256
 """The size of the note that goes with each socket, which is enough for two addresses."""
+BACKED_UP_BYTES = 2**24
 
 
 def _to_plain(value: object) -> object:
@@ -51,6 +52,7 @@ class Channel(asyncio.Protocol):
         self._unsent: list[bytes] = []
         self._partial = b""
         self.is_backed_up = False
+        """The other process is far behind, so nothing that can wait is to be sent."""
 
     async def connect(self, end: socket.socket) -> None:
         await self._loop.connect_accepted_socket(lambda: self, end)
@@ -78,6 +80,7 @@ class Channel(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(BACKED_UP_BYTES)
         self.flush()
 
     def data_received(self, data: bytes) -> None:

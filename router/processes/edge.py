@@ -97,7 +97,7 @@ class EdgeProcess:
             )
             with contextlib.closing(self._clients):
                 self._edge.attach(server)
-                self._edge.keeps_connection = self._clients.keeps
+                self._edge.keeps_connection = self._keeps_connection
                 # Without the sweep no deadline holds, so the edge would have to start again.
                 sweep = self._tasks.start(self._workers.dispatcher.sweep_forever(), "sweep")
                 sweep.add_done_callback(lambda _: self._stop.set())
@@ -115,6 +115,10 @@ class EdgeProcess:
             app.router.add_post(path, partial(self._edge.generate, path))
         app.router.add_route("*", "/{path:.*}", forward)
         return app
+
+    def _keeps_connection(self, request: web.BaseRequest) -> bool:
+        """Refused requests do not wait for the parent, but a client that reconnects has to."""
+        return self._clients.keeps(request) and not self._channel.is_backed_up
 
     def _handle(self, message: m.Message) -> None:
         self._handlers[type(message)](message)
