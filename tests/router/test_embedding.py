@@ -3,6 +3,7 @@
 import asyncio
 import math
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -49,6 +50,24 @@ async def test_a_policy_of_ones_own_chooses_and_its_faults_cost_no_request(stage
         async with stage.http.get(router.url + "/metrics") as reply:
             assert f"policy_failures_total {len(FAULTS)}.0" in await reply.text()
     assert caplog.text.count("least_work chose instead") == 1 and "ZeroDivisionError" in caplog.text
+
+
+async def test_the_policy_in_the_manual_works(stage, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "scheduling.md").read_text()
+    (tmp_path / "mine.py").write_text(page.partition("```python")[2].partition("```")[0])
+    monkeypatch.syspath_prepend(tmp_path)
+    workers = [await stage.add("null") for _ in range(2)]
+    stage.script("null", hold)
+    flags = ("--policy", "mine:fewest_requests", "--worker-urls", *(w.url for w in workers))
+    async with running_router(*flags, *QUICK, "--shutdown-grace-period-secs", 0) as router:
+        stage.url = router.url
+        await until(lambda: sum(w.routable for w in router.directory.workers.values()) == 2)
+        for _ in range(6):
+            stage.ask()
+        await until(lambda: len(stage.legs) == 6)
+        assert [len(worker.legs) for worker in workers] == [3, 3]
+        async with stage.http.get(router.url + "/metrics") as reply:
+            assert "policy_failures_total 0.0" in await reply.text()
 
 
 @pytest.mark.parametrize(
