@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from pdcore.errors import ApiError, bad_request
 from workers.api.limits import TextBudget, parse_json_object, prompt_overflow, text_limit
 from workers.api.schemas import ChatBody
@@ -11,6 +13,7 @@ from workers.api.template import ChatTemplate, PromptTooLong
 from workers.api.text import Text
 from workers.grammar.spec import Grammar, OneOf, Reasoning
 from workers.output.calls import Tool
+from workers.output.formats import harmony
 from workers.output.parser import ParserOptions
 from workers.output.tool_fields import read_tool_choice
 
@@ -32,6 +35,8 @@ def plan_chat(body: ChatBody, answer: Grammar | None, text: Text, context_length
     """`answer` is the request's own structured output, if any. Raises ApiError."""
     prompt = _render(body, text, context_length)
     tools, required = _callable_tools(body)
+    if isinstance(text.tools.call_format, harmony.Harmony):
+        return _plan_harmony(body, prompt, tools, required, answer, text)
     reasoning = _reasoning(body, prompt, text.reasoning)
     grammar = _grammar(body, tools, required, answer, text)
     parsing = ParserOptions(
@@ -46,6 +51,32 @@ def plan_chat(body: ChatBody, answer: Grammar | None, text: Text, context_length
     if grammar:
         grammar = Grammar(grammar.answer, grammar.param, reasoning)
     return ChatPlan(prompt, grammar, parsing if parsing.reasoning or tools else None)
+
+
+def _plan_harmony(
+    body: ChatBody,
+    prompt: str,
+    tools: list[Tool],
+    required: bool,
+    answer: Grammar | None,
+    text: Text,
+) -> ChatPlan:
+    """Harmony's answers are always parsed, since even plain text comes with a header."""
+    if body.continue_final_message:  # The prompt ends inside the final message.
+        if required:
+            message = "tool_choice: this model cannot make a call with continue_final_message"
+            raise bad_request(message, "tool_choice")
+        return ChatPlan(prompt, answer, None)
+    if grammar := _grammar(body, tools, required, answer, text):
+        grammar = Grammar(harmony.after_reasoning(grammar.answer), grammar.param)
+    parsing = ParserOptions(
+        tools={tool.name: tool for tool in tools},
+        single_call=not body.parallel_tool_calls,
+        enforced=grammar is not None,
+        reasoning_as_text=not (body.separate_reasoning and text.reasoning),
+        harmony=True,
+    )
+    return ChatPlan(prompt, grammar, parsing)
 
 
 def _render(body: ChatBody, text: Text, context_length: int) -> str:
@@ -65,6 +96,8 @@ def _render(body: ChatBody, text: Text, context_length: int) -> str:
     messages, tools = text.tools.prepare(messages, tools)
     variables = _variables(body) | {"tools": tools or None}
     if effort := body.reasoning_effort:
+        if isinstance(text.tools.call_format, harmony.Harmony):
+            effort = harmony.EFFORTS.get(effort, effort)
         # Agents always send an effort, and a template may refuse a name that it does not know.
         with suppress(ApiError):
             with_effort = {"reasoning_effort": effort} | variables
@@ -125,9 +158,9 @@ def _reasoning(body: ChatBody, prompt: str, markers: Reasoning | None) -> Reason
         return None
     if body.continue_final_message and (begun := body.messages[-1].content.strip()):
         opened = begun.startswith(markers.start) and markers.end not in begun
-    elif not (opened := prompt.rstrip().endswith(markers.start)):
+    elif not (opened := prompt.rstrip().endswith(markers.start + markers.label)):
         return None if prompt.rstrip().endswith(markers.end) else markers
-    return Reasoning(markers.start, markers.end, opened=True) if opened else None
+    return msgspec.structs.replace(markers, opened=True) if opened else None
 
 
 def _callable_tools(body: ChatBody) -> tuple[list[Tool], bool]:
@@ -148,9 +181,11 @@ def _callable_tools(body: ChatBody) -> tuple[list[Tool], bool]:
 def _grammar(
     body: ChatBody, tools: list[Tool], required: bool, answer: Grammar | None, text: Text
 ) -> Grammar | None:
+    call_format = text.tools.call_format
+    if answer:
+        answer = Grammar(call_format.as_answer(answer.answer), answer.param)
     if not tools:
         return answer
-    call_format = text.tools.call_format
     named = isinstance(body.tool_choice, dict) and "function" in body.tool_choice
     single = named or not body.parallel_tool_calls
     if required:

@@ -15,7 +15,8 @@ from workers.api.schemas import Options
 from workers.api.template import ChatTemplate
 from workers.api.vocabulary import Vocabulary, load_tokenizer
 from workers.grammar.spec import Reasoning
-from workers.output.detection import call_format_of, reasoning_of
+from workers.output.detection import formats_of
+from workers.output.formats.base import CallFormat
 from workers.output.history import ToolSupport
 
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -72,13 +73,20 @@ def load_text(
             )
             template, tool_template = (ChatTemplate(s, special) if s else None for s in sources)
         listed = generation.get("eos_token_id"), model.get("eos_token_id")
+        call_format, reasoning = formats_of(
+            "".join(each.source for each in (template, tool_template) if each),
+            lambda marker: vocabulary.id_of(marker) is not None,
+            tool_call_parser,
+            reasoning_parser,
+        )
+        endings = [special.get("eos_token"), *(call_format.end_markers if call_format else ())]
         return Text(
             vocabulary,
             template,
-            _end_ids(listed, special.get("eos_token"), vocabulary),
+            _end_ids(listed, endings, vocabulary),
             _defaults(generation),
-            _tool_support(tool_template or template, tool_call_parser),
-            reasoning_of(template.source if template else "", reasoning_parser),
+            _tool_support(tool_template or template, call_format),
+            reasoning,
             tool_template,
         )
     except FatalError:
@@ -130,8 +138,7 @@ def _template_from_flag(path: str, special: dict[str, str]) -> ChatTemplate:
     return template
 
 
-def _tool_support(template: ChatTemplate | None, flag: str | None) -> ToolSupport:
-    call_format = call_format_of(template.source if template else "", flag)
+def _tool_support(template: ChatTemplate | None, call_format: CallFormat | None) -> ToolSupport:
     if template is None:
         return ToolSupport()
     return ToolSupport.probe(
@@ -140,10 +147,10 @@ def _tool_support(template: ChatTemplate | None, flag: str | None) -> ToolSuppor
 
 
 def _end_ids(
-    listed: Iterable[int | list[int] | None], eos_token: str | None, vocabulary: Vocabulary
+    listed: Iterable[int | list[int] | None], names: list[str | None], vocabulary: Vocabulary
 ) -> frozenset[int]:
     """Fine-tunes often name their end-of-turn token in only one of the three files."""
-    ids = [vocabulary.id_of(eos_token) if eos_token else None]
+    ids = [vocabulary.id_of(name) for name in names if name]
     for entry in listed:
         ids += entry if isinstance(entry, list) else [entry]
     return frozenset(i for i in ids if i is not None and 0 <= i < vocabulary.size)

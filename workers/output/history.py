@@ -1,7 +1,7 @@
 """Puts tools, earlier calls and their results into a prompt, even if the template knows none."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pdcore.errors import ApiError
@@ -29,6 +29,8 @@ class ToolSupport:
     renders_tools: bool = False
     renders_calls: bool = False
     renders_system: bool = True
+    takes_objects: bool = True
+    """Whether the template takes a call's arguments as an object, and not as JSON text."""
 
     @classmethod
     def probe(cls, render: Render, call_format: CallFormat | None) -> "ToolSupport":
@@ -55,18 +57,25 @@ class ToolSupport:
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "PROBE_RESULT", "tool_call_id": call["id"]},
         ]
-        calls = shows(history, tools, "PROBE_ARGUMENT", "PROBE_RESULT")
-        return cls(call_format, shows([user], tools, "probe_tool"), calls, system)
+        support = cls(call_format, shows([user], tools, "probe_tool"), False, system)
+        for objects in (True, False):
+            trial = replace(support, renders_calls=True, takes_objects=objects)
+            if shows(trial._history(history), tools, "PROBE_ARGUMENT", "PROBE_RESULT"):
+                return trial
+        return support
 
     def prepare(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
         """The messages and tools for the template. What it cannot render is written as text."""
-        if self.renders_calls:
-            messages = self.call_format.adapt_history(messages)
-        else:
-            messages = self._calls_as_text(messages)
+        messages = self._history(messages)
         if self.renders_tools or not tools:
-            return messages, tools
+            return messages, self.call_format.adapt_tools(tools)
         return self._with_instructions(messages, tools), []
+
+    def _history(self, messages: list[Json]) -> list[Json]:
+        if not self.renders_calls:
+            return self._calls_as_text(messages)
+        messages = self.call_format.adapt_history(messages)
+        return messages if self.takes_objects else [*map(_with_arguments_as_text, messages)]
 
     def _calls_as_text(self, messages: list[Json]) -> list[Json]:
         """Results become one user message, since many templates want the roles to alternate."""
@@ -75,9 +84,7 @@ class ToolSupport:
         for given in messages:
             message, parts = dict(given), [given["content"]]
             if calls := message.pop("tool_calls", None):
-                functions = (call["function"] for call in calls)
-                written = (self.call_format.write(f["name"], f["arguments"]) for f in functions)
-                parts = [*filter(None, parts), self.call_format.separator.join(written)]
+                parts = [*filter(None, parts), self.call_format.write_history(calls)]
             if is_result := message["role"] == "tool":
                 message, parts = {"role": "user"}, ["<tool_response>", *parts, "</tool_response>"]
             if after_result and message["role"] == "user":
@@ -98,3 +105,12 @@ class ToolSupport:
         if self.renders_system:
             return [{"role": "system", "content": instructions}, *messages]
         return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+
+
+def _with_arguments_as_text(message: Json) -> Json:
+    calls = [
+        call | {"function": function | {"arguments": to_json(function["arguments"])}}
+        for call in message.get("tool_calls", ())
+        for function in [call["function"]]
+    ]
+    return message | {"tool_calls": calls} if calls else message

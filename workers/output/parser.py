@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from workers.grammar.spec import Reasoning
 from workers.output.calls import Call, CallDelta, CallWriter, Tool
+from workers.output.formats import harmony
 from workers.output.formats.base import CallFormat
 from workers.output.reader import MalformedCall, Reader, Reading
 
@@ -29,10 +30,14 @@ class ParserOptions:
     """An answer that does not start with a call follows a grammar, and may spell any marker."""
     reasoning_as_text: bool = False
     """Reasoning is still found, since calls follow it, but is returned unchanged as text."""
+    harmony: bool = False
+    """The answer is a series of Harmony's messages, which hold its reasoning, text and calls."""
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that the parser must see, even where they are special tokens."""
+        if self.harmony:
+            return harmony.Harmony.markers
         reasoning = (self.reasoning.start, self.reasoning.end) if self.reasoning else ()
         return reasoning + (self.call_format.markers if self.call_format else ())
 
@@ -75,7 +80,7 @@ class Parser:
         self._reader = Reader()
         self._reasoning, self._text = _Channel(), _Channel()
         self._writer = CallWriter(options.tools, seed, self._call_ended)
-        self._steps = self._read_output()
+        self._steps = self._read_messages() if options.harmony else self._read_output()
         self.done = False
         """Whether it wants no more text, as after the only call that the request allows."""
 
@@ -113,6 +118,8 @@ class Parser:
         if not ((yield from reader.accept(reasoning.start)) or reasoning.opened):
             self._text.add(space)
             return
+        if not reasoning.opened:
+            yield from reader.accept(reasoning.label)
         yield from reader.space()
         emit = self._copy_as_text if options.reasoning_as_text else self._reasoning.add
         ends = [reasoning.end]
@@ -148,6 +155,40 @@ class Parser:
                 text = reader.take_recent()
                 if not (reader.exhausted and text.strip() in openers):
                     self._text.add(text)
+
+    def _read_messages(self) -> Reading[None]:
+        reader = self._reader
+        while True:
+            reader.take_recent()
+            header = yield from harmony.read_header(reader)
+            if (yield from reader.at_end()):
+                break
+            if not header.recipient:
+                yield from self._read_body(header.channel)
+                continue
+            try:
+                yield from harmony.read_call(reader, self._writer, header)
+            except MalformedCall:
+                yield from self._read_body("", reader.take_recent())
+        self._text.add_now()
+
+    def _read_body(self, channel: str, begun: str = "") -> Reading[None]:
+        """Read the rest of a message that is no call. Messages of one kind get a line each."""
+        reader, options, out = self._reader, self._options, self._text
+        if channel == "analysis":
+            yield from reader.space()
+            out = self._text if options.reasoning_as_text else self._reasoning
+        elif (space := reader.take_recent()).isspace():  # There was no header at all.
+            begun = space
+        if out.started:
+            out.drop_space()
+            out.add("\n")
+        out.add(begun)
+        ends = [harmony.END, harmony.NEXT_MESSAGE]
+        if options.enforced:  # The grammar's final message may spell any marker.
+            ends = [] if channel == "final" else [harmony.END]
+        yield from reader.until(ends, out.add)
+        yield from reader.accept(harmony.END)
 
     def _call_ended(self) -> None:
         self._text.drop_space()

@@ -14,7 +14,7 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], object]
 
-_MAX_DEPTH = 128
+MAX_DEPTH = 128
 """Deeper JSON may exhaust the stack of a parser, ours or the client's."""
 _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[^\s<>\[\]{}]*")
@@ -59,6 +59,12 @@ class Reader:
                 return False
             yield
         return True
+
+    def at_end(self) -> Reading[bool]:
+        """Whether the output ends here."""
+        while not (self._text or self._ended):
+            yield
+        return not self._text
 
     def accept(self, literal: str) -> Reading[bool]:
         """Read the literal if it comes next."""
@@ -139,7 +145,7 @@ class Reader:
                 else:
                     quoted = character == '"'
                     depth += (character in "{[") - (character in "}]")
-                if depth > _MAX_DEPTH:
+                if depth > MAX_DEPTH:
                     emit(self._read(at))
                     raise MalformedCall
                 if not depth and not quoted:

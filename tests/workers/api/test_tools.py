@@ -13,13 +13,24 @@ from tests.workers.api.answers import CHAT, events_of, message_of, resume_after,
 from tests.workers.api.edge import CONTEXT, VOCAB_SIZE, edge, ids_of, tiny_text
 from workers.api.text import load_text
 from workers.grammar.spec import Reasoning
+from workers.output.detection import CALL_FORMATS
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in "fg"]
 HELLO = [{"role": "user", "content": "hello"}]
 ASK = {"messages": HELLO, "tools": TOOLS}
 CALLS = [("f", {"city": 'Zü"日', "days": 2}), ("g", {})]
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]"]
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|channel>", "<channel|>"]
+MARKERS += sorted({m for each in CALL_FORMATS.values() for m in each.markers} - {*MARKERS})
+PARSERS = ["hermes", "qwen3_coder", "llama3", "mistral", "gpt-oss"]
+MORE_PARSERS = ["granite", "deepseekv3", "deepseekv31", "deepseekv32", "glm", "kimi_k2", "gemma4"]
+PARSERS += [pytest.param(name, marks=pytest.mark.programs) for name in MORE_PARSERS]
+OPENINGS = {
+    "llama3": "<think>\nhm 🙂\n</think>\n\nOne sec.\n<|python_tag|>",
+    "gemma4": "<|channel>thought\nhm 🙂\n<channel|>One sec.",
+    "gpt-oss": "<|channel|>analysis<|message|>hm 🙂<|end|><|start|>assistant"
+    "<|channel|>commentary<|message|>One sec.<|end|><|start|>assistant",
+}
 
 
 @pytest.fixture(scope="module")
@@ -34,11 +45,10 @@ def folder(tmp_path_factory):
 
 def scripted(backend, folder, parser="hermes"):
     """Script an answer with reasoning, text and two calls. Gives the API in front of it."""
-    text = load_text(folder, VOCAB_SIZE + len(MARKERS), None, parser, "qwen3")
-    call_format = text.tools.call_format
-    calls = call_format.separator.join(call_format.write(*call) for call in CALLS)
-    tag = "<|python_tag|>" * (parser == "llama3")
-    answer = f"<think>\nhm 🙂\n</think>\n\nOne sec.\n{tag}{calls}"
+    reasoning = {"gemma4": "gemma4", "gpt-oss": None}.get(parser, "qwen3")
+    text = load_text(folder, VOCAB_SIZE + len(MARKERS), None, parser, reasoning)
+    opening = OPENINGS.get(parser, "<think>\nhm 🙂\n</think>\n\nOne sec.\n")
+    answer = opening + text.tools.call_format.write_all(CALLS)
     backend.script = [*text.vocabulary.encode(answer, False, 1000), EOS]
     backend.context = 4000, 4000
     return edge(backend, text=lambda: text)
@@ -48,7 +58,7 @@ def calls_of(message):
     return [(name, json.loads(arguments)) for _, name, arguments in message["calls"]]
 
 
-@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "llama3", "mistral"])
+@pytest.mark.parametrize("parser", PARSERS)
 async def test_a_resume_at_any_token_gives_the_very_chunks_still_to_come(backend, folder, parser):
     body = streamed(ASK | {"stop": ["sec!", '"days": 3']})
     async with scripted(backend, folder, parser) as http:
@@ -209,7 +219,9 @@ def test_a_flag_replaces_the_template_however_it_was_saved(folder, tmp_path, enc
     [
         (("no-such-file",), "--chat-template no-such-file is not a readable"),
         ((None, "pythonic"), "--tool-call-parser 'pythonic' is not known; use one of hermes"),
-        ((None, None, "gpt-oss"), "--reasoning-parser 'gpt-oss' is not known"),
+        ((None, None, "hunyuan"), "--reasoning-parser 'hunyuan' is not known"),
+        ((None, "hermes", "gpt-oss"), "must both be gpt-oss, or neither"),
+        ((None, "gpt-oss", "qwen3"), "must both be gpt-oss, or neither"),
     ],
 )
 def test_a_bad_flag_is_named(folder, flags, words):

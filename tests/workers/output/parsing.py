@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenizers import Tokenizer
+
 from workers.output.calls import Tool
 from workers.output.parser import Parser
 
@@ -14,6 +16,13 @@ _DATA = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pdgate
 def installed(path):
     assert (_DATA / path).exists(), f"{path} is not installed: run `make parser-data`"
     return _DATA / path
+
+
+def add_special_tokens(folder, tokens):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(tokens))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
 
 
 def tools_of(specs):

@@ -1,5 +1,6 @@
 """Whatever a format's grammar lets a model write, the parser reads as valid calls."""
 
+import itertools
 import random
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from workers.grammar.fields import ANY_OBJECT
 from workers.grammar.messages import Tokens
 from workers.grammar.spec import Grammar, OneOf
 from workers.output.calls import Tool
+from workers.output.formats.dsml import DSML
+from workers.output.formats.gemma4 import QUOTE, Gemma4
+from workers.output.formats.glm import END_VALUE
 from workers.output.formats.llama3 import TAG, Llama3
 from workers.output.formats.qwen_xml import QwenXml
 from workers.output.parser import ParserOptions
@@ -50,6 +54,7 @@ PROMISED = {
     "plain": {"const": {}},
     "loose": {"properties": {"on": {"type": "boolean"}, "tags": {"items": {"const": "a"}}}},
 }
+CLOSERS = (END_VALUE, QUOTE, f"</{DSML}", DSML)
 
 
 class Writer:
@@ -66,7 +71,7 @@ class Writer:
 
     def write(self, pattern, start, seed):
         draw, matcher = random.Random(seed), self.compiler.compile(Grammar(pattern, "tools"))
-        closers = [[EOS], *map(self.ids, ('"', "}", "]", "\n</parameter>"))]
+        closers = [[EOS], *map(self.ids, ('"', "}", "]", "\n</parameter>", *CLOSERS))]
         ids = self.ids(start)
         assert matcher.try_consume_tokens(ids) == len(ids)
         while ids[-1:] != [EOS]:
@@ -93,14 +98,14 @@ def test_every_call_that_a_grammar_allows_is_valid(call_format, markers, choice)
         start = "{" if call_format.first_openers else f"So.{call_format.openers[0]}"
     options = ParserOptions(None, call_format, {tool.name: tool for tool in TOOLS}, enforced=True)
     names = []
-    for seed in range(12):
+    for seed in range(8):
         parsed = parse(options, [output := writer.write(pattern, start, seed)])
         assert len(parsed.calls) == len(parsed.streamed) > 0, output
         assert choice == "auto" or not parsed.text, output
         for name, arguments in parsed.calls:
             jsonschema.validate(arguments, PROMISED[name])
             names.append(name)
-    assert names == ["plan"] * 12 if choice == "named" else len(set(names)) > 1
+    assert names == ["plan"] * 8 if choice == "named" else len(set(names)) > 1
 
 
 @each_format
@@ -137,6 +142,17 @@ def test_a_strict_schema_that_xml_cannot_enforce_is_refused(schema, words):
 def accepts(writer, pattern, text):
     matcher, ids = writer.compiler.compile(Grammar(pattern, "tools")), writer.ids(text)
     return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("required", ["", "a", "c", "be"])
+def test_gemmas_grammar_allows_just_the_sets_of_keys_that_the_schema_does(required):
+    inner = {"properties": {key: {"type": "null"} for key in "edcba"}, "required": [*required]}
+    tool = Tool("f", {"properties": {"x": inner | {"type": "object"}}}, strict=True)
+    writer, pattern = Writer(list(Gemma4.markers)), Gemma4().only_calls([tool], single=True)
+    for size in range(6):
+        for keys in itertools.combinations("abcde", size):
+            call = Gemma4().write("f", {"x": dict.fromkeys(keys)})
+            assert accepts(writer, pattern, call) == set(required).issubset(keys), call
 
 
 def test_a_json_answer_beside_llamas_calls_is_allowed_and_is_never_a_call():

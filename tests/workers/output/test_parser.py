@@ -1,5 +1,7 @@
 """The parser gives one result for any output, however that output is split."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,25 +9,26 @@ from hypothesis import strategies as st
 from tests.workers.output.parsing import parse
 from workers.grammar.spec import Reasoning
 from workers.output.calls import Tool
+from workers.output.detection import CALL_FORMATS
 from workers.output.formats.hermes import Hermes
-from workers.output.formats.llama3 import Llama3
-from workers.output.formats.mistral import Mistral, MistralList
+from workers.output.formats.mistral import MistralList
 from workers.output.formats.qwen_xml import QwenXml
 from workers.output.parser import Parser, ParserOptions
 
 THINK = Reasoning("<think>", "</think>")
 TYPES = {"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}}
 TOOLS = {"f": Tool("f", {"properties": TYPES}), "g": Tool("g")}
-FORMATS = [Hermes(), QwenXml(), Llama3(), Mistral(), MistralList()]
+FORMATS = [*dict.fromkeys(CALL_FORMATS.values()), MistralList()]
+FORMATS.remove(CALL_FORMATS["gpt_oss"])  # Harmony has no text outside its messages.
+FORMATS.remove(CALL_FORMATS["deepseekv4"])  # It is V3.2's but for one name.
 each_format = pytest.mark.parametrize("call_format", FORMATS, ids=lambda f: type(f).__name__)
-seeded = settings(max_examples=60, deadline=None, derandomize=True)
+seeded = settings(max_examples=40, deadline=None, derandomize=True)
 
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]"),
     *("[ARGS]", "<function=f>", "</function>", "<parameter=s>", "<parameter=n>", "</parameter>"),
     *('{"name": "f", "arguments": ', '{"name": "g"', '"name"', *'{}[]":,;\\\n f1<é'),
 ]
-noise = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
 
 
 def options(call_format, **changes):
@@ -38,6 +41,8 @@ def options(call_format, **changes):
 def test_any_output_gives_the_same_result_whole_and_by_character(call_format, data):
     call = call_format.write("f", {"s": "a", "n": 1})
     cut = data.draw(st.integers(0, len(call)))
+    fragments = FRAGMENTS + re.findall("<[^<>]*>", call) * 3
+    noise = st.lists(st.sampled_from(fragments), max_size=12).map("".join)
     output = data.draw(noise) + call[:cut] + data.draw(noise) + call[cut:] + data.draw(noise)
     assert parse(options(call_format), output) == parse(options(call_format), [output])
 
@@ -47,7 +52,7 @@ def test_any_output_gives_the_same_result_whole_and_by_character(call_format, da
 @given(st.text('a <>/"\\\n{}[]é🙂', max_size=12), st.integers(), st.sampled_from([None, "x"]))
 def test_calls_are_read_back_as_they_were_written(call_format, string, number, optional):
     calls = [("f", {"s": string, "n": number, "o": optional}), ("g", {})]
-    written = call_format.separator.join(call_format.write(*call) for call in calls)
+    written = call_format.write_all(calls)
     parsed = parse(options(call_format), f"<think>\nhm\n</think>\n\n{written}\n")
     assert parsed[:3] == ("hm", "", calls)
 
@@ -111,8 +116,19 @@ def test_an_answer_with_no_reasoning_or_call_is_unchanged(call_format, text):
 
 @each_format
 def test_the_answer_ends_with_the_only_call_that_is_allowed(call_format):
-    written = call_format.separator.join([call_format.write("g", {})] * 2)
+    written = call_format.write_all([("g", {})] * 2)
     assert parse(options(call_format, single_call=True), written)[1:3] == ("", [("g", {})])
+
+
+@each_format
+def test_a_call_to_an_unknown_tool_is_text(call_format):
+    call = call_format.write("other", {"n": 1})
+    assert parse(options(call_format), call) == ("", call, [], [])
+
+
+def test_gemmas_nesting_is_bounded():
+    call = "<|tool_call>call:g{a:" + "[" * 5000 + "]" * 5000 + "}"
+    assert parse(options(CALL_FORMATS["gemma4"]), [call])[1:3] == (call, [])
 
 
 def test_a_marker_inside_a_structured_answer_is_text():

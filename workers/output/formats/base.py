@@ -20,6 +20,9 @@ from workers.output.calls import CallWriter, Tool
 from workers.output.reader import MalformedCall, Reader, Reading, is_json
 from workers.output.schemas import enforced_schema
 
+NamedArguments = tuple[str, dict[str, Any]]
+"""A call, as its function's name and its arguments."""
+
 
 class CallFormat(ABC):
     """How one family of models writes a call: how to read it, write it and enforce it."""
@@ -34,6 +37,8 @@ class CallFormat(ABC):
     """What starts a call in which the model has left out the opener."""
     ends_reasoning: ClassVar[tuple[str, ...]] = ()
     """What starts a call even though the model has not closed its reasoning."""
+    end_markers: ClassVar[tuple[str, ...]] = ()
+    """The tokens that end a turn, even if the model's config does not list them."""
     follows_text: ClassVar[bool] = True
     """Whether the grammar of `text_and_calls` constrains a call that comes after text."""
     separator: ClassVar[str] = "\n"
@@ -46,6 +51,15 @@ class CallFormat(ABC):
     @abstractmethod
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         """A call as the model would write it, for a chat template that cannot."""
+
+    def write_all(self, calls: Sequence[NamedArguments]) -> str:
+        """The calls of one message."""
+        return self.separator.join(self.write(*call) for call in calls)
+
+    def write_history(self, calls: list[dict[str, Any]]) -> str:
+        """The `tool_calls` of an earlier message."""
+        functions = (call["function"] for call in calls)
+        return self.write_all([(function["name"], function["arguments"]) for function in functions])
 
     @abstractmethod
     def after_opener(self, tools: Sequence[Tool], single: bool) -> Pattern:
@@ -64,6 +78,14 @@ class CallFormat(ABC):
         """The grammar of free text in which any call is well formed."""
         call = Concat((Until(self.openers[0]), self.after_opener(tools, single)))
         return Concat((Repeat(call), AnyText()))
+
+    def as_answer(self, answer: Pattern) -> Pattern:
+        """The grammar of an answer that makes no call, given that of its text."""
+        return answer
+
+    def adapt_tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Change the tools as this family's chat templates require."""
+        return tools
 
     def adapt_history(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Change the messages as this family's chat templates require."""
@@ -90,6 +112,23 @@ def json_call_pattern(tools: Sequence[Tool], key: str = "arguments") -> Pattern:
         for tool in tools
     )
     return Concat((Exact('{"name": '), OneOf(tuple(calls)), Exact("}")))
+
+
+def call_list_pattern(tools: Sequence[Tool], single: bool) -> Pattern:
+    """The grammar of a JSON list of calls."""
+    call = json_call_pattern(tools)
+    calls = call if single else joined(call, ", ")
+    return Concat((Repeat(Exact(" "), most=1), Exact("["), calls, Exact("]")))
+
+
+def read_call_list(reader: Reader, writer: CallWriter) -> Reading[None]:
+    """Read a JSON list of calls, whose opening bracket has been read."""
+    while True:
+        yield from read_json_call(reader, writer)
+        yield from reader.space()
+        if not (yield from reader.accept(",")):
+            break
+    yield from reader.accept("]")
 
 
 def read_arguments(reader: Reader, writer: CallWriter, name: str) -> Reading[None]:

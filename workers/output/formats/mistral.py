@@ -4,15 +4,14 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from workers.grammar.spec import Concat, Exact, Marker, OneOf, Pattern, Repeat
+from workers.grammar.spec import Concat, Exact, Marker, OneOf, Pattern
 from workers.output.calls import CallWriter, Tool
 from workers.output.formats.base import (
     CallFormat,
     arguments_pattern,
-    joined,
-    json_call_pattern,
+    call_list_pattern,
     read_arguments,
-    read_json_call,
+    read_call_list,
     to_json,
 )
 from workers.output.reader import Reader, Reading
@@ -31,7 +30,7 @@ class Mistral(CallFormat):
         yield from reader.expect(OPEN)
         yield from reader.space()
         if (yield from reader.accept("[")):
-            yield from self._read_list(reader, writer)
+            yield from read_call_list(reader, writer)
             return
         name = yield from reader.word()
         if (yield from reader.accept(CALL_ID)):
@@ -39,14 +38,6 @@ class Mistral(CallFormat):
         yield from reader.accept(ARGS)
         yield from read_arguments(reader, writer, name)
         writer.end()
-
-    def _read_list(self, reader: Reader, writer: CallWriter) -> Reading[None]:
-        while True:
-            yield from read_json_call(reader, writer)
-            yield from reader.space()
-            if not (yield from reader.accept(",")):
-                break
-        yield from reader.accept("]")
 
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         return f"{OPEN}{name}{ARGS}{to_json(arguments)}"
@@ -74,9 +65,7 @@ class MistralList(Mistral):
         return f"{OPEN}{to_json([{'name': name, 'arguments': arguments}])}"
 
     def after_opener(self, tools: Sequence[Tool], single: bool) -> Pattern:
-        call = json_call_pattern(tools)
-        calls = call if single else joined(call, ", ")
-        return Concat((Repeat(Exact(" "), most=1), Exact("["), calls, Exact("]")))
+        return call_list_pattern(tools, single)
 
     def only_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
         return Concat((Marker(OPEN), self.after_opener(tools, single)))
