@@ -172,7 +172,7 @@ class _Grammar:
         return json_pattern(schema, self._tool)
 
 
-def _some_of(members: list[tuple[Parameter, Pattern]]) -> Pattern:
+def _some_of(members: Sequence[tuple[Parameter, Pattern]]) -> Pattern:
     """The grammar of at least one member and all the required ones, in order, between commas."""
     if len(members) == 1:
         return members[0][1]

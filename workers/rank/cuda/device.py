@@ -60,7 +60,7 @@ class CudaDevice(Device):
 
     def mark(self) -> Callable[[], bool]:
         event = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        event.record(torch.cuda.current_stream(self.where))  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.current_stream(self.where))
         return event.query
 
     def finish(self) -> None:
