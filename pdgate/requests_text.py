@@ -7,7 +7,6 @@ from datetime import datetime
 from tabulate import tabulate
 
 from pdcore.logs import printable
-from router.request.timeline import PHASES
 from router.traffic.records import Phase, Problem, RequestRecord
 
 BAR_WIDTH = 30
@@ -33,7 +32,7 @@ def render_request(record: RequestRecord) -> list[str]:
         ("tokens", _tokens(record)),
     ]
     bars = [
-        (phase.name, _seconds(phase.seconds), _bar(phase, record), PHASES.get(phase.name, ""))
+        (phase.name, _seconds(phase.seconds), _bar(phase, record), phase.meaning)
         for phase in record.phases
         if phase.seconds >= min(0.001, record.seconds / 100)
     ]

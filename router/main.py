@@ -142,7 +142,7 @@ class Router:
         upstreams, unserved = self._workers.upstreams, self.dispatcher.unserved
         abort = self._quotas.abort
         Routes(settings, self.edge, self._placer, upstreams, unserved, abort=abort).add_to(app)
-        TrafficRoutes(settings, self._traffic).add_to(app)
+        TrafficRoutes(settings, self._traffic, self.recorder.flush).add_to(app)
         self.directory.mount(app, self._collectors)
         return app
 

@@ -104,7 +104,7 @@ def _told_marks(told: WorkerTimes, started: float, first_token: float) -> list[M
     ):
         if seconds:
             marks.append((name, at))
-            at = max(at - seconds, started)
+            at = at - seconds if at - seconds > started else started
     marks.append(("dispatch", at))
     marks.reverse()
     return marks
@@ -183,8 +183,16 @@ class Timeline:
         return spent
 
     def server_timing(self, arrived: float, now: float) -> bytes:
-        """The `Server-Timing` header's line, with the phases so far."""
+        """The `Server-Timing` header's line, with the phases so far.
+
+        It is in whole milliseconds, since formatting floats would double its cost.
+        """
+        spent: dict[str, int] = {}
+        total = 0
+        for name, end in self.marks(now):
+            if (at := int((end - arrived) * 1000)) > total:
+                spent[name], total = spent.get(name, 0) + at - total, at
         line = "server-timing: "
-        for name, seconds in self.phases(arrived, now).items():
-            line += f"{name};dur={seconds * 1000:.1f}, "
-        return f"{line}total;dur={(now - arrived) * 1000:.1f}\r\n".encode()
+        for name, milliseconds in spent.items():
+            line += f"{name};dur={milliseconds}, "
+        return f"{line}total;dur={total}\r\n".encode()

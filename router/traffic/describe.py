@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from router.request.timeline import AttemptTimes, Setback, Timeline
+from router.request.timeline import PHASES, AttemptTimes, Setback, Timeline
 from router.traffic.records import AttemptRecord, Phase, Problem, RequestRecord
 
 MOST_ATTEMPTS = 16
@@ -63,7 +63,7 @@ def _phases(request: Finished) -> tuple[Phase, ...]:
     for name, end in request.timeline.marks(request.ended):
         if end > start:
             offset, seconds = round(start - request.arrived, _DIGITS), round(end - start, _DIGITS)
-            phases.append(Phase(name=name, start=offset, seconds=seconds))
+            phases.append(Phase(name=name, meaning=PHASES[name], start=offset, seconds=seconds))
             start = end
     return tuple(phases)
 

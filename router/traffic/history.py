@@ -81,7 +81,10 @@ class Traffic:
             point.rank(record)
         for record in summary.notable:
             self._kept.setdefault(_kind(record), deque(maxlen=MOST_KEPT)).append(record)
-        newest = int(self._clock() // STEP_S)
+        self._forget_old_points()
+
+    def _forget_old_points(self) -> None:
+        newest = int(self._clock() // STEP_S)  # the clock may also have been set back
         for number in [number for number in self._points if abs(number - newest) > POINTS]:
             del self._points[number]
 
@@ -120,7 +123,10 @@ class Traffic:
         since: float = 0.0,
         until: float = math.inf,
     ) -> list[RequestRecord]:
-        """The kept requests that ended in a span of time, and its slowest. The newest is first."""
+        """The kept requests that ended in a span of time, and its slowest. The newest is first.
+
+        Refusals come in floods, so only the latest of each tenant and status is listed.
+        """
 
         def matching(records: Iterable[RequestRecord]) -> list[RequestRecord]:
             return [
@@ -130,11 +136,14 @@ class Traffic:
                 if model in (None, record.model) and tenant in (None, record.tenant)
             ]
 
-        ranked = matching(self._slowest())
+        ranked = _distinct(matching(self._slowest()))
         found = matching(record for kept in self._kept.values() for record in kept)
         for key in (_first_token, _seconds):
-            found += heapq.nlargest(SLOWEST_LISTED, _distinct(ranked), key=key)
-        return sorted(_distinct(found), key=lambda record: -record.ended_at)
+            found += heapq.nlargest(SLOWEST_LISTED, ranked, key=key)
+        found.sort(key=lambda record: record.ended_at)
+        refused = {(r.tenant, r.status): r for r in found if _kind(r) == "refused"}
+        listed = [*refused.values(), *(r for r in found if _kind(r) != "refused")]
+        return sorted(_distinct(listed), key=lambda record: -record.ended_at)
 
     def find(self, request_id: str) -> RequestRecord | None:
         """The newest request with this request id or trace id."""
@@ -143,6 +152,7 @@ class Traffic:
         return max(found, key=lambda record: record.ended_at, default=None)
 
     def _slowest(self) -> Iterator[RequestRecord]:
+        self._forget_old_points()
         for point in self._points.values():
             yield from point.longest_wait.values()
             yield from point.longest.values()

@@ -7,6 +7,7 @@ class Phase(Record):
     """One bar of a waterfall. Times are in seconds, and starts count from the request's arrival."""
 
     name: str
+    meaning: str
     start: float
     seconds: float
 
@@ -53,12 +54,7 @@ class RequestRecord(Record):
     """In order, from the arrival to the end. Of several samples, those of the last to end."""
     attempts: tuple[AttemptRecord, ...]
     is_slow: bool
-    """Its wait was over `--slow-request-secs`."""
-
-    @property
-    def wait(self) -> float:
-        """The time to the first token or, where none was seen, to the end."""
-        return self.seconds if self.first_token is None else self.first_token
+    """Its first token, or its end if none was seen, took over `--slow-request-secs`."""
 
 
 class Requests(Record):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -20,6 +21,8 @@ DEFAULT_LIMIT = 100
 class TrafficRoutes:
     settings: RouterSettings
     traffic: Traffic
+    flush: Callable[[], None]
+    """Brings in this process's latest requests, so that a client finds its own at once."""
 
     def add_to(self, app: web.Application) -> None:
         app.router.add_get("/traffic", self._charts)
@@ -55,11 +58,12 @@ class TrafficRoutes:
 
     async def _request(self, request: web.Request) -> web.Response:
         self._require_operator(request)
+        self.flush()
         if record := self.traffic.find(name := request.match_info["id"]):
             return _reply(record)
         message = (
             f"this router has no record of request {name[:200]!r}: it keeps only recent requests "
-            "that were slow, failed or retried, from a second after their end"
+            "that were slow, failed or retried, once they have ended"
         )
         raise ApiError(404, "request_not_found", message)
 
