@@ -1,4 +1,4 @@
-"""The live page. Its files hold no data, so they need no token; the page asks `/status`."""
+"""The live page. Its files hold no data, so they need no token; the page asks the server."""
 
 from importlib import resources
 
@@ -10,6 +10,10 @@ _FILES = {
     "/dashboard": ("index.html", "text/html"),
     "/dashboard.css": ("dashboard.css", "text/css"),
     "/dashboard.js": ("dashboard.js", "text/javascript"),
+    **{
+        f"/dashboard-{part}.js": (f"dashboard-{part}.js", "text/javascript")
+        for part in ("charts", "cluster", "dom", "requests", "traffic")
+    },
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
