@@ -293,9 +293,7 @@ class LinkEnd(ABC):
 
     def greeted(self, link: Link, peer: Hello, now: float) -> None:
         link.name = peer.url
-        same_shape = peer.layout.shape == self.me.layout.shape
-        same_kinds = bool(peer.piece_states) == bool(self.me.piece_states)
-        if not (peer.kv_format == self.me.kv_format and same_shape and same_kinds):
+        if not self.me.keeps_state_as(peer):
             ours = f"the {self.side} has KV of {self.me.kv_format}"
             raise LinkError(f"{ours}, the {self.other} of {peer.kv_format}")
         if len({peer.template_fingerprint, self.me.template_fingerprint} - {""}) > 1:

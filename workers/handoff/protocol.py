@@ -72,6 +72,10 @@ class Hello(Message, frozen=True):
         if self.serial is None:  # The first release only named its backend.
             msgspec.structs.force_setattr(self, "serial", "nccl" in self.kv_format)
 
+    def keeps_state_as(self, peer: "Hello") -> bool:
+        same_shape = (self.kv_format, self.layout.shape) == (peer.kv_format, peer.layout.shape)
+        return same_shape and bool(self.piece_states) == bool(peer.piece_states)
+
 
 class Ask(Message, frozen=True):
     """The decode is building no other link, and asks when the prefill can build this one."""

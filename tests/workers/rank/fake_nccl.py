@@ -99,7 +99,7 @@ class Group:
 
     def __init__(self, store, rank, size, options):
         self._store, self._rank, self._size, self._options = store, rank, size, options
-        self._wires, self.aborted = None, threading.Event()
+        self._wires, self.aborted, self._has_sent = None, threading.Event(), False
         self.watched = os.environ.get("TORCH_NCCL_BLOCKING_WAIT") != "1"
         _rule(self.watched != store.group.startswith("pair"), "only pairs go without a watchdog")
         if Group.kernel_thread is None:
@@ -118,6 +118,10 @@ class Group:
     def send(self, tensors, peer, tag):
         [tensor] = tensors
         _rule(tensor.is_contiguous(), "a tensor that is not dense")
+        if not self._has_sent and (path := os.environ.get("NCCL_DEBUG_FILE")):
+            with open(path, "a") as log:
+                print("h:1:1 [0] NCCL INFO Channel 00/1 : 0[0] -> 1[0] via NET/Socket/0", file=log)
+        self._has_sent = True
 
         def action():
             sent = tensor

@@ -177,6 +177,12 @@ async def test_two_prefills_and_two_decodes_never_deadlock_and_never_commit_garb
             (None, e) for e in expected
         ]
 
+        # Only a sender's log names the transport, so the decode must have been told.
+        for worker, peer in (pairs[0], pairs[0][::-1]):
+            assert f"{peer.url} is slow: NCCL sends its KV over plain TCP" in worker.leader.log
+            rate = "pdgate_kv_link_bytes_per_second"
+            assert await worker.metric(rate, peer=peer.url, transport="tcp") > 0
+
         (tmp_path / "garble").touch()
         [fresh] = prompts(1, seed=1)
         _, spoilt = await hand_off(*pairs[0], fresh, 4)

@@ -196,7 +196,7 @@ class Workers(contextlib.AbstractContextManager):
             now = time.monotonic()
             assert now < deadline, "the workers did not get there in time"
             wakes = [w.engine.step(now) for w in self.workers if w.engine]
-            wake = min(filter(None, wakes), default=now + 1)
+            wake = min(filter(None, wakes), default=now + 0.05)
             with contextlib.suppress(queue.Empty):
                 function, arguments = self._events.get(timeout=max(wake - now, 0))
                 function(*arguments)

@@ -157,7 +157,7 @@ class RankLink:
     def _allocate(self, op: Connect, pool: KvPool) -> None:
         rank = self._device.setup.shard.rank
         self._buffers = [
-            Staging(route, op.piece_tokens, pool, self._device, _states_on(route, op))
+            Staging(route, op.piece_tokens, pool, self._device, states_on(route, op))
             for route in op.routes
             if rank == (route.prefill_rank if self._sending else route.decode_rank)
         ]
@@ -195,7 +195,7 @@ class RankLink:
         self._relay.report(Transferred(op.link, op.sequence, size, seconds))
 
 
-def _states_on(route: Route, op: Connect) -> int:
+def states_on(route: Route, op: Connect) -> int:
     """Every rank of a stage has whole fixed states, so a receiver gets them by one route alone."""
     alike = (r for r in op.routes if (r.decode_rank, r.layers) == (route.decode_rank, route.layers))
     return op.piece_states if route == next(alike) else 0
