@@ -44,6 +44,9 @@ async def test_tokens_equal_the_reference(cluster, sender, receiver):
     for worker in (prefill, decode):
         moved = await worker.metric("pdgate_kv_handoff_bytes_total")
         assert moved == sum(map(len, batch)) * token_bytes
+        assert "over tcp" in worker.leader.log and "is slow" not in worker.leader.log
+    [link] = (await decode.account())["links"]
+    assert (link["transport"], link["warning"]) == ("tcp", "") and link["bytes_per_second"] > 0
 
 
 async def test_every_pair_of_tensor_sizes_with_fewer_kv_heads_than_ranks(cluster):

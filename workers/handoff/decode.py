@@ -15,6 +15,7 @@ from workers.handoff.links import CLEAN_ENDS, LinkEnd, Wires, unexpected
 from workers.handoff.protocol import Hello, LinkError, LinkMessage, Offer, Piece
 from workers.handoff.rooms import Room, room_in_use
 from workers.handoff.state import Link, LinkLedger, Phase
+from workers.handoff.transport import Meter
 from workers.messages import Op, Part, Scatter
 from workers.settings import WorkerSettings
 
@@ -99,15 +100,19 @@ class DecodeEnd(LinkEnd):
 
     def statuses(self) -> tuple[LinkStatus, ...]:
         longest = min(MAX_REASON, MAX_ALL_REASONS // max(len(self._peers), 1))
-        return tuple(
-            LinkStatus(
-                peer=key,
-                peer_id=p.worker_id,
-                state=p.state,
-                epoch=p.epoch,
-                reason=p.reason[:longest],
-            )
-            for key, p in self._peers.items()
+        return tuple(self._status(address, peer, longest) for address, peer in self._peers.items())
+
+    def _status(self, address: str, peer: _Peer, longest_reason: int) -> LinkStatus:
+        meter = peer.link.meter if peer.link and peer.state == "up" else Meter()
+        return LinkStatus(
+            peer=address,
+            peer_id=peer.worker_id,
+            state=peer.state,
+            epoch=peer.epoch,
+            reason=peer.reason[:longest_reason],
+            transport=meter.transport,
+            bytes_per_second=meter.bytes_per_second,
+            warning=meter.warning(self.me),
         )
 
     def states(self) -> list[LinkState]:

@@ -182,6 +182,7 @@ async def test_two_prefills_and_two_decodes_never_deadlock_and_never_commit_garb
             assert f"{peer.url} is slow: NCCL sends its KV over plain TCP" in worker.leader.log
             rate = "pdgate_kv_link_bytes_per_second"
             assert await worker.metric(rate, peer=peer.url, transport="tcp") > 0
+        assert all("plain TCP" in link["warning"] for link in (await decodes[0].account())["links"])
 
         (tmp_path / "garble").touch()
         [fresh] = prompts(1, seed=1)

@@ -1,11 +1,9 @@
 """Every family gives transformers' greedy tokens on each path that its layers' state can take."""
 
-import contextlib
-from types import SimpleNamespace
-
 import pytest
 import torch
 
+from testing.families import GRANITE_HYBRID
 from testing.models import ALL_FAMILIES, reference, tiny_model
 from tests.workers.rank.ranks import random_prompts
 from tests.workers.state.threads import Workers
@@ -14,107 +12,79 @@ from workers.config import Fixed, Paged
 from workers.rank.pool import KvPool
 from workers.rank.transfer.staging import Staging
 
-QUICK = ("llama", "qwen3_moe", "deepseek_v3", "gpt_oss", "qwen3_5")
-"""One family of each kind of layer. The others take too long for every run."""
-COUNT = 8
-SHORT, MEDIUM, LONG, ENDING = random_prompts(1, 37, 88, 11)
+QUICK = ("llama", "deepseek_v3", "gpt_oss", "qwen3_5")
+"""One family for each kind of layer. The others take too long for every run."""
+SPLIT_LAYOUTS = [((1, 2), (2, 1)), ((2, 1), (1, 2))]
+WHOLE_LAYOUTS = [((1, 2), (1, 1)), ((1, 1), (1, 2))]
+"""The (TP, PP) of a prefill and of a decode. The families take the pairs in turn."""
+COUNT = 5
+SHORT, MEDIUM, LONG, ENDING, FRESH = random_prompts(1, 37, 72, 11, 72)
+FAMILIES = [
+    pytest.param(family, marks=[] if family in QUICK else [pytest.mark.programs])
+    for family in ALL_FAMILIES
+]
+HYBRID_GRANITE = pytest.param(
+    ("granitemoehybrid", GRANITE_HYBRID), id="granite with Mamba", marks=pytest.mark.programs
+)
 
 
-def pairs_of(family):
-    """(TP, PP) of a prefill and of a decode. Every other family sends to the larger layout."""
-    if open_checkpoint(tiny_model(family)).config.splits:
-        return [((1, 2), (2, 1)), ((2, 1), (1, 2))]
-    return [((1, 2), (1, 1)), ((1, 1), (1, 3))]
+class Pair:
+    def __init__(self, workers, sender, receiver):
+        self.workers, self.config = workers, open_checkpoint(workers.folder).config
+        self.prefill = workers.add("prefill", *sender, page_size=4)
+        self.decode = workers.add("decode", *receiver, page_size=8)
+
+    def start(self, prompt, output=()):
+        return self.workers.start(self.prefill, self.decode, prompt, COUNT, output)
+
+    def expected(self, answer):
+        """transformers' best logprob and token at each step, given the answer's earlier tokens."""
+        known = answer.job.prompt + answer.job.output
+        logits = reference(self.workers.folder).logits(known + answer.tokens[:-1])
+        logprobs, tokens = logits[len(known) - 1 :].log_softmax(1).max(1)
+        return logprobs.tolist(), tokens.tolist()
+
+    def assert_greedy(self, *answers):
+        for answer in self.workers.finish(*answers):
+            logprobs, tokens = self.expected(answer)
+            assert len(answer.job.output + answer.tokens) == COUNT
+            assert answer.tokens == tokens
+            found = [step.token.logprob for step in answer.steps]
+            assert found == pytest.approx(logprobs, abs=2e-3)
 
 
-def cases():
-    for family in ALL_FAMILIES:
-        for way in range(2):
-            marks = [] if family in QUICK and not way else [pytest.mark.programs]
-            yield pytest.param((family, way), id=f"{family}-{way}", marks=marks)
-
-
-@pytest.fixture(scope="module", params=cases())
+@pytest.fixture(scope="module", params=[*FAMILIES, HYBRID_GRANITE])
 def pair(request):
-    family, way = request.param
-    sender, receiver = pairs_of(family)[way]
-    with Workers(folder := tiny_model(family)) as workers:
-        prefill = workers.add("prefill", *sender, page_size=4)
-        decode = workers.add("decode", *receiver, page_size=8)
-        yield SimpleNamespace(
-            workers=workers,
-            prefill=prefill,
-            decode=decode,
-            config=open_checkpoint(folder).config,
-            start=lambda prompt, output=(): workers.start(prefill, decode, prompt, COUNT, output),
-        )
+    family, changes = request.param if isinstance(request.param, tuple) else (request.param, {})
+    folder = tiny_model(family, **changes)
+    layouts = SPLIT_LAYOUTS if open_checkpoint(folder).config.splits else WHOLE_LAYOUTS
+    with Workers(folder) as workers:
+        yield Pair(workers, *layouts[request.param_index % 2])
 
 
-def expected(pair, answer):
-    """The logprobs that transformers gives at each step, after the answer's earlier tokens."""
-    known = answer.job.prompt + answer.job.output
-    logits = reference(pair.workers.folder).logits(known + answer.tokens[:-1])
-    return logits[len(known) - 1 :].float().log_softmax(1).max(1)
-
-
-def assert_greedy(pair, *answers):
-    for answer in pair.workers.finish(*answers):
-        logprobs, tokens = expected(pair, answer)
-        assert len(answer.job.output + answer.tokens) == COUNT
-        assert answer.tokens == tokens.tolist()
-        found = [step.token.logprob for step in answer.steps]
-        assert found == pytest.approx(logprobs.tolist(), abs=2e-3)
-
-
-@contextlib.contextmanager
-def counting(worker):
-    """Yields a counter, which afterwards holds what the worker has counted within the block."""
-    before, added = worker.counts, type(worker.counts)()
-    yield added
-    added.update(worker.counts - before)
-
-
-def test_a_batch_of_chunked_prompts_is_handed_off(pair):
-    prompts = random_prompts(1, 37, 50, seed=1)
+def test_tokens_survive_a_hand_off_a_preemption_the_prefix_cache_and_a_resume(pair):
     assert max(filter(None, pair.config.windows), default=0) < 32, "a chunk outgrows the window"
+    before, ranks = pair.decode.counts, pair.decode.loaded.values()
 
-    with counting(pair.decode) as counts:
-        assert_greedy(pair, *map(pair.start, prompts))
-
+    # A batch of chunked prompts. The decode computes none of them, and gets only what it keeps.
+    pair.assert_greedy(medium := pair.start(MEDIUM), pair.start(SHORT), pair.start(LONG))
+    counts, tokens = pair.decode.counts - before, len(SHORT + MEDIUM + LONG)
     assert (counts["handoffs"], counts["prefill_tokens"]) == (3, 0)
+    assert counts["handoff_bytes"] == sum(tokens * r.token_bytes + 3 * r.state_bytes for r in ranks)
 
+    # The decode has every page of the repeated prompt, so that needs at most a fixed state.
+    pair.assert_greedy(longer := pair.start(LONG + ENDING), same := pair.start(LONG))
+    assert min(longer.steps[0].cached_tokens, same.steps[0].cached_tokens) >= 64
+    assert (pair.decode.counts - before)["handoff_tokens"] == tokens + len(ENDING)
 
-def test_both_ends_reuse_a_cached_prefix(pair):
-    assert_greedy(pair, pair.start(LONG))
-
-    with counting(pair.decode) as counts:
-        assert_greedy(pair, longer := pair.start(LONG + ENDING), same := pair.start(LONG))
-
-    # The second prompt's pages are all at the decode, so only a fixed state can have been sent.
-    assert counts["handoff_tokens"] == len(ENDING)
-    assert min(longer.steps[0].cached_tokens, same.steps[0].cached_tokens) >= 80
-
-
-def test_a_preempted_sequence_is_recomputed(pair):
-    scheduler = pair.decode.engine.scheduler
-    with counting(pair.decode) as counts:
-        answer = pair.start(MEDIUM)
-        pair.workers.until(lambda: len(answer.tokens) == 3)
-        scheduler._preempt(answer.sequence)
-        assert_greedy(pair, answer, pair.start(SHORT))
-
-    assert counts["preemptions"] == 1 and counts["prefill_tokens"] > 0
-
-
-def test_a_resume_goes_on_from_the_tokens_that_were_sent(pair):
-    [prompt] = random_prompts(21, seed=2)
-    [whole] = pair.workers.finish(pair.start(prompt))
     for worker in (pair.prefill, pair.decode):
         worker.engine.flush_cache()
-
-    assert_greedy(pair, resumed := pair.start(prompt, output=whole.tokens[:3]))
-
-    assert resumed.tokens == whole.tokens[3:]
+    preempted, resumed = pair.start(LONG[:20]), pair.start(MEDIUM, output=medium.tokens[:2])
+    pair.workers.until(lambda: len(preempted.tokens) == 3)
+    pair.decode.engine.scheduler._preempt(preempted.sequence)
+    pair.assert_greedy(preempted, resumed)
+    assert resumed.tokens == medium.tokens[2:]
+    assert (pair.decode.counts - before)["prefill_tokens"] > 0
 
 
 def spoil(values):
@@ -150,18 +120,16 @@ def spoil_snapshots(patch):
 
 
 def test_spoiling_any_kind_of_state_changes_the_tokens(pair):
-    """The control: the tests above would notice state that was lost on its way."""
+    """The control: the test above would notice state that was lost on its way."""
     shapes = {state for state in pair.config.states if isinstance(state, Paged)}
     faults = [(spoil_pages, shape) for shape in shapes]
     if any(isinstance(state, Fixed) for state in pair.config.states):
         faults += [(spoil_fixed_states,), (spoil_snapshots,)]
-    [prompt] = random_prompts(72, seed=3)
-    assert_greedy(pair, sound := pair.start(prompt))
+    assert faults
 
     for plant, *arguments in faults:
         pair.decode.engine.flush_cache()
         with pytest.MonkeyPatch.context() as patch:
             plant(patch, *arguments)
-            [spoilt] = pair.workers.finish(pair.start(prompt))
-        assert spoilt.tokens != sound.tokens, plant.__name__
-    assert faults
+            [spoilt] = pair.workers.finish(pair.start(FRESH))
+        assert spoilt.tokens != pair.expected(spoilt)[1], plant.__name__

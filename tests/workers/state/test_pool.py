@@ -1,6 +1,8 @@
 """The pool and the staging buffers, with layers of every shape and no model."""
 
 import itertools
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from msgspec.structs import replace
 
 from testing.models import tiny_model
 from tests.workers.rank.ranks import make_setup
-from workers.config import Fixed, Paged
+from workers.config import Fixed, Paged, parse_config
 from workers.handoff.layout import Layout, routes
 from workers.messages import Connect, Transfer
 from workers.rank.device import Device
@@ -89,3 +91,20 @@ def test_the_checksum_covers_fixed_states():
 
     with pytest.raises(ValueError, match="wrong checksum"):
         buffer.check(op)
+
+
+def test_deepseek_v3_is_kept_and_sent_as_its_latent_kv():
+    published = {"num_hidden_layers": 61, "num_attention_heads": 128, "num_key_value_heads": 128}
+    published |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    published |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
+    tiny = json.loads(Path(tiny_model("deepseek_v3"), "config.json").read_text())
+    config = parse_config(tiny | published)
+    prefill, decode = (Layout(61, config.heads, config.kv_heads, *s) for s in ((8, 1), (1, 2)))
+
+    sent = 0
+    for route in routes(prefill, decode):
+        setup = make_setup(tiny_model(), prefill, route.prefill_rank, dtype="bfloat16")
+        pool = KvPool(Device(replace(setup, config=config)), pages=1)
+        sent += Staging(route, 1000, pool, pool.device).words.nbytes - 256  # less the two stamps
+
+    assert sent == 1000 * pool.token_bytes == 1000 * 61 * (512 + 64) * 2
