@@ -1,6 +1,7 @@
 """Ranks with a toy model, whose KV at a position is a digest of every token up to it.
 
-Each step reads all the KV before it, so a slot that is missing, stale or foreign is caught.
+Each step reads all the KV before it, so a slot that is missing, stale or foreign is caught. In a
+recurrent cluster each layer also keeps the latest digest as its fixed state, which is checked too.
 """
 
 from collections import deque
@@ -53,6 +54,7 @@ class RankLink:
         """The routes that the first job still waits for."""
         self.posted = set()
         self.ended = False
+        self.last_posted = 0
 
 
 class Rank(Process):
@@ -64,6 +66,8 @@ class Rank(Process):
         local = shard.rank < worker.settings.ranks_per_node
         self.orders, self._reports = Pipe(self, local), Pipe(worker, local)
         self.memory = {cell: {} for cell in cells(shard.layers, shard.kv_heads)}
+        self.states = {}
+        """The digest in each state slot."""
         self.links, self.stalled = {}, False
         self.entered = self.finished = 0
         self._todo, self._outcomes = deque(), []
@@ -85,8 +89,24 @@ class Rank(Process):
             if isinstance(op, m.Disconnect):  # ahead of its turn, which the link may hold up
                 self._given_up.add(op.link)
                 self._end_link(self.links.get(op.link))
-        self._todo += [*plan.ops, plan.number]
+            elif isinstance(op, m.Transfer) and self._can_receive_now(op):
+                self._transfer(self.links[op.link], op)
+            self._todo.append(op)
+        self._todo.append(plan.number)
         self.advance()
+
+    def _can_receive_now(self, op):
+        """On Gloo a receive is posted ahead of its turn, unless the buffers await a scatter."""
+        link = self.links.get(op.link)
+        if self.serial or not link or link.side != "decode" or link.ended:
+            return False
+        return not any(isinstance(x, m.Scatter) and x.link == op.link for x in self._todo)
+
+    def _transfer(self, link, op):
+        if op.sequence > link.last_posted:
+            link.last_posted = op.sequence
+            link.jobs.append(op)
+            self._begin(link)
 
     def advance(self):
         while self._todo and not (self.stalled or self._computing or self.frozen) and self.alive:
@@ -113,8 +133,7 @@ class Rank(Process):
             self._copy(self.links[op.link], op)
         elif (link := self.links.get(op.link)) and not link.ended:
             if isinstance(op, m.Transfer):
-                link.jobs.append(op)
-                self._begin(link)
+                self._transfer(link, op)
             else:
                 self._copy(link, op)
 
@@ -141,7 +160,10 @@ class Rank(Process):
         self._computing = False
         if self.stalled:
             return
+        self.states |= {c.slot: self.states[c.restore] for c in op.chunks if c.restore is not None}
         self._keep_outcomes(map(self._forward, self._slot_table.chunks(op)))
+        taken = [chunk for chunk in op.chunks if chunk.snapshot is not None]
+        self.states |= {chunk.snapshot: self.states[chunk.slot] for chunk in taken}
         self.finished += 1
         self._todo.popleft()
         self.worker.nudge_ranks(self)
@@ -165,8 +187,11 @@ class Rank(Process):
                 kv = memory.get(slot)
                 if kv is None or kv != (cell, kv[1], digest := extend(digest, kv[1])):
                     raise Broken(4, f"{self.worker} read wrong KV at position {at} of {cell}")
+            if self.worker.recurrent and chunk.start and self.states.get(chunk.slot) != digest:
+                raise Broken(4, f"{self.worker} read a wrong state at position {chunk.start}")
             for slot, token in zip(slots[chunk.start :], tokens, strict=True):
                 memory[slot] = (cell, token, digest := extend(digest, token))
+        self.states[chunk.slot] = digest
         if chunk.late:
             self._undrawn[chunk.slot] = digest
         return self._draw(chunk, digest) if chunk.draw else m.Outcome()
@@ -193,6 +218,10 @@ class Rank(Process):
     def _copy(self, link, op):
         if any(isinstance(job, m.Transfer) for job in link.jobs):
             raise Broken(4, f"{self.worker} touched a staging buffer during its transfer")
+        if isinstance(op, m.Gather):
+            link.staging["states"] = [self.states[slot] for slot in op.states]
+        else:
+            self.states.update(zip(op.states, link.staging.get("states", ()), strict=True))
         for cell in {c for route in link.pairs for c in cells(route.layers, route.kv_heads)}:
             memory = self.memory[cell]
             if isinstance(op, m.Gather):
@@ -299,8 +328,9 @@ def _move(pair, route, sent, awaited, seconds_left):
         return
     error = ""
     if isinstance(sent, m.Transfer):
-        stamps = [(op.epoch, op.sequence, op.manifest, op.tokens) for op in (sent, awaited)]
-        error = "" if stamps[0] == stamps[1] else "a wrong header"
+        stamps = [(op.epoch, op.sequence, op.manifest, op.states) for op in (sent, awaited)]
+        error = "" if stamps[0] == stamps[1] and sent.tokens == awaited.tokens else "a wrong header"
+        target.staging["states"] = source.staging["states"][: sent.states]
         for cell in cells(route.layers, route.kv_heads):
             target.staging[cell] = source.staging[cell][: sent.tokens]
     sender.later(0, sender.met, source, route)

@@ -11,6 +11,7 @@ from testing.simulation.world import Pipe, Process
 from workers import messages as m
 from workers.engine.pages import PagePool
 from workers.engine.scheduler import Limits, Scheduler
+from workers.engine.snapshots import Snapshots
 from workers.engine.watchdog import Watchdog
 from workers.handoff import protocol
 from workers.handoff.layout import Layout
@@ -63,11 +64,14 @@ class Worker(Process):
             **settings.model_dump(include={"tp_size", "pp_size", "nnodes", "page_size"}),
         )
         self.id, boot_id = self.identity.id, self.identity.boot_id
-        piece = settings.handoff_piece_tokens
-        me = protocol.Hello(self.url, self.id, boot_id, backend, self.layout, piece, self.serial)
+        self.recurrent = cluster.recurrent
+        links = (settings.handoff_piece_tokens, self.serial, "", 2 if self.recurrent else 0)
+        me = protocol.Hello(self.url, self.id, boot_id, backend, self.layout, *links)
         pool = PagePool(settings.max_total_tokens // settings.page_size, settings.page_size)
         running, chunk = settings.max_running_requests, settings.chunked_prefill_size
-        scheduler = Scheduler(pool, Limits(1000, running, chunk, settings.pp_size, VOCABULARY))
+        limits = Limits(1000, running, chunk, settings.pp_size, VOCABULARY)
+        snapshots = Snapshots(range(running, running + 2), pool.page_size, least_gain=2, tail=1)
+        scheduler = Scheduler(pool, limits, snapshots if self.recurrent else None)
         self.engine, self.watchdog = Engine(me, settings, scheduler, self), Watchdog(settings)
         self.roles = Roles(self.engine, self.url)
         self.ranks = [Rank(self, self.layout.shard(rank)) for rank in range(self.layout.size)]

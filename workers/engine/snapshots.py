@@ -25,8 +25,15 @@ class Snapshots:
     A snapshot is found only through cached pages, so flushing those is enough to forget a prefix.
     """
 
-    def __init__(self, slots: range, page_size: int) -> None:
+    def __init__(
+        self,
+        slots: range,
+        page_size: int,
+        least_gain: int = LEAST_GAIN_TOKENS,
+        tail: int = TEMPLATE_TAIL_TOKENS,
+    ) -> None:
         self._size, self._page_size = len(slots), page_size
+        self._least_gain, self._tail = least_gain, tail
         self._free = list(slots)
         self._slot_of: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
 
@@ -41,10 +48,10 @@ class Snapshots:
         if pages:
             self._slot_of.move_to_end(cached[pages - 1])
             sequence.restore = self._slot_of[cached[pages - 1]]
-        tail = (len(sequence.tokens) - TEMPLATE_TAIL_TOKENS) // size * size
+        tail = (len(sequence.tokens) - self._tail) // size * size
         latest = pages * size
         for position in (min(len(cached) * size, tail), tail) if self._size else ():
-            if position - latest >= LEAST_GAIN_TOKENS:
+            if position - latest >= self._least_gain:
                 sequence.snapshot_at.append(latest := position)
         return pages
 
