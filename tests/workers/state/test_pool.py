@@ -96,7 +96,7 @@ def test_the_checksum_covers_fixed_states():
 def test_deepseek_v3_is_kept_and_sent_as_its_latent_kv():
     published = {"num_hidden_layers": 61, "num_attention_heads": 128, "num_key_value_heads": 128}
     published |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
-    published |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
+    published |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "hidden_size": 7168}
     tiny = json.loads(Path(tiny_model("deepseek_v3"), "config.json").read_text())
     config = parse_config(tiny | published)
     prefill, decode = (Layout(61, config.heads, config.kv_heads, *s) for s in ((8, 1), (1, 2)))
