@@ -87,8 +87,7 @@ def _row(worker: Worker) -> tuple[str, ...]:
         used = f"{load.used_tokens / load.total_tokens:.0%}"
         figures = (str(load.running), str(load.waiting), used)
     about = (worker.model or "-", f"{worker.dialect} {layout}" if worker.ranks else "-")
-    role = worker.role if worker.generates else "embed"
-    role += " (auto)" if worker.auto_role else ""
+    role = f"{worker.role}{' (auto)' * worker.auto_role}" if worker.generates else "embed"
     return (worker.id, worker.url, role, worker.shown_state, *about, *figures)
 
 

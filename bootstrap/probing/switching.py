@@ -32,10 +32,10 @@ async def ask_native(visit: Visit, request: RoleRequest) -> None:
         message = f"{url} did not answer, so it may or may not be changing: {error}"
         raise ApiError(502, "worker_unreachable", message) from None
     if reply.status >= 300:
-        error = reply.json().get("error")
-        is_refusal = reply.status == 409 and isinstance(error, dict)
-        code = str(error.get("code"))[:50] if error and is_refusal else "role_refused"
-        raise ApiError(409 if is_refusal else 502, code, f"{url} refused ({reply.problem()})")
+        refusal, message = reply.json().get("error"), f"{url} refused ({reply.problem()})"
+        if reply.status == 409 and isinstance(refusal, dict):
+            raise ApiError(409, str(refusal.get("code"))[:50], message)
+        raise ApiError(502, "role_refused", message)
 
 
 async def is_idle_or_switched(visit: Visit, role: Role) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 
+from bootstrap.records import Role
 from bootstrap.roles.cohorts import SIDES, Cohort, Side, other
 from bootstrap.roles.usage import Usage
 
@@ -36,7 +37,8 @@ class Shortage:
         self._window = window
         self._evidence = 0.0
         """A move is due once this reaches 1."""
-        self._roles: dict[str, tuple[str, str]] = {}
+        self._roles: dict[str, tuple[str, Role]] = {}
+        """By worker id: its boot id, and the role that it has or is taking."""
         self._gained: str | None = None
         self._changed_at = self._calm_since = -math.inf
         self._doublings = 0

@@ -25,6 +25,7 @@ MOST_GROWTH = 3.0
 """Workers are needed to clear the queue in `CATCH_UP_WINDOWS`, up to this multiple of the use."""
 _FASTEST_GAP_WINDOWS = 1000
 """The fastest gap is forgotten over this time, since longer contexts make every step slower."""
+_SHORTEST_GAP_S = 1e-4
 
 
 class Usage:
@@ -37,7 +38,7 @@ class Usage:
         """Whether any decode has shown its load or its speed."""
         self._window, self._age = window, 0.0
         self._means: defaultdict[str, float] = defaultdict(float)
-        self._prefill_rate, self._fastest_gap = 0.0, math.inf
+        self._prefill_rate, self._slowdown = 0.0, _Slowdown(window)
 
     @property
     def is_known(self) -> bool:
@@ -47,7 +48,6 @@ class Usage:
         self, cohort: Cohort, demands: Sequence[ModelDemand], share: float, seconds: float
     ) -> None:
         """Take a sample that stands for `seconds`. The cohort is `share` of its model's workers."""
-        # A worker that is leaving a role still carries some of that role's load.
         active = cohort.active  # A worker that is leaving a role still carries some of its load.
         prefills, decodes = ([w for w in active if w.role == side] for side in SIDES)
         at_prefills = sum(max(0, worker.load.waiting_tokens) for worker in prefills)
@@ -106,12 +106,29 @@ class Usage:
         by_room = sum(map(_fill, decodes))
         if not gaps:
             return by_room
-        gap = median(gaps)
-        forgetting = 1 + seconds / (_FASTEST_GAP_WINDOWS * self._window)
-        self._fastest_gap = min(self._fastest_gap * forgetting, gap)
-        streaming = sum(any(w.id in each.token_gaps for each in demands) for w in decodes)
-        slowness = (gap / self._fastest_gap - 1) / (FULL_SLOWDOWN - 1)
-        return max(by_room, streaming * min(1.0, slowness))
+        streaming = [w for w in decodes if any(w.id in each.token_gaps for each in demands)]
+        streams = fmean(worker.load.running for worker in streaming)
+        slowness = (self._slowdown.add(median(gaps), streams, seconds) - 1) / (FULL_SLOWDOWN - 1)
+        return max(by_room, len(streaming) * min(1.0, slowness))
+
+
+class _Slowdown:
+    """How many times slower a cohort's streams are than at their fastest, for being more."""
+
+    def __init__(self, window: float) -> None:
+        self._window, self._gap = window, 0.0
+        self._fastest_gap, self._streams_then = math.inf, 1.0
+
+    def add(self, gap: float, streams: float, seconds: float) -> float:
+        """`streams` is the number on each decode, or 0 if the engine does not say."""
+        weight = min(1.0, seconds / (self._window * SHORT_MEMORY)) if self._gap else 1.0
+        self._gap += weight * (gap - self._gap)
+        self._fastest_gap *= 1 + seconds / (_FASTEST_GAP_WINDOWS * self._window)
+        if self._gap <= self._fastest_gap:
+            self._fastest_gap, self._streams_then = self._gap, max(1.0, streams)
+        # Twice the streams cannot take over twice the time. More decodes would not cure the rest.
+        most = streams / self._streams_then if streams > 0 else math.inf
+        return min(self._gap / max(self._fastest_gap, _SHORTEST_GAP_S), most)
 
 
 def _fill(decode: Worker) -> float:

@@ -120,6 +120,11 @@ async def test_a_standalone_registry_sums_routers_queues_and_no_series_outlasts_
 
     await shows(routers[1], "queued_prompt_tokens", '{model="m"} 10000.0')
     await shows(routers[1], "workers_needed", '{model="m",role="prefill"} 4.18')
+
+    async def advises_a_move():
+        return '"verdict":"move"' in (await routers[0].call("GET", "/status")).text
+
+    await until(advises_a_move)
     assert await command(status, status.StatusSettings, routers[0].url) == 0
     advice = "with 10,000 prompt tokens queued. One decode should become a prefill. To do that, run"
     assert advice in capsys.readouterr().out

@@ -54,12 +54,13 @@ def test_a_queue_behind_full_decodes_asks_for_decodes_and_for_workers_to_clear_i
     assert fleet.advice.decode.needed == pytest.approx(2 * 3 / 0.8, rel=0.05)
 
 
-def test_decodes_that_have_room_but_have_become_slow_are_short():
+@pytest.mark.parametrize(("fill", "gained"), [(0.2, ["decode"]), (0.02, [])])
+def test_decodes_that_have_room_are_short_if_more_streams_have_made_them_slow(fill, gained):
     fleet = Fleet("pppd")
     fleet.gap = 0.01
-    assert not fleet.run(100, prefill=0.5, decode=0.1).changes
+    assert not fleet.run(100, prefill=0.5, decode=0.02).changes
     fleet.gap = 0.05
-    assert fleet.run(30, prefill=0.5, decode=0.1).changes[0][2] == "decode"
+    assert [role for *_, role in fleet.run(100, prefill=0.5, decode=fill).changes[:1]] == gained
 
 
 def test_prefills_that_are_busy_with_small_batches_are_not_short():
