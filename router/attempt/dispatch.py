@@ -15,7 +15,7 @@ from router.attempt.recovery import RetryRules
 from router.attempt.runner import Attempt, AttemptDeps
 from router.client_apis.relayed import api_of
 from router.dialects import DIALECTS, PLAIN, resume
-from router.failures import Failure, Kind
+from router.failures import Failure
 from router.placement.prefixes import Prompt
 from router.placement.requests import Placement, PlacementRequest
 from router.placement.slowness import FEWEST_GAPS
@@ -106,7 +106,7 @@ class Dispatcher:
     ) -> Answer:
         call, api = attempt.call, api_of(body)
         while True:
-            can_repeat = failed.kind != Kind.FINAL and self._can_repeat(body, progress)
+            can_repeat = self._can_repeat(body, progress)
             if resumes := bool(can_repeat and progress and progress.events):
                 request = replace(request, begun_by=attempt.decode)
                 # To score the prompt the decode computes it all, and a room might expire meanwhile.
