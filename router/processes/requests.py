@@ -169,6 +169,7 @@ class EdgeRequests:
             call.alias = self._shared.aliases.by_name.get(step.alias)
             quotas.pass_over(call, step.status)
         elif type(step) is m.Confirm:
+            self._tell_spent(call)
             self._send(m.Answer(step.question))
         return True
 

@@ -197,6 +197,10 @@ class Edge:
         except MalformedReply as problem:
             message = f"a decode's reply cannot be passed on: {problem}"
             raise ApiError(502, "decode_bad_reply", message, owner="decode") from None
+        except ApiError:
+            if call.tenant and not call.room:  # a refusal for the tenant's limits comes first
+                await self._quotas.confirm(call)
+            raise
 
     async def _serve_by_rules(
         self, body: Body, headers: Mapping[str, str], call: OpenCall, reply: Reply

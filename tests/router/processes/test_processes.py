@@ -82,8 +82,9 @@ async def limits_are_exact(stage, one, other):
     assert [call.status for call in calls] == [200] * 5 + [429] * 3
     left = [call.headers["x-ratelimit-remaining-requests"] for call in calls]
     assert left == list("43210000") and "Retry-After" in calls[-1].headers
+    assert (await one.ask("rare", n="invalid")).status == 429
 
-    assert await stage.metric("tenant_requests_total", tenant="rare", status="429") == 3
+    assert await stage.metric("tenant_requests_total", tenant="rare", status="429") == 4
     assert await stage.metric("tenant_tokens_total", tenant="narrow", kind="completion") == 100
     served = sum(leg.puppet.role == "decode" for leg in stage.legs)
     assert await stage.metric("requests_total", status="200") == served
