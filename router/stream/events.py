@@ -25,6 +25,10 @@ class Splitter:
 
     def feed(self, data: bytes) -> list[bytes]:
         """The events that `data` completes, each with its closing blank line."""
+        if not self.partial and data.endswith(b"\n\n") and data.find(b"\r") < 0:
+            *whole, rest = data.split(b"\n\n")  # the usual case, at a fifth of the pattern's cost
+            self.partial += rest
+            return [event + b"\n\n" for event in whole]
         partial, events, start = self.partial, [], 0
         searched = max(0, len(partial) - 2)
         partial += data

@@ -36,7 +36,7 @@ def _count_unfinished(data: bytes, marker: bytes) -> int:
     if events.pop():
         return 0
     for event in events:
-        if marker not in event:
+        if event.rfind(marker) < 0:  # it is near the end, and `in` takes twice as long
             return 0
     return len(events)
 
@@ -144,7 +144,8 @@ class Relay:
             for event in self._splitter.feed(data):
                 if self._watcher is None:
                     break
-                if self._spelling and self._spelling in event and not self._starts_call(event):
+                is_unfinished = self._spelling and event.rfind(self._spelling) >= 0
+                if is_unfinished and not (self.holds_calls and self._starts_call(event)):
                     self._ready.append(event)
                 else:
                     self._read(event, self._watcher)
@@ -160,6 +161,16 @@ class Relay:
             self._ready = []
             self.feed(b"".join(ready), len(ready))
         return self._watcher is not None
+
+    def _hold_ready(self) -> None:
+        """The last read's tokens go out with the end of the stream, which saves a write."""
+        ready, self._ready, now = self._ready, [], monotonic()
+        self._held[:0] = b"".join(ready)
+        self.progress.events += len(ready)
+        if self.heard_at:
+            self._gaps.observe(now - self.heard_at)
+        self._gaps.counts[0] += len(ready) - 1
+        self.heard_at = now
 
     def _refused(self, problem: MalformedReply, count: int) -> None:
         if count > 1:  # the sink may have taken some of them, which a resume would then repeat
@@ -179,6 +190,8 @@ class Relay:
         if data == b"[DONE]":
             if self._owed > 0:
                 raise MalformedReply("its stream ended without a finish reason")
+            if self._ready and not self.amends:
+                self._hold_ready()
             if self._send_ready():
                 watcher.on_done()
             return

@@ -34,7 +34,7 @@ class Run:
     @property
     def outcome(self):
         counts = self.progress.events, sum(self.gaps.counts)
-        return b"".join(self.sent), self.ending, self.tail, counts
+        return b"".join(self.sent) + self.tail, self.ending, counts
 
     def send(self, events):
         assert self.ending is None
@@ -83,8 +83,9 @@ def test_a_good_stream_arrives_byte_for_byte(said, places, line_end, colon):
     run = every_way(events, places)
     assert run.ending == "done" and b"".join(run.sent) + run.tail == b"".join(events[:-1])
     assert all(sent.endswith(line_end * 2) for sent in run.sent)
-    run.progress.read()
-    assert run.progress.text == "".join(said)
+    unfinished = Run(pieces_of(b"".join(events[:-1]), places))
+    unfinished.progress.read()
+    assert unfinished.progress.text == "".join(said)
 
 
 @seeded
@@ -133,10 +134,11 @@ def test_any_reply_is_read_as_a_failure_with_an_owner(status, value):
 
 def test_the_events_of_one_read_go_out_in_one_write():
     a, b, c, d, e, f = (event(chunk(text)) for text in "abcdef")
+    stop = event(chunk("", "stop"))
 
-    run = Run([a + b, c + d, e + f + event(chunk("", "stop")) + DONE])
+    run = Run([a + b, c + d, e + f + stop + DONE])
 
-    assert run.sent == [a + b, c + d, e + f] and run.ending == "done"
+    assert (run.sent, run.tail, run.ending) == ([a + b, c + d], e + f + stop, "done")
     assert (run.progress.events, sum(run.gaps.counts)) == (6, 5)
 
 
