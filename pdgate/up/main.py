@@ -7,6 +7,7 @@ import io
 import signal
 import sys
 import time
+from typing import Any
 
 import aiohttp
 
@@ -36,6 +37,16 @@ def _write(text: str) -> None:
 
 def _say(line: str) -> None:
     _write(printable(line) + "\n")
+
+
+def _state_of(worker: dict[str, Any]) -> str:
+    """A listed worker's state in words, with its role and the reason if that can change."""
+    state, reason = worker["state"], worker["reason"]
+    if worker["next_role"]:
+        return f"is becoming a {worker['next_role']}"
+    if state == "ready" and (worker["auto_role"] or worker["role_changes"]):
+        state, reason = f"ready as a {worker['role']}", reason or worker["role_reason"]
+    return ": ".join(filter(None, (state, reason)))
 
 
 async def run(settings: UpSettings) -> int:
@@ -117,6 +128,9 @@ class _Cluster:
         url = self._settings.url
         _say(f"Serving at {url}/v1, with a live view at {url}/dashboard. Ctrl-C stops it. Try:")
         _write(f"\n{sample.curl()}\n\n")
+        if self._settings.auto_workers:
+            _say("To watch the roles change, send long prompts, and then ask for long answers:")
+            _write(f"\n{sample.swings()}\n\n")
         while True:
             await asyncio.sleep(5 * _POLL_S)
             await self._poll()
@@ -128,7 +142,7 @@ class _Cluster:
                 while not await self._poll():
                     await asyncio.sleep(_POLL_S)
         except TimeoutError:
-            late = [name for name in self._names.values() if self._states.get(name) != "ready"]
+            late = self._not_ready()
             who = ", ".join(late) if late and self._router_answers.is_set() else "the router"
             raise FatalError(f"{who} did not come up in {limit:g} s (--dist-timeout)") from None
 
@@ -144,12 +158,16 @@ class _Cluster:
             return False  # The router is starting, or its supervisor will report its death.
         self._router_answers.set()
         for worker in listed:
-            name = self._names.get(worker["url"])
-            state = ": ".join(filter(None, (worker["state"], worker["reason"])))
+            name, state = self._names.get(worker["url"]), _state_of(worker)
             if name and self._states.get(name) != state:
                 self._states[name] = state
                 _say(f"{time.monotonic() - self._started:6.1f} s  {name} ({worker['url']}) {state}")
-        return routing and all(self._states.get(name) == "ready" for name in self._names.values())
+        has_prefill = any(worker["role"] == "prefill" for worker in listed)
+        return routing and not self._not_ready() and has_prefill >= self._settings.hands_off
+
+    def _not_ready(self) -> list[str]:
+        states = {name: self._states.get(name, "") for name in self._names.values()}
+        return [name for name, state in states.items() if not state.startswith("ready")]
 
     async def _show(self, sample: Sample) -> None:
         _write(f"\n> {sample.prompt}\n")
@@ -158,7 +176,7 @@ class _Cluster:
         finally:
             _write("\n\n")
         # A decode that cannot reach a prefill gives the same text, so check who answered.
-        if self._settings.prefills and answer.prefill == answer.decode:
+        if self._settings.hands_off and answer.prefill == answer.decode:
             raise FatalError("a decode answered the sample alone: the hand-off does not work")
         _say(self._summary(answer))
 

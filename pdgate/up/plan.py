@@ -14,6 +14,7 @@ from workers.settings import EngineSettings, WorkerSettings
 WORKER_HOST = "127.0.0.1"
 _READ_BY_UP = frozenset(map(variable_name, ("config", "cluster_token_file", "api_key_file")))
 """`up` reads these files itself, and passes on what they hold."""
+_REPORTING = {"log_level", "log_format", "enable_trace", "otlp_traces_endpoint"}
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,9 @@ def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], in
     elif machine.gpus and settings.device == "auto":
         devices += f" ({shortage})"
 
-    logging = {"log_level": settings.log_level, "log_format": settings.log_format}
+    reporting = settings.model_dump(include=_REPORTING)
     shared = settings.model_dump(include=set(EngineSettings.model_fields), exclude_unset=True)
-    shared |= logging | {
+    shared |= reporting | {
         "model_path": settings.model_path,
         "device": "cuda" if on_gpus else "cpu",
         "threads": threads,
@@ -91,14 +92,15 @@ def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], in
         workers.append(Service(name, url, "worker", shared | own, _READ_BY_UP))
 
     address = {"host": settings.host, "port": settings.port}
-    timeouts = {
+    times = {
         "request_timeout_secs": shared.get("request_timeout"),
         "shutdown_grace_period_secs": settings.grace_period,
+        "balance_window_secs": settings.balance_window_secs,
     }
     # The router accepts some of the workers' flags only to warn that it ignores them.
     for_workers = IgnoredFlags.model_fields.keys() & WorkerSettings.model_fields.keys()
     hidden = _READ_BY_UP | frozenset(map(variable_name, for_workers))
-    router = Service("router", settings.url, "router", address | timeouts | logging, hidden)
+    router = Service("router", settings.url, "router", address | times | reporting, hidden)
     keys = {"cluster_token": settings.cluster_token, "api_key": settings.api_key}
     secrets = {variable_name(name): "\n".join(values_of(key)) for name, key in keys.items() if key}
     return Plan(router, workers, devices, secrets)
@@ -106,9 +108,9 @@ def make_plan(settings: UpSettings, machine: Machine, free_port: Callable[[], in
 
 def _roles(settings: UpSettings) -> list[tuple[str, str]]:
     """Each worker's name and `--disaggregation-mode`."""
-    if not settings.prefills:
-        return [(f"worker-{number}", "null") for number in range(settings.decodes)]
-    counts = {"prefill": settings.prefills, "decode": settings.decodes}
+    counts = settings.counts
+    if not (counts["prefill"] or counts["auto"]):
+        return [(f"worker-{number}", "null") for number in range(counts["decode"])]
     return [(f"{role}-{number}", role) for role in counts for number in range(counts[role])]
 
 

@@ -63,6 +63,15 @@ class Sample:
             f"curl -N {shlex.quote(self._url)} -H 'Content-Type: application/json'{key} -d {body}"
         )
 
+    def swings(self) -> str:
+        """Two commands, of which the first needs more prefills and the second more decodes."""
+        longest = min(512, (self.settings.context_length or 2**31) // 2)
+        start = f"pdgate bench {shlex.quote(self.settings.url)} --max-concurrency 32"
+        return (
+            f"{start} --input-len {longest} --output-len 1\n"
+            f"{start} --input-len 1 --output-len {longest}"
+        )
+
     async def stream(self, http: aiohttp.ClientSession, write: Callable[[str], None]) -> Answer:
         """Raises FatalError unless a whole answer comes."""
         started = time.monotonic()

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from pdcore.addresses import is_loopback, is_wildcard, join_host_port
-from pdcore.settings import AnyCase, Flag, Host, Port, Secret, ServiceSettings
+from pdcore.settings import AnyCase, Flag, Host, Port, Seconds, Secret, ServiceSettings
 from workers.settings import EngineSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +29,16 @@ class UpSettings(EngineSettings, ServiceSettings):
         description="Prefill workers. With 0, the other workers do both roles.",
     )
     decodes: Annotated[int, Flag(metavar="N")] = Field(
-        default=1, ge=1, le=_MAX_WORKERS, description="Decode workers."
+        default=1, ge=0, le=_MAX_WORKERS, description="Decode workers."
+    )
+    auto_workers: Annotated[int, Flag(metavar="N", aliases=("--auto",))] = Field(
+        default=0,
+        ge=0,
+        le=_MAX_WORKERS,
+        description="Workers whose roles follow the load. The two counts above then default to 0.",
+    )
+    balance_window_secs: Seconds = Field(
+        default=10, description="Seconds of load that a change of role is judged on."
     )
     host: Host = Field(
         default="127.0.0.1", description="The router's address. Workers stay on loopback."
@@ -49,6 +58,19 @@ class UpSettings(EngineSettings, ServiceSettings):
         allow_inf_nan=False,
         description="How long open requests may run after Ctrl-C. Default: --drain-timeout.",
     )
+    enable_trace: bool = Field(
+        default=False, description="Export OpenTelemetry spans; needs pdgate[otel]."
+    )
+    otlp_traces_endpoint: str | None = Field(
+        default=None,
+        description="The collector; implies --enable-trace. Default: OTEL_EXPORTER_OTLP_ENDPOINT.",
+    )
+
+    @model_validator(mode="after")
+    def _something_decodes(self) -> Self:
+        if not (self.counts["decode"] or self.auto_workers):
+            raise ValueError("--decodes must be at least 1, unless there are --auto-workers")
+        return self
 
     @model_validator(mode="after")
     def _workers_can_register(self) -> Self:
@@ -58,6 +80,22 @@ class UpSettings(EngineSettings, ServiceSettings):
                 "over loopback then; --host 0.0.0.0 needs none"
             )
         return self
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many workers to start with each `--disaggregation-mode`, but for plain ones."""
+        given = self.model_fields_set
+        return {
+            "prefill": self.prefills if "prefills" in given or not self.auto_workers else 0,
+            "decode": self.decodes if "decodes" in given or not self.auto_workers else 0,
+            "auto": self.auto_workers,
+        }
+
+    @property
+    def hands_off(self) -> bool:
+        """Whether the cluster has a prefill, or will make one."""
+        counts = self.counts
+        return bool(counts["prefill"] or (counts["auto"] and sum(counts.values()) > 1))
 
     @property
     def url(self) -> str:
@@ -80,4 +118,4 @@ class UpSettings(EngineSettings, ServiceSettings):
 
     @property
     def ranks(self) -> int:
-        return (self.prefills + self.decodes) * self.ranks_per_worker
+        return sum(self.counts.values()) * self.ranks_per_worker

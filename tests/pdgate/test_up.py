@@ -42,6 +42,16 @@ def test_the_cores_are_shared_out_and_worker_flags_are_passed_on():
     ] * 2
 
 
+def test_auto_workers_stand_alone_or_beside_those_that_were_counted():
+    def modes(flags):
+        return [worker.disaggregation_mode for worker in plan(flags)[1]]
+
+    assert modes("--auto-workers 3") == ["auto"] * 3
+    assert modes("--auto 1 --decodes 1") == ["decode", "auto"]
+    with pytest.raises(FatalError, match="--decodes must be at least 1"):
+        plan("--decodes 0")
+
+
 def test_the_router_keeps_to_the_workers_timeouts():
     made, _ = plan("--drain-timeout 5 --request-timeout 3600")
     router = load(RouterSettings, "router", made.router.arguments()[1:], {})
@@ -151,6 +161,14 @@ async def test_check_exits_after_the_answer_with_secrets_too(services):
     await until(lambda: up.status is not None, "the check to end", timeout=180)
     assert up.status == 0 and up.log.endswith("The check passed.\n") and "hush" not in up.log
     assert "is ignored" not in up.log  # The router did not inherit the workers' variable.
+
+
+@pytest.mark.programs
+async def test_auto_workers_take_their_roles_and_then_hand_off(services):
+    up = start(services, "--check", "--auto-workers", 2, "--balance-window-secs", 1)
+    await until(lambda: up.status is not None, "the check to end", timeout=180)
+    assert up.status == 0 and "ready as a prefill: no prefill is ready" in up.log
+    assert re.search(r"auto-\d -> auto-\d", up.log)
 
 
 async def test_check_fails_if_the_answer_came_without_a_hand_off(services):
