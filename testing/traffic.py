@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 
-from testing.cluster import prompts
+from testing.cluster import complete, prompts
 from testing.models import reference
 from testing.waiting import until
 
@@ -24,8 +24,9 @@ def clear_cases(model, count, max_tokens):
 
 
 class Traffic:
-    def __init__(self, cluster, clients=3, max_tokens=12):
-        self._cluster, self._clients, self._stopping = cluster, clients, False
+    def __init__(self, cluster, clients=3, max_tokens=12, urls=None):
+        """`urls` are the routers to choose from, if not the cluster's own."""
+        self._urls, self._clients, self._stopping = urls or [cluster.router.url], clients, False
         self._cases = clear_cases(cluster.model, 32, max_tokens)
         self._tasks = []
         self.answered = 0
@@ -35,7 +36,7 @@ class Traffic:
             prompt, tokens = rng.choice(self._cases)
             # A salt makes a prompt new to every prefix cache.
             salt = rng.choice([{}, {"cache_salt": f"{rng.getrandbits(64):x}"}])
-            answer = await self._cluster.complete(prompt, len(tokens), **salt)
+            answer = await complete(rng.choice(self._urls), prompt, len(tokens), **salt)
             assert (answer.error, answer.done, answer.tokens) == (None, True, tokens), answer
             assert answer.usage["completion_tokens"] == len(tokens)
             self.answered += 1

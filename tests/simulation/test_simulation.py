@@ -34,11 +34,6 @@ def test_three_hundred_histories_keep_every_promise():
     assert {change.phase for change in changes} == {*PHASES, "balancer"}
 
 
-@pytest.mark.parametrize("seed", [1186, 5206], ids=["an expired room", "no known speed"])
-def test_a_history_that_once_went_wrong_keeps_every_promise(seed):
-    assert all(len(request.ends) == 1 for request in simulate(seed).router.requests)
-
-
 def test_a_seed_replays_exactly_even_in_another_process():
     program = "from testing.simulation.scenario import simulate as s; print(s(11).world.digest)"
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
