@@ -104,6 +104,10 @@ def _provider(service: str, endpoint: str | None) -> TracerProvider | None:
     except ImportError:  # Release 0.1.0 ran with these flags and without the extra.
         log.warning("no spans are exported, since the SDK is missing: pip install 'pdgate[otel]'")
         return None
+    except ValueError as error:
+        raise FatalError(
+            f"--otlp-traces-endpoint, or an OTEL_* variable, is wrong: {error}"
+        ) from None
     _limit_complaints()
     resource = Resource.create({"service.name": service, "service.version": VERSION})
     resource = resource.merge(OTELResourceDetector().detect())  # the operator's names win
@@ -142,7 +146,7 @@ class _Complaints(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if time.monotonic() - self._last >= COMPLAIN_EVERY_S:
             self._last = time.monotonic()
-            log.warning("spans may be lost: %.300s", record.getMessage())
+            log.warning("from OpenTelemetry: %.300s", record.getMessage())
 
 
 def _limit_complaints() -> None:

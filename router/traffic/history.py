@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from router.traffic.records import Charts, Figures, RequestRecord
 from router.traffic.sums import OTHERS, Summary, Sums
@@ -129,15 +130,10 @@ class Traffic:
         """
 
         def matching(records: Iterable[RequestRecord]) -> list[RequestRecord]:
-            return [
-                record
-                for record in records
-                if since <= record.ended_at < until
-                if model in (None, record.model) and tenant in (None, record.tenant)
-            ]
+            return [r for r in records if model in (None, r.model) and tenant in (None, r.tenant)]
 
-        ranked = _distinct(matching(self._slowest()))
-        found = matching(record for kept in self._kept.values() for record in kept)
+        ranked = _distinct(matching(self._slowest(since, until)))
+        found = matching(r for r in chain(*self._kept.values()) if since <= r.ended_at < until)
         for key in (_first_token, _seconds):
             found += heapq.nlargest(SLOWEST_LISTED, ranked, key=key)
         found.sort(key=lambda record: record.ended_at)
@@ -147,15 +143,17 @@ class Traffic:
 
     def find(self, request_id: str) -> RequestRecord | None:
         """The newest request with this request id or trace id."""
-        records = (record for kept in (*self._kept.values(), self._slowest()) for record in kept)
+        records = chain(*self._kept.values(), self._slowest())
         found = [record for record in records if request_id in (record.id, record.trace_id)]
         return max(found, key=lambda record: record.ended_at, default=None)
 
-    def _slowest(self) -> Iterator[RequestRecord]:
+    def _slowest(self, since: float = 0.0, until: float = math.inf) -> Iterator[RequestRecord]:
+        """The slowest requests of the points that overlap a span of time."""
         self._forget_old_points()
-        for point in self._points.values():
-            yield from point.longest_wait.values()
-            yield from point.longest.values()
+        for number, point in self._points.items():
+            if since < (number + 1) * STEP_S and number * STEP_S < until:
+                yield from point.longest_wait.values()
+                yield from point.longest.values()
 
 
 def _distinct(records: Iterable[RequestRecord]) -> list[RequestRecord]:

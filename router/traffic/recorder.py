@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from router.traffic.describe import Finished, record_of, text
 from router.traffic.records import RequestRecord
 from router.traffic.spans import RequestSpans
 from router.traffic.sums import OTHERS, Summary, Sums
+
+log = logging.getLogger(__name__)
 
 MOST_GROUPS = 64
 """A summary tells this many pairs of a model and a tenant apart, and joins any further tenants."""
@@ -111,7 +114,10 @@ class Recorder:
         while True:
             # Summaries end on whole seconds, so that none straddles two of the charts' points.
             await asyncio.sleep(1.001 - time.time() % 1)
-            self.flush()
+            try:
+                self.flush()
+            except Exception:  # If this loop ended, the charts would show a router with no traffic.
+                log.exception("a summary of traffic was lost")
 
     def flush(self) -> None:
         """Publish now what has ended since the last summary."""

@@ -43,15 +43,15 @@ export function table(className, columns, rows) {
 export const row = (className, ...cells) => el("tr", className, ...cells.map((cell) => el("td", "", cell)));
 
 // `link` gives the address that opens a request.
-export function requestList(requests, openId, link) {
+export function requestList(requests, opened, link) {
   const columns = [
     ["Ended", "time wide"], ["Request", "name"], ["Model and tenant", "name wide"], ["Outcome", "outcome"],
     ["First token", "number wide"], ["Total", "number"], ["Where the time went", "where"],
   ];
   return table("requests", columns, requests.map((request) =>
-    keyed(`${request.id} ${request.ended_at}`, row(request.id === openId ? "chosen" : "",
+    keyed(`${request.id} ${request.ended_at}`, row(request.ended_at === opened?.ended_at ? "chosen" : "",
       clock(request.ended_at),
-      set(el("a", "address", request.id), { href: link(request.id), title: request.id }),
+      set(el("a", "address", request.id), { href: link(request), title: request.id }),
       dotted(request.model, request.tenant),
       outcomeChip(request),
       duration(request.first_token),

@@ -69,26 +69,30 @@ function drawRequests(requests) {
   const more = requests.length - shown.length;
   patch(byId("requests"), requests.length
     ? el("div", "card sheet",
-      requestList(shown, opened?.id, (request) => linkTo({ request })),
+      requestList(shown, opened, ({ id, ended_at: ended }) => linkTo({ request: id, ended })),
       more && set(el("a", "more faint", `Show ${plural(more, "more request")}`), { href: linkTo({ more: 1 }) }))
     : el("p", "card faint", "No request has ended in this time."));
 }
 
-// An open request is fetched once, so that it stays while the router forgets it.
-async function openRequest(get) {
-  const id = picks().get("request");
-  if (!id) opened = null;
-  else if (opened?.asked !== id || opened.error) {
-    const isNew = opened?.asked !== id;
-    const { body } = await get(`requests/${encodeURIComponent(id)}`);
-    if (id !== picks().get("request")) return;
-    opened = { ...body, asked: id };
-    if (isNew) requestAnimationFrame(() => byId("waterfall").scrollIntoView({ block: "nearest" }));
-  }
-  const close = linkTo({ request: null });
+// An open request is looked up once, so that it stays when the router has forgotten it. Clients
+// may reuse an id, so a row's link also has the time of the request's end.
+async function lookUp(get, listed) {
+  const [id, ended] = [picks().get("request"), picks().get("ended")];
+  const asked = `${id} ${ended}`;
+  if (!id) return null;
+  if (opened?.asked === asked && !opened.error) return opened;
+  const found = listed.find((request) => request.id === id && request.ended_at === Number(ended));
+  return { ...(found ?? (await get(`requests/${encodeURIComponent(id)}`)).body), asked };
+}
+
+function drawOpened(request) {
+  const isNew = request && request.asked !== opened?.asked;
+  const close = linkTo({ request: null, ended: null });
+  opened = request;
   patch(byId("waterfall"), opened?.error
     ? el("p", "card title faint", el("span", "", opened.error.message), set(el("a", "close", "Close"), { href: close }))
     : opened && waterfall(opened, close));
+  if (isNew) byId("waterfall").scrollIntoView({ block: "nearest" });
 }
 
 // `get` fetches a route. This gives false if the server has no traffic to show.
@@ -108,7 +112,8 @@ export async function updateTraffic(get) {
     filter.set("until", at + body.step);
   }
   filter.set("limit", MOST_REQUESTS);
-  const [listed] = await Promise.all([get(`requests?${filter}`), openRequest(get)]);
+  const listed = (await get(`requests?${filter}`)).body.requests ?? [];
+  const request = await lookUp(get, listed);
   if (asked !== location.hash) return true; // a later update is under way
   charts = body;
   drawCharts();
@@ -116,7 +121,8 @@ export async function updateTraffic(get) {
   drawFilter("tenant", Object.keys(body.tenants));
   const tables = [groupTable("model", "Model", body.models), groupTable("tenant", "Tenant", body.tenants)];
   patch(byId("groups"), ...(tables.some(Boolean) ? tables : [el("p", "card faint", "No requests.")]));
-  drawRequests(listed.body.requests ?? []);
+  drawOpened(request);
+  drawRequests(listed);
   return true;
 }
 
@@ -158,6 +164,6 @@ byId("requests").addEventListener("click", ({ target }) => {
 });
 byId("find").addEventListener("submit", (event) => {
   event.preventDefault();
-  location.hash = linkTo({ request: byId("request-id").value.trim() });
+  location.hash = linkTo({ request: byId("request-id").value.trim(), ended: null });
   byId("request-id").value = "";
 });

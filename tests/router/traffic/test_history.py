@@ -98,6 +98,7 @@ def test_the_slowest_request_of_a_point_is_kept_for_as_long_as_the_point():
     traffic = router.flush()
     [record] = traffic.requests()
     assert (record.id, record.is_slow) == ("slowest", False)
-    assert not traffic.requests(since=record.ended_at + 1) and not traffic.requests(model="x")
+    assert not traffic.requests(since=record.ended_at + history.STEP_S)
+    assert not traffic.requests(model="x")
     router.now += history.STEP_S * history.POINTS
     assert traffic.find("slowest") is None

@@ -116,7 +116,7 @@ async def test_a_collector_that_never_answers_harms_no_request_and_no_shutdown(s
         assert {(call.status, call.text) for call in calls} == {(200, "ok")}
         stage.router.signal(signal.SIGTERM)
         assert await stage.router.exited() == 0
-    assert stage.router.log.count("spans may be lost") == 1
+    assert stage.router.log.count("from OpenTelemetry") == 1
 
 
 def without_the_sdk():
