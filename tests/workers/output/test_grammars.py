@@ -21,6 +21,7 @@ from workers.output.calls import Tool
 from workers.output.formats.dsml import DSML
 from workers.output.formats.gemma4 import QUOTE, Gemma4
 from workers.output.formats.glm import END_VALUE
+from workers.output.formats.granite import Granite
 from workers.output.formats.llama3 import TAG, Llama3
 from workers.output.formats.qwen_xml import QwenXml
 from workers.output.parser import ParserOptions
@@ -153,6 +154,17 @@ def test_gemmas_grammar_allows_just_the_sets_of_keys_that_the_schema_does(requir
         for keys in itertools.combinations("abcde", size):
             call = Gemma4().write("f", {"x": dict.fromkeys(keys)})
             assert accepts(writer, pattern, call) == set(required).issubset(keys), call
+
+
+@pytest.mark.parametrize("opener", Granite.openers)
+def test_either_of_granites_openers_starts_a_call_that_a_strict_tool_constrains(opener):
+    writer, pattern = Writer(list(Granite.markers)), Granite().text_and_calls(TOOLS, single=False)
+    valid, invalid = (
+        f'So.{opener}[{{"name": "{name}", "arguments": {{}}}}]' for name in ("plain", "plan")
+    )
+    assert accepts(writer, pattern, valid) and not accepts(writer, pattern, invalid)
+    options = ParserOptions(None, Granite(), {"plain": TOOLS[1]}, enforced=True)
+    assert parse(options, valid)[1:3] == ("So.", [("plain", {})])
 
 
 def test_a_json_answer_beside_llamas_calls_is_allowed_and_is_never_a_call():

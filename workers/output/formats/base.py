@@ -30,7 +30,7 @@ class CallFormat(ABC):
     markers: ClassVar[tuple[str, ...]]
     """Every string of the format that a tokenizer may have as a special token."""
     openers: ClassVar[tuple[str, ...]]
-    """What starts a call anywhere in the text. A grammar uses the first."""
+    """What starts a call anywhere in the text. A forced call starts with the first."""
     first_openers: ClassVar[tuple[str, ...]] = ()
     """What starts a call only before any text."""
     loose_openers: ClassVar[tuple[str, ...]] = ()
@@ -76,7 +76,7 @@ class CallFormat(ABC):
 
     def text_and_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
         """The grammar of free text in which any call is well formed."""
-        call = Concat((Until(self.openers[0]), self.after_opener(tools, single)))
+        call = Concat((OneOf(tuple(map(Until, self.openers))), self.after_opener(tools, single)))
         return Concat((Repeat(call), AnyText()))
 
     def as_answer(self, answer: Pattern) -> Pattern:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from workers.grammar.spec import Concat, Marker, Pattern
+from workers.grammar.spec import Concat, Marker, OneOf, Pattern
 from workers.output.calls import CallWriter, Tool
 from workers.output.formats.base import (
     CallFormat,
@@ -16,14 +16,14 @@ from workers.output.reader import Reader, Reading
 
 OPEN = "<|tool_call|>"
 SPELLED = "<tool_call>"
-"""Granite 3.1 may write this in place of its token."""
+"""Granite 3.1 writes this, although its template asks for the token."""
 
 
 class Granite(CallFormat):
     """A marker, and then a JSON list of calls."""
 
-    markers = openers = (OPEN,)
-    loose_openers = (SPELLED,)
+    markers = (OPEN,)
+    openers = (OPEN, SPELLED)
 
     def read(self, reader: Reader, writer: CallWriter) -> Reading[None]:
         if not (yield from reader.accept(SPELLED)):
@@ -41,7 +41,7 @@ class Granite(CallFormat):
         return call_list_pattern(tools, single)
 
     def only_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
-        return Concat((Marker(OPEN), self.after_opener(tools, single)))
+        return Concat((OneOf(tuple(map(Marker, self.openers))), self.after_opener(tools, single)))
 
     def adapt_history(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The templates show only a message's content, so its calls are written into that."""
