@@ -135,7 +135,7 @@ def _gibibytes(size: int) -> str:
 
 def _canonical(config: ModelConfig) -> bytes:
     """Leaves out unused fields that earlier releases lack, so that their workers still link."""
-    unused = {
+    unused = {  # The first release has `biased`, and no other field with a default.
         field.name: msgspec.UNSET
         for field in msgspec.structs.fields(config)
         if field.name != "biased" and getattr(config, field.name) == field.default

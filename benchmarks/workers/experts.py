@@ -69,7 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=EXPERTS_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tokens", type=int, default=8, help="how many to decode after the first")
+    parser.add_argument("--tokens", type=int, default=6, help="how many to decode after the first")
     options = parser.parse_args()
     torch.set_num_threads(len(CORES))
     logging.disable_progress_bar()

@@ -47,9 +47,8 @@ def check_packing(run: Run, config: Any, mixers: dict[int, nn.Module], device: D
         with ExitStack() as stack:
             for probe in probes.values():
                 stack.enter_context(probe.comparing(rows) if backend else probe.recording())
-            run(
-                backend, tokens[rows], positions[rows], noise[rows] if setup.shard.pp_rank else None
-            )
+            received = noise[rows] if setup.shard.pp_rank else None
+            run(backend, tokens[rows], positions[rows], received)
 
     config._attn_implementation = "eager"
     for sequence in range(2):

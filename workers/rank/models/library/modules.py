@@ -70,9 +70,9 @@ class Experts(nn.Module):
         outputs = hidden.new_zeros(chosen.numel(), hidden.shape[1])
         if busy:
             picks = chosen.flatten().argsort(stable=True)[start : start + sum(sizes)]
-            inputs = hidden.index_select(0, picks // chosen.shape[1]).split(sizes)
+            inputs = hidden.index_select(0, picks // chosen.shape[1]).split_with_sizes(sizes)
             inner = torch.cat([expert.up(x) for expert, x in zip(busy, inputs, strict=True)])
-            inputs = self._activate(inner).split(sizes)
+            inputs = self._activate(inner).split_with_sizes(sizes)
             outer = torch.cat([expert.down(x) for expert, x in zip(busy, inputs, strict=True)])
             outputs.index_copy_(0, picks, outer)
         weighted = outputs.view(*chosen.shape, -1).mul_(weights[..., None])
