@@ -8,22 +8,25 @@ from bootstrap.roles.usage import Usage
 
 TOLERANCE = 1.1
 """A role is short of workers once it needs this multiple of those that it has."""
+FULL = 0.85
+"""It is also short while it is this full, since a full role cannot show how much more it needs."""
 LEAST_GAIN = 0.1
 """A move's gain is how full the short role is now, less how full the other would then be."""
 
 # These times are in windows.
-PATIENCE = 1 / 30
-"""How long a gain of 1 must last before it is acted on. Half the gain must last 8 times as long,
+PATIENCE = 1 / 120
+"""How long a gain of 1 must last before it is acted on. Half the gain must last 16 times as long,
 since chance often gives a small one."""
 LOSS = 1 / 6
 """A role must have had no worker for this long before it is given one."""
 NO_RETURN = 2
 """A change is not undone sooner than this, unless a role has lost all its workers."""
-QUICK_RETURN = 6
-"""A change that is undone sooner than this doubles the patience for the following ones."""
+QUICK_RETURN = 4
+"""A change that is undone within this long of being allowed to doubles `NO_RETURN` and the
+patience. One that is undone later halves them again."""
 CALM = 40
-"""The patience halves again after this long with no change."""
-MOST_DOUBLINGS = 6
+"""So does this long with no change."""
+MOST_DOUBLINGS = 4
 
 
 class Shortage:
@@ -40,7 +43,7 @@ class Shortage:
         self._roles: dict[str, tuple[str, Role]] = {}
         """By worker id: its boot id, and the role that it has or is taking."""
         self._gained: str | None = None
-        self._changed_at = self._calm_since = -math.inf
+        self._no_return_until = self._calm_since = -math.inf
         self._doublings = 0
 
     def weigh(self, cohort: Cohort, usage: Usage, seconds: float, now: float) -> None:
@@ -52,13 +55,13 @@ class Shortage:
         if role and not cohort.count(role):
             self._evidence += seconds / (LOSS * self._window)
         elif role:
-            self._evidence += seconds * gain**3 / (PATIENCE * self._window * 2**self._doublings)
+            self._evidence += seconds * gain**4 / (PATIENCE * self._window * 2**self._doublings)
 
     def is_due(self, cohort: Cohort, now: float) -> bool:
         if self.role is None or self._evidence < 1:
             return False
         undoes = self._gained == other(self.role) and cohort.count(self.role)
-        return not undoes or now - self._changed_at >= NO_RETURN * self._window
+        return not undoes or now >= self._no_return_until
 
     def _watch(self, cohort: Cohort, now: float) -> None:
         roles = {w.id: (w.boot_id, w.next_role or w.role) for w in cohort.workers}
@@ -72,11 +75,11 @@ class Shortage:
             self._doublings, self._calm_since = self._doublings - 1, now
 
     def _note_change(self, role: str, now: float) -> None:
-        is_quick = now - self._changed_at < QUICK_RETURN * self._window * 2**self._doublings
-        if is_quick and role != self._gained:
-            self._doublings = min(self._doublings + 1, MOST_DOUBLINGS)
-        self._gained, self._evidence = role, 0.0
-        self._changed_at = self._calm_since = now
+        if self._gained not in (None, role):
+            is_quick = now < self._no_return_until + QUICK_RETURN * self._window
+            self._doublings = max(0, min(self._doublings + (1 if is_quick else -1), MOST_DOUBLINGS))
+        self._gained, self._evidence, self._calm_since = role, 0.0, now
+        self._no_return_until = now + NO_RETURN * self._window * 2**self._doublings
 
 
 def _short_role(cohort: Cohort, usage: Usage) -> tuple[Side | None, float]:
@@ -87,7 +90,8 @@ def _short_role(cohort: Cohort, usage: Usage) -> tuple[Side | None, float]:
             continue
         if not has:
             return side, 1.0
-        if usage.is_known and usage.needed(side) > TOLERANCE * has:
+        is_short = usage.needed(side) > TOLERANCE * has or usage.fullness[side] >= FULL
+        if usage.is_known and is_short:
             gain = usage.fullness[side] - usage.used(other(side)) / kept
             if gain >= LEAST_GAIN:
                 return side, gain

@@ -64,6 +64,7 @@ class Roles:
             _log(change)
 
     def report(self, report: DemandReport) -> DemandReply:
+        """Take the figures of a router that follows this registry."""
         now, step = self._clock(), self.balancer.rules.step
         self._reports.pop(report.router, None)
         self._reports[report.router] = now + max(REPORT_S, 3 * step), report.models

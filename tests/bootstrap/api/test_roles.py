@@ -22,9 +22,9 @@ QUICK = ("--balance-window-secs", 0.6)
 class Native(Scripted):
     """An `auto` leader, which sends real heartbeats and changes as soon as it is asked."""
 
-    def __init__(self, *registries):
+    def __init__(self, *registries, role="decode"):
         super().__init__({"/role": self._change})
-        self.role, self.asked = "decode", []
+        self.role, self.asked = role, []
         self.beats = Heartbeats([each.url for each in registries], None, self._beat, list)
 
     async def start(self):
@@ -87,10 +87,17 @@ async def series(server, name):
 
 async def test_two_registries_make_one_prefill_and_the_second_takes_over(start, caplog):
     caplog.set_level(logging.INFO, "bootstrap.running.roles")
-    slower = ("--balance-window-secs", 3)
-    first, second = await start(RegistryServer(*slower)), await start(RegistryServer(*slower))
+    first, second = await start(RegistryServer(*QUICK)), await start(RegistryServer(*QUICK))
+    prefill = await start(Native(second, first, role="prefill"))
+    await asyncio.gather(*(each.shows(prefill.url, "ready") for each in (first, second)))
     workers = [await start(Native(second, first)) for _ in range(3)]
-    await until(lambda: any(w.role == "prefill" for w in second.workers.values()))
+
+    def named():
+        return [worker.balancer for each in (first, second) for worker in each.workers.values()]
+
+    await until(lambda: named() == [first.registry.roles.balancer.own_id] * 8, "the older to lead")
+    await prefill.stop()
+    await until(lambda: all(each.registry.balance.changes for each in (first, second)))
     [chosen] = [worker for worker in workers if worker.asked]
     assert chosen.asked == [{"role": "prefill", "if_changes": 0, "reason": "no prefill is ready"}]
     assert f"the decode {chosen.url} became a prefill: no prefill is ready" in caplog.text
