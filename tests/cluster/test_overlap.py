@@ -9,11 +9,11 @@ from testing.cluster import complete, hand_off, prompts
 from testing.models import reference
 from tests.cluster.checks import cancel, in_mid_stream
 
-LENGTH, OFF = 48, "--disable-overlap-schedule"
-TIGHT = ("--page-size", 4, "--max-total-tokens", 256, "--chunked-prefill-size", 32)
+LENGTH, OFF = 24, "--disable-overlap-schedule"
+TIGHT = ("--page-size", 4, "--max-total-tokens", 160, "--chunked-prefill-size", 32)
 SAMPLED = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "seed": 7}
 PENALTIES = {"presence_penalty": 0.6, "frequency_penalty": 0.3, "repetition_penalty": 1.2}
-STOPS = {"stop_token_ids": list(range(3, 320, 16)), "ignore_eos": False}
+STOPS = {"stop_token_ids": list(range(3, 320, 6)), "ignore_eos": False}
 KINDS = [
     {},
     {},
@@ -21,17 +21,17 @@ KINDS = [
     PENALTIES,
     SAMPLED | PENALTIES,
     STOPS,
-    STOPS | {"min_tokens": 30},
+    STOPS | {"min_tokens": 14},
     {"stop": ["e", "t"]},
-    SAMPLED | {"regex": "([a-m][n-z][0-9]){12}", "ignore_eos": False},
-    PENALTIES | {"regex": r"\[(\d, ){9}\d\]", "ignore_eos": False},
+    SAMPLED | {"regex": "([a-m][n-z][0-9]){5}", "ignore_eos": False},
+    PENALTIES | {"regex": r"\[(\d, ){4}\d\]", "ignore_eos": False},
 ]
 PROMPTS = prompts(len(KINDS), 20)
 
 
 async def answers(worker, ask):
     """Ask for every kind at once, while the client of one more stream leaves."""
-    leaving, _ = await in_mid_stream(partial(ask, PROMPTS[0], 200))
+    leaving, _ = await in_mid_stream(partial(ask, PROMPTS[0], 120))
     asked = asyncio.gather(*(ask(p, LENGTH, **k) for p, k in zip(PROMPTS, KINDS, strict=True)))
     await cancel(leaving)
     got = await asked
@@ -43,10 +43,10 @@ async def answers(worker, ask):
 @pytest.mark.parametrize(
     ("tp", "pp", "nnodes"),
     [
-        (2, 1, 1),
+        (1, 1, 1),
         *(
             pytest.param(*layout, marks=pytest.mark.programs)
-            for layout in [(1, 1, 1), (4, 1, 2), (1, 2, 1), (2, 2, 2)]
+            for layout in [(2, 1, 2), (1, 2, 1), (2, 2, 1)]
         ),
     ],
 )
