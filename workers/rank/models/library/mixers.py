@@ -99,7 +99,7 @@ class LatentAttention(PagedAttention):
         module.expand_kv = lambda *latents: latents if step.backend else expand(*latents)
         widths = [module.qk_nope_head_dim, module.v_head_dim]
         by_head = torch.unflatten(module.kv_b_proj.weight, 0, (-1, sum(widths)))
-        self._to_keys, self._to_values = by_head.split(widths, dim=1)
+        self._to_keys, self._to_values = by_head.split_with_sizes(widths, dim=1)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         backend = self._step.backend
@@ -147,7 +147,7 @@ class Recurrent(nn.Module):
         """Run equally long pieces of some sequences, each from its own state."""
         # At position 0 the slot still holds another sequence's state.
         before = states.index_select(0, slots).masked_fill_(starts[:, None] == 0, 0)
-        parts = zip(before.split(self._sizes, dim=1), self._shapes, strict=True)
+        parts = zip(before.split_with_sizes(self._sizes, dim=1), self._shapes, strict=True)
         inputs, *recurrent = (part.view(-1, *shape) for part, shape in parts)
         cache = _RecurrentCache([inputs.to(hidden.dtype), *recurrent])
         output: Tensor = self.module(hidden, cache=cache)

@@ -106,8 +106,9 @@ def build_empty(device: Device) -> Any:
     settings = json.loads(device.setup.config.library, object_hook=_special_float)
     try:
         config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         with torch.device("meta"):
-            model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]._from_config(
+            model = model_class._from_config(
                 config,
                 dtype=device.dtype,
                 attn_implementation=IMPLEMENTATION,
