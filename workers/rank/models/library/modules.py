@@ -1,7 +1,7 @@
 """The modules that take the place of transformers' own, to be faster or to hold only a share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,13 @@ Combine = Callable[[Tensor], Tensor]
 
 
 class Function(nn.Module):
-    """A function of a module's first argument, in that module's place."""
+    """A function in the place of a module."""
 
-    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self._function = function
 
-    def forward(self, x: Tensor, *_: Any, **__: Any) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self._function(x)
 
 

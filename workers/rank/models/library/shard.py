@@ -14,7 +14,6 @@ from workers.rank.groups import Collectives
 from workers.rank.models.library.check import check_packing
 from workers.rank.models.library.loader import Loader
 from workers.rank.models.library.mixers import IMPLEMENTATION, Step, connect
-from workers.rank.models.library.modules import Function
 from workers.rank.node import RankProgress
 
 
@@ -22,7 +21,7 @@ class LibraryShard:
     """This rank's share of one pipeline stage, with the same interface as `ModelShard`.
 
     The family's own `forward` runs on every stage, so its scalings, masks and rotations apply with
-    no code of ours. Other stages' layers are replaced by modules that only pass their input on.
+    no code of ours. Other stages' layers get no weights, and only pass hidden states on.
     """
 
     capturable = False
@@ -74,9 +73,9 @@ class LibraryShard:
         mixers = {}
         for index, layer in enumerate(layers):
             if index < first:
-                layers[index] = Function(lambda _: self._step.received)
+                layer.forward = lambda *_, **__: self._step.received
             elif index >= last:
-                layers[index] = Function(lambda hidden: hidden)
+                layer.forward = lambda hidden, *_, **__: hidden
             else:
                 self._progress.layer = index
                 if mixer := connect(loader.load(layer), index, self._step, device):
