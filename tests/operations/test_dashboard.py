@@ -35,7 +35,7 @@ async def page():
         browser = await playwright.chromium.launch(
             executable_path=program("chromium"), args=offline
         )
-        page = await browser.new_page(viewport={"width": 1280, "height": 860})
+        page = await browser.new_page(viewport={"width": 1280, "height": 800})
         page.set_default_timeout(90_000)
         page.errors, page.fetched = [], []
         page.on("pageerror", lambda error: page.errors.append(error))
@@ -76,7 +76,7 @@ async def traffic(cluster):
 async def plant_slow_request(cluster, prefills, seconds):
     pids = [await prefill.arm(0, f"slow:{seconds / LAYERS}") for prefill in prefills]
     headers = key("search", **{"x-request-id": "quarterly-report-17"})
-    assert (await cluster.complete(prompts(1, 300, 99)[0], 50, headers=headers)).status == 200
+    assert (await cluster.complete(prompts(1, 300, 99)[0], 10, headers=headers)).status == 200
     for prefill, pid in zip(prefills, pids, strict=True):
         prefill.disarm(pid)
 
@@ -125,11 +125,12 @@ async def test_a_slow_request_is_found_from_the_charts_and_a_killed_rank_turns_r
         await page.click("#requests >> text=quarterly-report-17")
         await shows(page, ".waterfall .longest", "Computing the prompt")
         await page.select_option("#tenant", label="All tenants")
+        await page.click("#picked a")
+        await shows(page, "#moment", "of the last minute")
         victim.nodes[1].kill()
         await shows(page, "#banner.doubt", "Serving, with 1 fault")
         await page.evaluate("scrollTo(0, 0)")
         await picture(page, os.environ.get("SCREENSHOT") or tmp_path / "dashboard.png")
-    await page.screenshot(path=tmp_path / "whole.png", full_page=True)
     await page.emulate_media(color_scheme="dark")
     await page.set_viewport_size({"width": 390, "height": 1500})
     await picture(page, tmp_path / "phone.png")
@@ -231,7 +232,7 @@ async def test_roles_are_shown_with_the_registrys_advice(start, page, tmp_path):
     table.heartbeat(changing.model_copy(update={"next_role": "prefill", "role_changes": 1}), 0)
     await page.goto(f"{registry.url}/dashboard")
     await shows(page, ".advice.doubt", "No prefill is ready")
-    await shows(page, "#faults", "m: No prefill is ready")
+    assert await page.locator("#faults .notice", has_text="no prefill is ready").count() == 1
     await shows(page, ".worker.quiet", "changing to prefill")
     await shows(page, "#no-traffic", "Only a router's page shows it")
     await picture(page, tmp_path / "roles.png")

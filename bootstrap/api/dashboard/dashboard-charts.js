@@ -15,7 +15,7 @@ export const CHARTS = {
     figures: (f) => [amount(f.requests)],
   },
   tokens: {
-    title: "Tokens/s", format: amount, least: 10,
+    title: "Tokens/s", format: amount, least: 10, hasTwoScales: true, // prompts would dwarf answers
     series: { second: (f) => f.prompt_tokens, main: (f) => f.completion_tokens },
     figures: (f) => [amount(f.completion_tokens), "out", `${amount(f.prompt_tokens)} in`],
   },
@@ -85,9 +85,11 @@ function shapes(kind, values, top) {
 
 // `marked` maps a class to the time of a point that is drawn as a band.
 export function chart(name, points, figures, marked) {
-  const { title, format, least, series } = CHARTS[name];
+  const { title, format, least, series, hasTwoScales } = CHARTS[name];
   const lines = Object.entries(series).map(([kind, value]) => [kind, valuesOf(points, value)]);
-  const top = roundUp(Math.max(least, ...lines.flatMap(([, values]) => values)));
+  const all = lines.flatMap(([, values]) => values);
+  const top = (values) => roundUp(Math.max(least, ...(hasTwoScales ? values : all)));
+  const scale = hasTwoScales ? lines.map(([, values]) => top(values)).reverse() : [top(all)];
   const bands = Object.entries(marked).map(([kind, at]) => {
     const x = points.findIndex((point) => point.at === at);
     return x >= 0 && svg("rect", { class: kind, x, y: 0, width: 1, height: HEIGHT });
@@ -95,11 +97,11 @@ export function chart(name, points, figures, marked) {
   // An error's colour appears only if there was one.
   const visible = lines.filter(([kind, values]) => !["bad", "doubt"].includes(kind) || values.some(Boolean));
   const plot = svg("svg", { viewBox: `0 0 ${points.length} ${HEIGHT}`, preserveAspectRatio: "none" },
-    svg("g", {}, ...bands), ...visible.flatMap(([kind, values]) => shapes(kind, values, top)));
+    svg("g", {}, ...bands), ...visible.flatMap(([kind, values]) => shapes(kind, values, top(values))));
   const [main, unit, second] = CHARTS[name].figures(figures);
   const isAlarming = name === "errors" && figures.errors > 0;
   return keyed(name, el("figure", `card chart ${name}`,
-    el("figcaption", "", el("span", "", title), el("span", "faint", `0–${format(top)}`)),
+    el("figcaption", "", el("span", "", title), el("span", "faint", scale.map((most) => `0–${format(most)}`).join(", "))),
     el("p", "figure", el("b", isAlarming ? "alarming" : "", main), unit && el("span", "faint", unit)),
     el("p", "faint legend", second),
     set(el("div", "plot", plot), { "data-chart": name, tabindex: 0, role: "img", "aria-label": title })));

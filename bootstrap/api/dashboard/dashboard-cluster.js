@@ -146,6 +146,9 @@ function doubts(status, workers) {
   const settling = "The registry has just started, and may not know every worker yet.";
   const unsure = groupBy(workers.filter((worker) => toneOf(worker) === "doubt"), labelOf);
   const broken = status.links.filter((link) => link.state === "broken");
+  // Advice on a model that has a note would say the same again.
+  const noted = new Set(status.models.filter((model) => model.note).map(nameOf));
+  const advice = (status.balance?.advice ?? []).filter((each) => wantsAction(each) && !noted.has(each.model));
   const ends = (link) => `${address(link.prefill)} → ${address(link.decode)}`;
   return [
     ...status.problems,
@@ -155,7 +158,7 @@ function doubts(status, workers) {
     ...[...unsure].map(([label, group]) => (group.length === 1
       ? dotted(`${address(group[0].url)} is ${label}`, group[0].reason)
       : `${group.length} workers are ${label}: ${some(group.map((worker) => address(worker.url)))}`)),
-    ...(status.balance?.advice ?? []).filter(wantsAction).map((each) => `${each.model}: ${each.text}`),
+    ...advice.map((each) => `${each.model}: ${each.text}`),
   ].filter(Boolean);
 }
 
