@@ -9,12 +9,15 @@ import argparse
 import asyncio
 import contextlib
 import json
+import operator
 import os
+import re
 import statistics
 import time
 from collections import defaultdict
 from pathlib import Path
 
+import psutil
 import uvloop
 
 from benchmarks.routers import overhead
@@ -29,6 +32,7 @@ WINDOW_S = 2.0
 ANSWER_TOKENS = 300
 """The length of the answers that the ceilings assume."""
 FLOOD_TOKENS, FLOOD_CLIENTS = 1000, 64
+CHUNK_HEAD = re.compile(rb"\r\n[0-9a-fA-F]+\r\n")
 
 
 class Counted(Engine):
@@ -39,30 +43,32 @@ class Counted(Engine):
         super().tick(left)
 
 
-def parent_us(load):
-    """The time on a core of the router's first process, which /proc's stat gives too coarsely."""
-    return int(Path(f"/proc/{load.group}/schedstat").read_text().split()[0]) / 1000
+def on_core_us(pid):
+    """A process's CPU time, which /proc's stat gives too coarsely."""
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1000
 
 
 async def request_us(load, clients, each, tokens=0):
     """The CPU for a request in all of a router's processes, and in its first one."""
-    before, overhead.STREAM_TOKENS = parent_us(load), tokens or LONG
+    before, overhead.STREAM_TOKENS = on_core_us(load.group), tokens or LONG
     whole = await load.cpu_us(clients, each, 1024, stream=bool(tokens))
-    return whole, (parent_us(load) - before) / (clients * each)
+    return whole, (on_core_us(load.group) - before) / (clients * each)
 
 
 async def window(load, after_s):
-    """The first process's CPU, and the tokens that were relayed, in a stretch of time."""
+    """The CPU of all processes and of the first, and the tokens relayed, in a stretch of time."""
+    pids = [load.group, *(child.pid for child in psutil.Process(load.group).children())]
     await asyncio.sleep(after_s)
-    before, tokens = parent_us(load), Counted.tokens
+    before, tokens = list(map(on_core_us, pids)), Counted.tokens
     await asyncio.sleep(WINDOW_S)
-    return parent_us(load) - before, Counted.tokens - tokens
+    used = list(map(operator.sub, map(on_core_us, pids), before))
+    return sum(used), used[0], Counted.tokens - tokens
 
 
 async def costs(load):
-    """A token's cost to the parent is taken while no stream begins or ends, less its idle cost."""
+    """Mid-stream, no stream begins or ends. The parent's part is taken then, less its idle cost."""
     request, stream = await request_us(load, 32, 60), await request_us(load, 200, 4, SHORT)
-    (long, _), (busy_us, tokens), (idle_us, _) = await asyncio.gather(
+    (long, _), (whole_us, busy_us, tokens), (_, idle_us, _) = await asyncio.gather(
         request_us(load, 200, 1, LONG), window(load, 0.7), window(load, 3.5)
     )
     return {
@@ -71,6 +77,7 @@ async def costs(load):
         "us/stream": stream[0],
         "parent us/stream": stream[1],
         "us/token": long / LONG,
+        "us/token mid-stream": whole_us / tokens,
         "parent us/token": (busy_us - idle_us) / tokens,
     }
 
@@ -135,7 +142,8 @@ async def ask_until(port, deadline, tokens):
         headers = (await reader.readuntil(b"\r\n\r\n")).lower()
         length = headers.partition(b"content-length:")[2].partition(b"\r")[0]
         read = reader.readexactly(int(length)) if length else reader.readuntil(b"\r\n0\r\n\r\n")
-        if (answer := await read).count(b" tok") != tokens:
+        answer = await read  # a peer's chunks can end inside a token
+        if answer.count(b" tok") != tokens and CHUNK_HEAD.sub(b"", answer).count(b" tok") != tokens:
             raise RuntimeError(f"wrong answer: {headers + answer[:200]!r}")
         answers += 1
         if b"connection: close" in headers:

@@ -33,7 +33,7 @@ from router.tenants.sections import Sections
 
 log = logging.getLogger(__name__)
 
-PING_EVERY_S, SHORTEST_ROUND_S = 0.25, 0.005
+PING_EVERY_S, SHORTEST_ROUND_S = 0.5, 0.005
 COUNTS_EVERY_S = 1.0
 """An edge that dies takes with it what it has counted in at most this time."""
 LAGGING_S = 1.0
