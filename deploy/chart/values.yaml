@@ -31,8 +31,8 @@ tracesEndpoint: ""
 
 router:
   replicas: 2
-  # Processes that relay tokens. Several have a parent too: give the pod a core and 100 MiB for each
-  # of them all. Use one for every 15,000 tokens and every 1,000 requests a second at the peak.
+  # Processes that relay tokens. Use one for every 15,000 tokens a second at the peak, plus one
+  # for every 600 requests a second. Each needs a core and 100 MiB, and so does the parent of several.
   processes: 1
   # More flags, such as ["--policy", "least_work"].
   args: []

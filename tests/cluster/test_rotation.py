@@ -1,4 +1,4 @@
-"""The cluster token is rotated under traffic, by the steps of docs/config-file.md."""
+"""The cluster token is rotated under traffic, by the steps of docs/guides.md."""
 
 from testing.traffic import Traffic
 from testing.waiting import until
