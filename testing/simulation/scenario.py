@@ -135,7 +135,7 @@ class Cluster:
     # Roles
 
     def _change_role(self, worker, phase):
-        if self._rng.random() < 0.3:
+        if self._rng.random() < 0.3 or worker.roles.next:
             worker = self._rng.choice(list(self.current.values()))
         roles.swap_by_hand(self, worker, phase)
 
