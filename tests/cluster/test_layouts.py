@@ -45,6 +45,7 @@ async def test_tokens_equal_the_reference(cluster, sender, receiver):
         moved = await worker.metric("pdgate_kv_handoff_bytes_total")
         assert moved == sum(map(len, batch)) * token_bytes
         assert "over tcp" in worker.leader.log and "is slow" not in worker.leader.log
+        assert " MB/s" in worker.leader.log
     [link] = (await decode.account())["links"]
     assert (link["transport"], link["warning"]) == ("tcp", "") and link["bytes_per_second"] > 0
 

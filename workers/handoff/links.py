@@ -361,7 +361,7 @@ class LinkEnd(ABC):
         assert offer is not None
         self.counts["handoff_tokens"] += offer.tokens
         self.counts["handoff_heads"] += offer.tokens * link.heads
-        self.counts["handoff_bytes"] += link.meter.finish_transfer()
+        self.counts["handoff_bytes"] += link.meter.finish_transfer(link.name)
         self._transferred(link, offer)
 
     def broken(self, link: Link, trouble: str) -> ApiError:

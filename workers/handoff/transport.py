@@ -1,11 +1,16 @@
 """What carries a link's KV, and how fast, as the ranks report it."""
 
+import logging
 from collections import deque
 
 from workers.handoff.protocol import Hello
 from workers.messages import TRANSPORTS, Connected, Transferred
 
+log = logging.getLogger(__name__)
+
 RECENT_TRANSFERS = 32
+LOGGED_TRANSFERS = (1, RECENT_TRANSFERS)
+"""A link's rate is logged after its first transfer, and again once it has warmed up."""
 TCP_BETWEEN_GPUS = (
     "NCCL sends its KV over plain TCP, since it found no NVLink, shared memory or RDMA between "
     "the two workers (see docs/gpu.md)"
@@ -19,7 +24,7 @@ class Meter:
         self.transport = ""
         """The slowest that any pair uses, since a transfer waits for all. Empty if unknown."""
         self._rates: deque[float] = deque(maxlen=RECENT_TRANSFERS)
-        self._size, self._seconds = 0, 0.0
+        self._transfers, self._size, self._seconds = 0, 0, 0.0
 
     @property
     def bytes_per_second(self) -> int:
@@ -44,9 +49,13 @@ class Meter:
             self._size += report.size
             self._seconds = max(self._seconds, report.seconds)
 
-    def finish_transfer(self) -> int:
+    def finish_transfer(self, peer: str) -> int:
         """Call this once every rank has reported. Returns the bytes that they moved."""
         if self._seconds:
             self._rates.append(self._size / self._seconds)
+            self._transfers += 1
+            if self._transfers in LOGGED_TRANSFERS:
+                rate = self.bytes_per_second / 1e6
+                log.info("the link to %s has carried up to %.1f MB/s", peer, rate)
         size, self._size, self._seconds = self._size, 0, 0.0
         return size

@@ -13,7 +13,7 @@ def hello(backend):
 def transfer(meter, *ranks):
     for size, seconds in ranks:
         meter.reported(Transferred(1, 1, size, seconds))
-    return meter.finish_transfer()
+    return meter.finish_transfer("peer")
 
 
 def test_the_slowest_pair_names_the_link_and_only_gpus_are_warned_of_tcp():
