@@ -18,7 +18,7 @@ SPLIT_LAYOUTS = [((1, 2), (2, 1)), ((2, 1), (1, 2))]
 WHOLE_LAYOUTS = [((1, 2), (1, 1)), ((1, 1), (1, 2))]
 """The (TP, PP) of a prefill and of a decode. The families take the pairs in turn."""
 COUNT = 5
-SHORT, MEDIUM, LONG, ENDING, FRESH = random_prompts(1, 37, 72, 11, 72)
+SHORT, MEDIUM, LONG, ENDING, FRESH = random_prompts(1, 37, 72, 11, 65)
 FAMILIES = [
     pytest.param(family, marks=[] if family in QUICK else [pytest.mark.programs])
     for family in ALL_FAMILIES
@@ -119,12 +119,14 @@ def spoil_snapshots(patch):
     patch.setattr(KvPool, "restore", restore)
 
 
-def test_spoiling_any_kind_of_state_changes_the_tokens(pair):
+def test_spoiling_any_kind_of_state_changes_the_tokens(pair, monkeypatch):
     """The control: the test above would notice state that was lost on its way."""
     shapes = {state for state in pair.config.states if isinstance(state, Paged)}
     faults = [(spoil_pages, shape) for shape in shapes]
     if any(isinstance(state, Fixed) for state in pair.config.states):
         faults += [(spoil_fixed_states,), (spoil_snapshots,)]
+        # A short convolution forgets within a few tokens, so the snapshot must be near the end.
+        monkeypatch.setattr(pair.prefill.engine.scheduler.snapshots, "_tail", 1)
     assert faults
 
     for plant, *arguments in faults:
