@@ -48,7 +48,8 @@ class KvPool:
         sizes = self._fixed_in(setup.shard.layers)
         self.states = device.empty((states + 1, sum(sizes.values())), torch.float32)
         """A row for each state slot, in which the recurrent layers lie end to end."""
-        self.fixed = dict(zip(sizes, self.states.split(list(sizes.values()), dim=1), strict=True))
+        columns = self.states.split_with_sizes(list(sizes.values()), dim=1)
+        self.fixed = dict(zip(sizes, columns, strict=True))
         """Each recurrent layer's columns of `states`, by global index."""
 
     @property
