@@ -52,16 +52,26 @@ def _is_passed_on(name: str) -> bool:
 
 
 def _max_positions(fields: Fields) -> int:
-    longest = fields.count("max_position_embeddings")
     given = fields.get("rope_scaling", dict, fields.get("rope_parameters", dict, dict[str, Any]()))
-    rope = Fields(given)
+    by_layer_type = [value for value in given.values() if isinstance(value, dict)]
+    reaches = [_reach(fields, Fields(rope)) for rope in by_layer_type or [given]]
+    # One type's YaRN extends the context, since the others are windows. A longrope ends it.
+    is_cut = min(reaches) < fields.count("max_position_embeddings")
+    return min(reaches) if is_cut else max(reaches)
+
+
+def _reach(fields: Fields, rope: Fields) -> int:
+    """The positions that one kind of RoPE covers."""
+    longest = fields.count("max_position_embeddings")
     kind = rope.get("rope_type", str, rope.get("type", str, "default"))
+    if fields.raw["model_type"] == "phi3" and kind in ("su", "yarn"):
+        kind = "longrope"  # These are its names in early checkpoints.
     if kind not in _ROPE_TYPES:
         raise FatalError(f"unsupported RoPE scaling {kind!r}: use one of {', '.join(_ROPE_TYPES)}")
     original = "original_max_position_embeddings"
     if kind == "longrope":
         # Past this length it rotates all earlier keys differently, which a KV cache cannot do.
         return fields.count(original, rope.count(original, longest))
-    if kind == "yarn" and original in given:
+    if kind == "yarn" and original in rope.raw:
         return max(longest, int(rope.count(original) * rope.get("factor", Positive, 1.0)))
     return longest

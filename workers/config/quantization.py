@@ -28,6 +28,8 @@ class _Section(msgspec.Struct):
     """Only NVIDIA's ModelOpt writes this."""
     config_groups: dict[str, _Group] = {}
     """Only compressed-tensors needs this."""
+    transform_config: dict[str, Any] | None = None
+    """Rotations of the weights, which the layers' inputs would have to undo."""
 
 
 def read_quantization(raw: dict[str, Any], modelopt: Any) -> Quantization | None:
@@ -52,6 +54,8 @@ def read_quantization(raw: dict[str, Any], modelopt: Any) -> Quantization | None
 
 
 def _compressed_tensors(section: _Section) -> Quantization:
+    if section.transform_config:
+        raise _refusal("compressed-tensors with a transform_config")
     schemes = [group.weights for group in section.config_groups.values() if group.weights]
     for scheme in schemes:
         name = f"compressed-tensors {scheme.type}{scheme.num_bits}"

@@ -86,7 +86,8 @@ class ModelShard:
             self._embeddings = self._vocabulary_share(weights, "model.embed_tokens.weight")
         if self.last:
             self._norm = weights.read("model.norm.weight")
-            if not setup.config.tied_embeddings:
+            # As in transformers, a head that is stored wins over a config that ties it.
+            if not setup.config.tied_embeddings or weights.has("lm_head.weight"):
                 head = self._vocabulary_share(weights, "lm_head.weight")
             elif self.first:
                 head = self._embeddings

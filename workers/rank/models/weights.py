@@ -19,6 +19,9 @@ class Weights:
         self._device, self._config = device, device.setup.config
         self._files = TensorFiles(device)
 
+    def has(self, name: str) -> bool:
+        return name in self._files.names
+
     def read(self, name: str, *spans: Span) -> Tensor:
         """A tensor, or some rows and columns of it."""
         part = self._files.read(name, *spans)

@@ -78,8 +78,8 @@ def test_a_tensor_is_read_by_its_published_name(tmp_path, family, name):
         Local(edited(tmp_path, family, lambda tensors: tensors.update({name: torch.zeros(3)})))
 
 
-def edited(tmp_path, family, edit=lambda tensors: None, **config):
-    folder = shutil.copytree(tiny_model(family), tmp_path / "model")
+def edited(tmp_path, family, edit=lambda tensors: None, shape=None, **config):
+    folder = shutil.copytree(tiny_model(family, **shape or {}), tmp_path / "model")
     tensors = load_file(folder / "model.safetensors")
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")
@@ -88,11 +88,35 @@ def edited(tmp_path, family, edit=lambda tensors: None, **config):
     return str(folder)
 
 
-def test_qwen3_vl_publishes_its_experts_transposed(tmp_path):
+@pytest.mark.parametrize("square", [None, "gate_up_proj", "down_proj"])
+def test_qwen3_vl_publishes_its_experts_transposed(tmp_path, square):
     def transpose(tensors):
         tensors |= {n: t.mT.contiguous() for n, t in tensors.items() if ".experts." in n}
 
-    assert_equals_transformers(edited(tmp_path, "qwen3_vl_moe", transpose))
+    shape = {}
+    if square:
+        hidden = open_checkpoint(tiny_model("qwen3_vl_moe")).config.hidden_size
+        shape = {"moe_intermediate_size": hidden // 2 if square == "gate_up_proj" else hidden}
+    model = tiny_model("qwen3_vl_moe", **shape)
+    assert_equals_transformers(edited(tmp_path, "qwen3_vl_moe", transpose, shape), like=model)
+
+
+def test_our_own_layers_prefer_a_stored_head_to_a_config_that_ties_it(tmp_path):
+    model = edited(tmp_path, "llama", tie_word_embeddings=True)
+    assert_equals_transformers(model, like=tiny_model("llama"))
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        LONGROPE | {"rope_type": "yarn"},
+        LONGROPE | {"rope_type": "su"},
+        {"full_attention": LONGROPE},
+    ],
+)
+def test_longrope_ends_the_context_however_it_is_spelled(tmp_path, rope):
+    model = edited(tmp_path, "phi3", rope_scaling=rope, original_max_position_embeddings=256)
+    assert open_checkpoint(model).config.max_positions == 256
 
 
 def test_a_missing_tensor_is_named(tmp_path):

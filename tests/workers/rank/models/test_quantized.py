@@ -114,6 +114,11 @@ SCALE = "model.layers.1.self_attn.q_proj.weight_scale_inv"
         (lambda _: None, None, "does not describe quantized weights"),
         (lambda _: None, compressed("group"), "float8 by group"),
         (lambda _: None, compressed("group", type="int", num_bits=4), "compressed-tensors int4"),
+        (
+            lambda _: None,
+            compressed("channel") | {"transform_config": {"config_groups": {"u": {}}}},
+            "with a transform_config",
+        ),
     ],
 )
 def test_weights_that_cannot_be_widened_are_refused(tmp_path, family, edit, quantization, words):

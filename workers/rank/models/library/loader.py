@@ -136,18 +136,24 @@ class Loader:
         stacked = getattr(module, name)
         count, *shape = (stacked.mT if module.is_transposed else stacked).shape
         bias = self._read(module, f"{name}_bias", one)[0] if module.has_bias else None
-        if stored := self._stored.get(f"{path}.{name}"):
-            # Qwen3-VL publishes its experts transposed, and says so only by their shape.
-            swapped = (count, *reversed(shape))
-            flipped = self._files.shape(stored) == swapped and shape[0] != shape[1]
-            transposed = module.is_transposed or flipped
-            expected = swapped if transposed else (count, *shape)
+        if f"{path}.{name}" in self._stored:
+            transposed = module.is_transposed or self._is_stored_transposed(module)
+            expected = (count, *reversed(shape)) if transposed else (count, *shape)
             weight = self._files.read(self._find(f"{path}.{name}", expected), one)[0]
             return (weight.mT.contiguous() if transposed else weight), bias
         spellings = [[f"{path}.{index}.{p}.weight" for p in each] for each in _EXPERT_PARTS[name]]
         parts = next((each for each in spellings if each[0] in self._stored), spellings[0])
         expected = (shape[0] // len(parts), shape[1])
         return torch.cat([self._files.read(self._find(part, expected)) for part in parts]), bias
+
+    def _is_stored_transposed(self, module: Any) -> bool:
+        """Qwen3-VL publishes its experts so. Only a weight that is not square shows it."""
+        for name in _EXPERT_PARTS:
+            if stored := self._stored.get(f"{self._paths[module]}.{name}"):
+                found, own = self._files.shape(stored), getattr(module, name)
+                if found == own.mT.shape != own.shape:
+                    return True
+        return False
 
     def _read(self, module: nn.Module, name: str, *spans: Span) -> Tensor:
         empty, path = getattr(module, name), f"{self._paths[module]}.{name}"
