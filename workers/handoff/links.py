@@ -360,7 +360,6 @@ class LinkEnd(ABC):
         offer, link.offer, link.deadline = link.offer, None, math.inf
         assert offer is not None
         self.counts["handoff_tokens"] += offer.tokens
-        self.counts["handoff_heads"] += offer.tokens * link.heads
         self.counts["handoff_bytes"] += link.meter.finish_transfer(link.name)
         self._transferred(link, offer)
 

@@ -37,7 +37,10 @@ class Link:
     peer: Hello | None = None
     piece_tokens: int = 0
     heads: int = 0
-    """How many (layer, KV head) pairs are sent for each token, counting every copy."""
+    """How many (layer, KV head) pairs are sent for each token, counting every copy.
+
+    It is kept for programs written against 0.1.0. Ranks now report the bytes that they move.
+    """
     awaited: set[int] = field(default_factory=set)
     """The ranks that have yet to report on the build or the transfer."""
     peer_built: bool = False

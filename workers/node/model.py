@@ -130,7 +130,7 @@ class Model:
         return f"link-{protocol.VERSION} {kinds[0]} model-{self.checkpoint.fingerprint}"
 
     def head_bytes(self, dtype: str) -> int:
-        """The size of one token's key and value, in one head of an ordinary layer."""
+        """One token's key and value in one head of an ordinary layer. It is kept for 0.1.0."""
         return 2 * self.checkpoint.config.head_dim * _DTYPE_BYTES[dtype]
 
     def pool_pages(self, loaded: Sequence[Loaded]) -> int:

@@ -1,5 +1,7 @@
 """Every family gives transformers' greedy tokens on each path that its layers' state can take."""
 
+import json
+
 import pytest
 import torch
 
@@ -63,7 +65,8 @@ def pair(request):
 
 
 def test_tokens_survive_a_hand_off_a_preemption_the_prefix_cache_and_a_resume(pair):
-    assert max(filter(None, pair.config.windows), default=0) < 32, "a chunk outgrows the window"
+    windows = [*pair.config.windows, json.loads(pair.config.library or "{}").get("sliding_window")]
+    assert max(filter(None, windows), default=0) < 32, "a chunk must be longer than the window"
     before, ranks = pair.decode.counts, pair.decode.loaded.values()
 
     # A batch of chunked prompts. The decode computes none of them, and gets only what it keeps.
