@@ -17,6 +17,7 @@ import itertools
 import json
 import math
 import random
+import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -199,6 +200,16 @@ async def send(http: aiohttp.ClientSession, url: str, fleet: SwingFleet) -> list
     ]
 
 
+async def print_changes(
+    name: str, http: aiohttp.ClientSession, url: str, fleet: SwingFleet
+) -> None:
+    async with http.get(f"{url}/status") as reply:
+        status = await reply.json()
+    for change in reversed(status["balance"]["changes"]):
+        at = fleet.now - (status["at"] - change["at"]) * fleet.speedup
+        print(f"{name} at {at:.0f} s, a new {change['role']}: {change['reason']}", file=sys.stderr)
+
+
 async def play(name: str, options: argparse.Namespace) -> dict[str, float]:
     phases = [PHASES[each] for each in LOADS["mixed" if name == "steady" else options.swing_load]]
     case = Scenario(trace(phases, options.phase_secs, options.seed), PREFILL_RATE)
@@ -231,6 +242,8 @@ async def play(name: str, options: argparse.Namespace) -> dict[str, float]:
                 for address, roles in zip(addresses, schedules, strict=True)
             )
             outcomes, *_ = await asyncio.gather(send(http, url, fleet), *telling)
+            if name in ("balancer", "steady"):
+                await print_changes(name, http, url, fleet)
     for runner in runners:
         await runner.cleanup()
     later = sum(at > options.phase_secs for at in fleet.switched_at)
