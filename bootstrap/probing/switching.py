@@ -39,25 +39,33 @@ async def ask_native(visit: Visit, request: RoleRequest) -> None:
 
 
 async def is_idle_or_switched(visit: Visit, role: Role) -> bool:
-    """False only if SGLang shows requests in its old role. Its switch has the last word."""
-    reply = await visit.try_get("/v1/loads")
-    vitals = engines.sglang_vitals(reply.json() if reply else {})
+    """The switch has the last word. An engine that is silent may be switching for another registry."""
+    if (reply := await visit.try_get("/v1/loads")) is None:
+        return False
+    vitals = engines.sglang_vitals(reply.json())
     return vitals.role == role or not (vitals.load and vitals.load.running + vitals.load.waiting)
 
 
 async def switch_sglang(visit: Visit, role: Role, graph_gb: float) -> bool:
-    """Whether it now has the role; False if it still holds requests. Raises SwitchError."""
+    """False if it still holds requests. Raises SwitchError if it refuses.
+
+    True means that it has switched, or that its answer was lost, so a probe must show its role.
+    """
     fields = {"new_role": role, "decode_cuda_graph_memory_gb": graph_gb}
     try:
         reply = await visit.post("/pd_role_switch", fields, SWITCH_TIMEOUT_S)
     except CallError as error:
-        raise SwitchError(str(error), is_safe=error.verdict in ("refused", "void")) from None
+        if error.verdict in ("refused", "void"):  # The call never reached it.
+            raise SwitchError(str(error), is_safe=True) from None
+        return True
     return _has_switched(reply)
 
 
 def _has_switched(reply: Reply) -> bool:
     answer = reply.json()
     if reply.status == 200 and answer.get("success") is True:
+        return True
+    if reply.status in (502, 503, 504) and "success" not in answer:  # A proxy gave up waiting.
         return True
     if reply.status in (401, 403):
         fix = "start it with --admin-api-key, and give the same key as --worker-api-key"

@@ -156,7 +156,7 @@ class Following:
 
     async def set_role(self, worker: Worker, request: RoleRequest) -> None:
         """A registry that misses this is not told later, when it might undo a newer change."""
-        if request.if_changes is None:  # For the same reason, one that stalls must be refused.
+        if request.if_changes is None:  # A native worker then refuses one that comes late, too.
             request = request.model_copy(update={"if_changes": worker.role_changes})
         path, body = f"/workers/{worker.id}/role", request.model_dump_json().encode()
         try:

@@ -44,7 +44,7 @@ class Reporter:
             each for url in self._replicas.urls if isinstance(each := outcomes.get(url), Reply)
         ]
         replies = [reply for answer in answers if (reply := _read(answer))]
-        self.balance = replies[0].balance if replies else None
+        self.balance = max((reply.balance for reply in replies), key=_known_needs, default=None)
         self._note_refusal(answers)
         await self._pass_on_switches(replies)
         interval = min((reply.interval for reply in replies), default=RETRY_S)
@@ -58,11 +58,18 @@ class Reporter:
 
     async def _pass_on_switches(self, replies: list[DemandReply]) -> None:
         switches = {key: request for reply in replies for key, request in reply.switches.items()}
-        known, self._passed_on = self._passed_on, {(key, r.role) for key, r in switches.items()}
+        self._passed_on &= {(key, request.role) for key, request in switches.items()}
         for worker_id, request in switches.items():
-            if (worker_id, request.role) not in known and len(self._replicas.urls) > 1:
+            if (worker_id, request.role) not in self._passed_on and len(self._replicas.urls) > 1:
                 body = request.model_dump_json().encode()
-                await self._replicas.relay("POST", f"/workers/{worker_id}/role", body)
+                outcomes = await self._replicas.relay("POST", f"/workers/{worker_id}/role", body)
+                if all(isinstance(outcomes.get(url), Reply) for url in self._replicas.urls):
+                    self._passed_on.add((worker_id, request.role))
+
+
+def _known_needs(balance: Balance) -> int:
+    """A registry that has just started knows none yet."""
+    return sum(advice.prefill.needed is not None for advice in balance.advice)
 
 
 def _read(answer: Reply) -> DemandReply | None:

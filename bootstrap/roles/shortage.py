@@ -8,14 +8,12 @@ from bootstrap.roles.usage import Usage
 
 TOLERANCE = 1.1
 """A role is short of workers once it needs this multiple of those that it has."""
-FULL = 0.85
-"""It is also short while it is this full, since a full role cannot show how much more it needs."""
 LEAST_GAIN = 0.1
 """A move's gain is how full the short role is now, less how full the other would then be."""
 
 # These times are in windows.
-PATIENCE = 1 / 120
-"""How long a gain of 1 must last before it is acted on. Half the gain must last 16 times as long,
+PATIENCE = 1 / 30
+"""How long a gain of 1 must last before it is acted on. Half the gain must last 8 times as long,
 since chance often gives a small one."""
 LOSS = 1 / 6
 """A role must have had no worker for this long before it is given one."""
@@ -55,7 +53,7 @@ class Shortage:
         if role and not cohort.count(role):
             self._evidence += seconds / (LOSS * self._window)
         elif role:
-            self._evidence += seconds * gain**4 / (PATIENCE * self._window * 2**self._doublings)
+            self._evidence += seconds * gain**3 / (PATIENCE * self._window * 2**self._doublings)
 
     def is_due(self, cohort: Cohort, now: float) -> bool:
         if self.role is None or self._evidence < 1:
@@ -90,8 +88,7 @@ def _short_role(cohort: Cohort, usage: Usage) -> tuple[Side | None, float]:
             continue
         if not has:
             return side, 1.0
-        is_short = usage.needed(side) > TOLERANCE * has or usage.fullness[side] >= FULL
-        if usage.is_known and is_short:
+        if usage.is_known and usage.needed(side) > TOLERANCE * has:
             gain = usage.fullness[side] - usage.used(other(side)) / kept
             if gain >= LEAST_GAIN:
                 return side, gain

@@ -18,8 +18,8 @@ BATCH_COST_TOKENS = 256
 FULL_SLOWDOWN = 4.0
 """A decode counts as full once its streams are this many times slower than at their fastest."""
 NEARLY_FULL = 0.9
-MEMORY, SHORT_MEMORY = 1 / 4, 1 / 10
-"""The averages' time constants, in windows. Prompts come in bursts, so they need the longer."""
+MEMORY, SHORT_MEMORY = 1 / 3, 1 / 10
+"""The time constants, in windows, of the averages of use and of fullness."""
 CATCH_UP_WINDOWS = 2
 MOST_GROWTH = 3.0
 """Workers are needed to clear the queue in `CATCH_UP_WINDOWS`, up to this multiple of the use."""
@@ -65,9 +65,8 @@ class Usage:
             "queue": held + max(at_prefills, sum(sent)),
         }
         self._age += seconds
+        weight = min(1.0, seconds / min(self._age, self._window * MEMORY))
         for name, sample in samples.items():
-            memory = self._window * (SHORT_MEMORY if name == "decode" else MEMORY)
-            weight = min(1.0, seconds / min(self._age, memory))
             self._means[name] += weight * (sample - self._means[name])
         uses = {"prefill": max(samples["by routers"], samples["by prefills"]), "decode": decode_use}
         weight = min(1.0, seconds / (self._window * SHORT_MEMORY))

@@ -146,8 +146,11 @@ class Roles:
         """Returns early if the worker dies, restarts or is drained for good. Raises SwitchError."""
         visit, deadline = self._visit(worker), self._clock() + DRAIN_S
         graph_gb = switching.graph_gb_for(worker, self._table.workers.values())
+        had_peer = self._has_peer(worker)
         # The first pause lets routers hear of the drain, and their last requests arrive.
         while await self._is_still_changing(worker, switch):
+            if had_peer and not self._has_peer(worker):
+                raise SwitchError(f"it has since become the last {worker.role}", is_safe=True)
             if await switching.is_idle_or_switched(visit, switch.role):
                 switch.is_called = True
                 if await switching.switch_sglang(visit, switch.role, graph_gb):
@@ -157,12 +160,20 @@ class Roles:
             if self._clock() > deadline:
                 raise SwitchError(f"it still held requests after {DRAIN_S:g} s", is_safe=True)
 
+    def _has_peer(self, worker: Worker) -> bool:
+        """Whether another ready worker can do its present job."""
+        others = (w for w in self._table.workers.values() if w.routable and w.id != worker.id)
+        return any(
+            (w.model, w.role) == (worker.model, worker.role) and w.pairs_with(worker)
+            for w in others
+        )
+
     async def _await_new_role(self, worker: Worker, switch: Switch) -> None:
         self._table.identify_again(worker.id, self._clock())
         deadline = self._clock() + SHOW_S
         while await self._is_still_changing(worker, switch):
             if self._clock() > deadline:
-                raise SwitchError("it has switched, but does not show its new role", is_safe=False)
+                raise SwitchError("it was told to switch, but shows no new role", is_safe=False)
 
     async def _is_still_changing(self, worker: Worker, switch: Switch) -> bool:
         """Pauses first."""

@@ -188,6 +188,27 @@ async def test_after_a_failed_switch_it_serves_on_only_if_sglang_says_that_is_sa
     assert '{outcome="failed",role="prefill"} 1.0' in await series(registry, "role_changes_total")
 
 
+async def test_an_engine_that_becomes_the_last_of_its_role_while_it_drains_serves_on(start):
+    engine, peer = [await start(Sglang("decode")) for _ in range(2)]
+    engine.running = 1
+    registry = await start(RegistryServer("--decode", engine.url, peer.url, *QUICK))
+    for each in engine, peer:
+        await registry.shows(each.url, "ready")
+    await ask(registry, engine, "prefill")
+    await registry.call("DELETE", f"/workers/{peer.url}")
+    assert (await registry.shows(engine.url, "ready")).role == "decode"
+    assert registry.registry.balance.changes[0].problem == "it has since become the last decode"
+
+
+async def test_an_engine_whose_answer_to_a_switch_is_lost_serves_in_its_new_role(start):
+    engine = await start(Sglang("decode"))
+    engine.routes["/pd_role_switch"] = lambda _: setattr(engine, "role", "prefill") or 504
+    registry = await start(RegistryServer("--decode", engine.url, *QUICK))
+    await registry.shows(engine.url, "ready")
+    await ask(registry, engine, "prefill")
+    assert (await registry.shows(engine.url, "ready")).role == "prefill"
+
+
 async def test_a_switch_that_someone_else_made_is_noticed(start):
     engine = await start(Sglang("decode"))
     registry = await start(RegistryServer("--decode", engine.url))
