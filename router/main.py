@@ -140,9 +140,11 @@ class Router:
         settings, app = self._settings, self.metrics_app()
         app.middlewares.insert(1, operators_only(settings, self.edge.tenants))
         upstreams, unserved = self._workers.upstreams, self.dispatcher.unserved
-        abort = self._quotas.abort
-        Routes(settings, self.edge, self._placer, upstreams, unserved, abort=abort).add_to(app)
-        TrafficRoutes(settings, self._traffic, self.recorder.flush).add_to(app)
+        abort, catch_up = self._quotas.abort, self._edges.catch_up if self._edges else None
+        Routes(
+            settings, self.edge, self._placer, upstreams, unserved, abort=abort, catch_up=catch_up
+        ).add_to(app)
+        TrafficRoutes(settings, self._traffic, self._flush_traffic).add_to(app)
         self.directory.mount(app, self._collectors)
         return app
 
@@ -154,7 +156,15 @@ class Router:
         return app
 
     async def _scrape(self, request: web.Request) -> web.Response:
+        if self._edges:
+            await self._edges.collect()
         return metrics_response(self._collectors)
+
+    async def _flush_traffic(self) -> None:
+        if self._edges:
+            await self._edges.collect(with_traffic=True)
+        else:
+            self.recorder.flush()
 
     def _worker_changed(self, worker_id: str, worker: Worker | None) -> None:
         self.edge.models.fleet_changed()
@@ -266,11 +276,35 @@ async def run(settings: RouterSettings) -> int:
 
 
 @contextlib.asynccontextmanager
+async def _only_while(vital: list[asyncio.Task[None]]) -> AsyncIterator[None]:
+    """Cancel the block and raise FatalError if one of these tasks ends."""
+    limit = asyncio.timeout(None)
+
+    def interrupt(_: object) -> None:
+        if is_inside and not limit.expired():
+            limit.reschedule(0)
+
+    is_inside = True
+    try:
+        async with limit:
+            for task in vital:
+                task.add_done_callback(interrupt)
+            yield
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise FatalError("the router stopped after an internal error; see the log") from None
+    finally:
+        is_inside = False
+
+
+@contextlib.asynccontextmanager
 async def running_router(*flags: object) -> AsyncIterator[Router]:
     """Run a router on the caller's event loop, with the flags and variables of `pdgate router`.
 
     With no port given, it takes a free one: see `Router.url`. It leaves the program's signals,
-    logging and limits alone, and drains when the block ends. Raises FatalError.
+    logging and limits alone, and drains when the block ends. Raises FatalError, which also
+    interrupts the block if the router cannot go on.
     """
     settings = load(RouterSettings, "pdgate router", [str(flag) for flag in flags])
     _warn(settings)
@@ -278,6 +312,6 @@ async def running_router(*flags: object) -> AsyncIterator[Router]:
     with listen(settings.host, port) as listener:
         async with Tasks() as tasks, settings.reloader or contextlib.nullcontext():
             router = Router(settings, tasks)
-            async with router.serving(listener):
+            async with router.serving(listener) as vital, _only_while(vital):
                 yield router
                 await router.drain()

@@ -53,7 +53,7 @@ class Dispatcher:
         rethink: bool = True,
         bookings: Bookings | None = None,
     ) -> None:
-        """Without `bookings` it makes a scheduler of its own, which tells `suspect` of failures."""
+        """Without `bookings`, as in release 0.1.0, its own scheduler tells `suspect` of failures."""
         self._deps, self._fleet, self._rules = deps, deps.placer.fleet, rules
         self._bookings = bookings or LocalBookings(deps.placer, deps.deadlines, rules, suspect)
         self._resume_rules = resume.ResumeRules(resume_from_text, rethink)

@@ -39,18 +39,23 @@ _encode = msgspec.json.Encoder(enc_hook=_to_plain).encode
 class Channel(asyncio.Protocol):
     """Messages as lines of JSON, which, unlike MessagePack, holds any integer that a client sends.
 
-    All the messages of one turn of the loop go out in one write.
+    All the messages of one turn of the loop go out in one write. A message that cannot be decoded
+    or handled is logged, and `on_lost` is called with it, or with None if it was not decoded.
     """
 
     def __init__(
-        self, kinds: Any, on_message: Callable[[Any], object], on_close: Callable[[], object]
+        self,
+        kinds: Any,
+        on_message: Callable[[Any], object],
+        on_close: Callable[[], object],
+        on_lost: Callable[[Message | None], object] = lambda message: None,
     ) -> None:
         self._decode = msgspec.json.Decoder(kinds, dec_hook=_from_plain).decode
-        self._on_message, self._on_close = on_message, on_close
+        self._on_message, self._on_close, self._on_lost = on_message, on_close, on_lost
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
         self._unsent: list[bytes] = []
-        self._partial = b""
+        self._partial = bytearray()
         self.is_backed_up = False
         """The other process is far behind, so nothing that can wait is to be sent."""
 
@@ -84,12 +89,17 @@ class Channel(asyncio.Protocol):
         self.flush()
 
     def data_received(self, data: bytes) -> None:
-        *lines, self._partial = (self._partial + data).split(b"\n")
+        self._partial += data
+        if b"\n" not in data:  # a long message is so searched only once
+            return
+        *lines, self._partial = self._partial.split(b"\n")
         for line in lines:
+            message = None
             try:
-                self._on_message(self._decode(line))
+                self._on_message(message := self._decode(line))
             except Exception:  # one request's fault must not cost the others their messages
                 log.exception("a message from another of the router's processes was lost")
+                self._on_lost(message)
 
     def pause_writing(self) -> None:
         self.is_backed_up = True

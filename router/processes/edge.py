@@ -58,7 +58,8 @@ class EdgeProcess:
         self.settled = False
         self.lost: Sequence[Worker] = ()
         self._settings, self._tasks, self._stop = settings, tasks, asyncio.Event()
-        self._channel = channel = Channel(m.ToEdge, self._handle, self._stop.set)
+        self._is_configured = self._is_out_of_step = False
+        self._channel = channel = Channel(m.ToEdge, self._handle, self._stop.set, self._lost)
         self._fleet, self._tallies = Fleet(settings.breaker_rules()), Tallies()
         questions = Questions(channel)
         quotas = RemoteQuotas(questions)
@@ -104,7 +105,7 @@ class EdgeProcess:
                 settle_heap()
                 await self._channel.connect(messages)
                 await self._stop.wait()
-                return int(sweep.done())
+                return int(sweep.done() or self._is_out_of_step)
 
     def _app(self) -> web.Application:
         async def forward(request: web.Request) -> web.Response:
@@ -121,7 +122,14 @@ class EdgeProcess:
         return self._clients.keeps(request) and not self._channel.is_backed_up
 
     def _handle(self, message: m.Message) -> None:
-        self._handlers[type(message)](message)
+        if not self._is_out_of_step:
+            self._handlers[type(message)](message)
+
+    def _lost(self, message: m.Message | None) -> None:
+        """An edge that may have missed its keys ends, so that the parent starts another."""
+        if message is None or isinstance(message, m.Configure):
+            self._is_out_of_step = True
+            self._channel.close()
 
     def _spent(self, message: m.Spent) -> None:
         if tenant := self._edge.tenants.by_name.get(message.tenant):
@@ -133,6 +141,7 @@ class EdgeProcess:
         self._edge.tenants.configure(message.sections.tenants, monotonic())
         self._edge.models.aliases.configure(message.sections.models)
         self._workers.refresh_keys()
+        self._is_configured = True
 
     def _worker_changed(self, message: m.WorkerChanged) -> None:
         worker = message.worker
@@ -148,6 +157,8 @@ class EdgeProcess:
         self._edge.models.fleet_changed()
 
     def _ping(self, message: m.Ping) -> None:
+        if not self._is_configured:  # the first answer makes the parent deal connections to it
+            return
         self._clients.spare = message.spare_connections
         before, self._dropped_lines = self._dropped_lines, output.dropped_lines()
         counts = self._tallies.take() if message.wants_counts else {}

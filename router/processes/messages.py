@@ -16,6 +16,9 @@ from router.placement.requests import Placement, PlacementRequest
 from router.server.open_calls import Paid, Usage
 from router.tenants.sections import Sections
 
+LONGEST_TEXT = 8192
+"""Each text of an error is cut to this, since a worker's refusal may repeat what a client sent."""
+
 
 class Message(Struct, tag=True, array_like=True, gc=False):
     pass
@@ -34,7 +37,9 @@ class Error(Struct, array_like=True):
 
     @classmethod
     def of(cls, error: ApiError) -> Self:
-        return cls(*(getattr(error, name) for name in cls.__struct_fields__))
+        values: list[Any] = [getattr(error, name) for name in cls.__struct_fields__]
+        cut: list[Any] = [v[:LONGEST_TEXT] if isinstance(v, str) else v for v in values]
+        return cls(*cut)
 
     def restored(self) -> ApiError:
         return ApiError(**{name: getattr(self, name) for name in self.__struct_fields__})

@@ -41,8 +41,8 @@ LAGGING_S = 1.0
 FROZEN_S, START_S, STOP_S = 10.0, 120.0, 5.0
 """An edge is killed if it takes this long to answer a ping, to start, or to stop."""
 RESTART_EVERY_S = 1.0
-_FROM_ALL_EDGES = ("/metrics", "/abort_request", "/get_loads", "/requests")
-"""The routes whose reply must include the requests that have only just begun or ended."""
+CATCH_UP_S = 3 * LAGGING_S
+"""This is enough for the round that is under way and for the next."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,17 +120,21 @@ class EdgeProcesses:
     async def catch_up(self) -> None:
         """Return once all that the edges have said so far is handled, apart from lagging ones."""
         self._round_wanted.set()
-        await self._round_done.wait()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CATCH_UP_S):
+                await self._round_done.wait()
+
+    async def collect(self, with_traffic: bool = False) -> None:
+        """Like `catch_up`, but the edges also send what they have counted."""
+        self._counts_due = -math.inf
+        self._wants_traffic |= with_traffic
+        await self.catch_up()
 
     def middleware(self) -> Middleware:
-        """Makes the parent's routes agree with the edges."""
+        """Makes the edges agree with what the parent's routes say."""
 
         @web.middleware
         async def in_step(request: web.Request, handler: Handler) -> web.StreamResponse:
-            if request.path.startswith(_FROM_ALL_EDGES):
-                self._counts_due = -math.inf
-                self._wants_traffic |= request.path.startswith("/requests")
-                await self.catch_up()
             self.share_overview()
             return await handler(request)
 

@@ -10,6 +10,9 @@ from router.request.meter import Meter
 from router.request.timeline import Timeline
 from router.scheduler.shares import ANYONE, Share
 
+CLIENT_LEFT = 499
+"""The status of a request whose client hung up, or that was aborted."""
+
 
 @dataclass(slots=True)
 class Call:

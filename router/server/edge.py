@@ -22,7 +22,7 @@ from router.metrics import Tallies
 from router.placement.fleet import Fleet
 from router.placement.prefixes import Prompt
 from router.request.bodies import Body
-from router.request.calls import Answer, Call
+from router.request.calls import CLIENT_LEFT, Answer, Call
 from router.request.headers import forwarded, header_lines, kept_back
 from router.request.scanning import SLICE_BYTES
 from router.server import accounting
@@ -31,7 +31,7 @@ from router.server.admission import Admission
 from router.server.batches import Batch
 from router.server.fanout import serve_split
 from router.server.models import Models, Registered
-from router.server.open_calls import CLIENT_LEFT, OpenCall
+from router.server.open_calls import OpenCall, rid_of, routing_key_of
 from router.server.prompts import prompt_of
 from router.server.quotas import LocalQuotas, Quotas
 from router.server.reading import LargeBodies
@@ -61,13 +61,14 @@ class Edge:
         tasks: Tasks,
         recorder: Recorder | None = None,
     ) -> None:
-        if isinstance(admission, Admission):
+        if isinstance(admission, Admission):  # programs written for release 0.1.0 pass this
             admission = LocalQuotas(admission, settings.longest_queue_wait())
         self._settings, self._fleet, self._quotas = settings, fleet, admission
         self._dispatcher, self._metrics, self._tasks = dispatcher, metrics, tasks
         self._recorder, self._large_bodies = recorder, LargeBodies()
         self.tenants, self.models = Tenants(), Models(fleet, directory, settings.any_model_name)
         self.open_requests = 0
+        """This process's own, for programs that embed a router."""
         self.draining = False
         self.keeps_connection: Callable[[web.BaseRequest], bool] | None = None
         """This is asked about each request, whose connection is otherwise closed after it."""
@@ -182,7 +183,7 @@ class Edge:
                 asked = api.read(raw, request.headers)
             call.timeline.read_at = monotonic()
             reply.translator = asked.translator
-            call.routing_key = call.routing_key or asked.conversation
+            call.routing_key = call.routing_key or routing_key_of(asked.conversation)
             named = asked.body.get("model", str, "")
             call.model = self.models.name_for(named, call.tenant)
             if call.tenant or call.model in self.models.aliases.by_name:
@@ -226,8 +227,7 @@ class Edge:
     async def _admit_and_serve(self, body: Body, call: OpenCall, reply: Reply) -> None:
         settings, call.tally = self._settings, self._metrics.tally(call.model)
         batch = Batch.of(body) if api_of(body).task == "generate" else None
-        if "rid" in body.fields and memoryview(body.fields["rid"])[0] == ord('"'):
-            call.rid = body.get("rid", str, "")
+        call.rid = rid_of(body)
         if body.stream and settings.keep_alive_interval_secs:
             reply.stay_open(settings.keep_alive_interval_secs)
         weight = batch.size if batch else 1
@@ -264,10 +264,13 @@ class Edge:
 
     def _record(self, route: str, call: OpenCall, failed: ApiError | None) -> None:
         now = monotonic()
-        if self._recorder:
-            self._recorder.finish(route, call, failed, now)
         status, owner = (failed.status, failed.owner or "router") if failed else (200, "none")
         self._quotas.close(call, status, owner, now)
+        if self._recorder:
+            try:
+                self._recorder.finish(route, call, failed, now)
+            except Exception:  # it calls the tracing SDK, whose faults must cost no request
+                log.exception("a request's record was lost", extra=call.log_fields())
         if status >= 500:
             level = logging.WARNING
         else:

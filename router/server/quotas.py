@@ -4,9 +4,10 @@ from time import monotonic
 from typing import Protocol
 
 from pdcore.errors import ApiError
+from router.request.calls import CLIENT_LEFT
 from router.request.meter import Tokens
 from router.server.admission import Admission, Resource, over_share
-from router.server.open_calls import CLIENT_LEFT, OpenCall, Paid
+from router.server.open_calls import OpenCall, Paid
 from router.tenants.table import NamedShares, Tenant
 
 

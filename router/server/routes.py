@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,6 +19,7 @@ from router.client_apis import CLIENT_APIS
 from router.placement.placer import Placer
 from router.server.access import cors_headers, require_key, require_tenant
 from router.server.edge import Edge
+from router.server.open_calls import LONGEST_KEY
 from router.settings import RouterSettings
 from router.tenants.table import Tenant
 from router.upstream import Leg, Upstreams
@@ -29,7 +30,7 @@ _FLUSH_PATHS = {"vllm-nixl": "/reset_prefix_cache", "vllm-mooncake": "/reset_pre
 
 
 class _Abort(BaseModel):
-    rid: str = Field(default="", max_length=1024)
+    rid: str = Field(default="", max_length=LONGEST_KEY)
     abort_all: bool = False
 
 
@@ -42,7 +43,9 @@ class Routes:
     unserved: Callable[[str], ApiError]
     started: int = field(default_factory=lambda: int(time.time()))
     abort: Callable[[str | None, Tenant | None], int] = lambda name, tenant: 0
-    """Ends open requests, as `LocalQuotas.abort` does."""
+    """Ends open requests, as `LocalQuotas.abort` does. Callers of release 0.1.0 give none."""
+    catch_up: Callable[[], Awaitable[None]] | None = None
+    """Waits for the other processes' latest requests. Call it only after checking the key."""
 
     def add_to(self, app: web.Application) -> None:
         add = app.router
@@ -165,6 +168,8 @@ class Routes:
         if self.edge.tenants.are_listed and not self.settings.api_key:
             require_admin(request, self.settings.cluster_token)
         require_key(request, self.settings)
+        if self.catch_up:
+            await self.catch_up()
         loads = [
             {
                 "worker": targets[0].worker.url,
@@ -186,6 +191,8 @@ class Routes:
             self._require_client(request)
         if not (order.abort_all or order.rid):
             raise bad_request("rid: give a request's id, or set abort_all", "rid")
+        if self.catch_up:
+            await self.catch_up()
         name = None if order.abort_all else order.rid
         return json_response({"aborted": self.abort(name, tenant)})
 

@@ -83,7 +83,7 @@ def _problem(setback: Setback | None) -> Problem | None:
     if setback is None:
         return None
     status, code, owner, message = setback
-    message = text(message) if status >= 500 else ""
+    message = text(message) if status >= 500 and owner == "router" else ""
     return Problem(status=status, code=text(code, 64), owner=owner, message=message)
 
 

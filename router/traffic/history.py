@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from router.traffic.records import Charts, Figures, RequestRecord
+from router.traffic.records import Charts, Figures, RequestRecord, trouble_of
 from router.traffic.sums import OTHERS, Summary, Sums
 
 STEP_S, POINTS = 5, 120
@@ -57,11 +57,8 @@ def _seconds(record: RequestRecord) -> float:
 
 
 def _kind(record: RequestRecord) -> str:
-    if record.status >= 500:
-        return "failed"
-    if record.failure and record.status != 499:
-        return "refused"
-    return "retried" if any(attempt.failure for attempt in record.attempts) else "slow"
+    has_failed = any(attempt.failure for attempt in record.attempts)
+    return trouble_of(record.status, len(record.attempts), has_failed) or "slow"
 
 
 class Traffic:

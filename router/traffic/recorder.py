@@ -15,7 +15,7 @@ from router.request.calls import Call
 from router.request.timeline import Setback
 from router.settings import RouterSettings
 from router.traffic.describe import Finished, record_of, text
-from router.traffic.records import RequestRecord
+from router.traffic.records import RequestRecord, trouble_of
 from router.traffic.spans import RequestSpans
 from router.traffic.sums import OTHERS, Summary, Sums
 
@@ -25,7 +25,6 @@ MOST_GROUPS = 64
 """A summary tells this many pairs of a model and a tenant apart, and joins any further tenants."""
 MOST_NOTABLE = 50
 """A summary has records of this many requests of each kind, so a flood of 429s costs little."""
-_CLIENT_LEFT = 499
 
 
 @dataclass(slots=True)
@@ -91,14 +90,11 @@ class Recorder:
                 group.wait_s, group.longest_wait = first_token - arrived, request
         if now - arrived > group.total_s:
             group.total_s, group.longest = now - arrived, request
-        if setback and setback.status >= 500:
-            sums.errors += 1
-            self._keep("failed", request)
-        elif setback and setback.status != _CLIENT_LEFT:
-            sums.refusals += 1
-            self._keep("refused", request)
-        elif len(attempts) > 1 and any(attempt.setback for attempt in attempts):
-            self._keep("retried", request)
+        has_failed = any(attempt.setback for attempt in attempts)
+        if trouble := trouble_of(setback.status if setback else 200, len(attempts), has_failed):
+            sums.errors += trouble == "failed"
+            sums.refusals += trouble == "refused"
+            self._keep(trouble, request)
         elif (first_token or now) - arrived > self._slow_s:
             self._keep("slow", request)
 

@@ -1,6 +1,20 @@
 """The replies of `GET /traffic` and `GET /requests`. They hold no prompt and no answer."""
 
+from typing import Literal
+
 from bootstrap.records import Record
+from router.request.calls import CLIENT_LEFT
+
+Trouble = Literal["failed", "refused", "retried"]
+
+
+def trouble_of(status: int, attempts: int, has_failed_attempt: bool) -> Trouble | None:
+    """What makes a request worth keeping, apart from being slow."""
+    if status >= 500:
+        return "failed"
+    if status >= 400 and status != CLIENT_LEFT:
+        return "refused"
+    return "retried" if attempts > 1 and has_failed_attempt else None
 
 
 class Phase(Record):
@@ -19,7 +33,7 @@ class Problem(Record):
     code: str
     owner: str
     message: str
-    """Empty below status 500, where a worker's message may quote the prompt."""
+    """Empty unless the router itself failed, since a worker's message may quote the prompt."""
 
 
 class AttemptRecord(Record):

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -21,8 +21,8 @@ DEFAULT_LIMIT = 100
 class TrafficRoutes:
     settings: RouterSettings
     traffic: Traffic
-    flush: Callable[[], None]
-    """Brings in this process's latest requests, so that a client finds its own at once."""
+    flush: Callable[[], Awaitable[None]]
+    """Brings in every process's latest requests, so that a client finds its own at once."""
 
     def add_to(self, app: web.Application) -> None:
         app.router.add_get("/traffic", self._charts)
@@ -53,12 +53,13 @@ class TrafficRoutes:
         model, tenant = request.query.get("model"), request.query.get("tenant")
         since, until = _number(request, "since", 0), _number(request, "until", math.inf)
         limit = int(_number(request, "limit", DEFAULT_LIMIT))
+        await self.flush()
         found = self.traffic.requests(model, tenant, since, until)
         return _reply(Requests(requests=tuple(found[:limit])))
 
     async def _request(self, request: web.Request) -> web.Response:
         self._require_operator(request)
-        self.flush()
+        await self.flush()
         if record := self.traffic.find(name := request.match_info["id"]):
             return _reply(record)
         message = (

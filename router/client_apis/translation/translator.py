@@ -8,6 +8,7 @@ from pdcore.errors import ApiError
 from router.client_apis.base import ReplyTranslator
 from router.client_apis.translation.answer import Answer, Block, BlockWriter
 from router.client_apis.translation.chunks import read_chunk, read_chunks
+from router.request.calls import CLIENT_LEFT
 from router.stream.events import MalformedReply
 
 encode = msgspec.json.Encoder().encode
@@ -96,7 +97,7 @@ class BlockTranslator(ReplyTranslator, BlockWriter):
 
 def _aborted() -> ApiError:
     """Neither API has a stop reason for this, and any other would pass the answer off as whole."""
-    return ApiError(499, "aborted", "the request was aborted at its worker")
+    return ApiError(CLIENT_LEFT, "aborted", "the request was aborted at its worker")
 
 
 class _Unstreamed(BlockWriter):
