@@ -2,3 +2,4 @@
 
 docs: $(VENV)/.test
 	$(BIN)/python -m tests.docs.configuration
+	$(BIN)/python -m tests.docs.reference

@@ -8,7 +8,7 @@ import pytest
 
 from pdcore.settings import load
 from pdgate.cli import COMMANDS
-from tests.docs import configuration
+from tests.docs import configuration, reference
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,6 +17,10 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 def test_the_configuration_page_is_current():
     assert configuration.PAGE.read_text() == configuration.render(), "run `make docs`"
+
+
+async def test_the_reference_page_is_current(cluster):
+    assert reference.PAGE.read_text() == await reference.render(cluster), "run `make docs`"
 
 
 def test_the_readme_lists_every_page():
