@@ -27,7 +27,7 @@ IDLE_PLAN_S = 1.0
 """An idle worker still sends plans, empty ones, so that a hung rank shows before work comes."""
 
 
-def is_news(report: Report) -> bool:
+def needs_step(report: Report) -> bool:
     """Whether the engine acts on a report. Most only show progress, and need no step after them."""
     return bool(report.outcomes) if isinstance(report, Done) else isinstance(report, LinkReport)
 
@@ -173,7 +173,8 @@ class Engine:
         assert old is not None
         old.shut(error, now)
         kind = DecodeEnd if old.side == "prefill" else PrefillEnd
-        self.end = kind(old.me, self.settings, self.scheduler, self._wires, ledger=old.ledger)
+        self.end = kind(old.me, self.settings, self.scheduler, self._wires)
+        self.end.take_over(old)
         self.owner = self.end.side
 
     # Shutting down

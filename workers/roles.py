@@ -43,24 +43,26 @@ class Roles:
     def current(self) -> str:
         return self._engine.end.side if self._engine.end else "both"
 
-    def request(self, wish: RoleRequest, now: float) -> None:
+    def request(self, asked: RoleRequest, now: float) -> None:
         """Begin a change, unless the worker has that role or is taking it. Raises ApiError."""
         if self._engine.draining or self._engine.stopped:
             raise ApiError(503, "draining", f"worker {self._url} is shutting down")
-        if wish.role == (self.next or self.current):
+        if asked.role == (self.next or self.current):
             return
         if self._engine.settings.link_port is None:
             why = "a plain worker" if self.current == "both" else "a decode that serves TLS"
             advice = "start it with --disaggregation-mode auto"
             raise ApiError(409, "role_fixed", f"{self._url} is {why}, and keeps its role: {advice}")
-        if wish.if_changes not in (None, self.changes):
-            message = f"{self._url} has begun {self.changes} changes of role, not {wish.if_changes}"
+        if asked.if_changes not in (None, self.changes):
+            message = (
+                f"{self._url} has begun {self.changes} changes of role, not {asked.if_changes}"
+            )
             raise ApiError(409, "role_changed", message)
         if self.next:
             raise ApiError(409, "role_changing", f"{self._url} is still {self._progress()}")
-        self.next, self.reason, self._begun_at = wish.role, wish.reason, now
+        self.next, self.reason, self._begun_at = asked.role, asked.reason, now
         self.changes += 1
-        log.info("%s%s", self._progress(), wish.reason and f": {wish.reason}")
+        log.info("%s%s", self._progress(), asked.reason and f": {asked.reason}")
 
     def check(self, job: Job, now: float) -> None:
         """Raises ApiError for a leg of a role that the worker is leaving or has left."""

@@ -10,12 +10,12 @@ from testing.simulation.ranks import VOCABULARY, Rank
 from testing.simulation.world import Pipe, Process
 from workers import messages as m
 from workers.engine.pages import PagePool
-from workers.engine.scheduler import Limits, Scheduler
+from workers.engine.scheduler import Scheduler, SchedulerLimits
 from workers.engine.snapshots import Snapshots
 from workers.engine.watchdog import Watchdog
 from workers.handoff import protocol
 from workers.handoff.layout import Layout
-from workers.planner import Engine, is_news
+from workers.planner import Engine, needs_step
 from workers.roles import Roles
 
 TICK_S = 0.25
@@ -69,7 +69,7 @@ class Worker(Process):
         me = protocol.Hello(self.url, self.id, boot_id, backend, self.layout, *links)
         pool = PagePool(settings.max_total_tokens // settings.page_size, settings.page_size)
         running, chunk = settings.max_running_requests, settings.chunked_prefill_size
-        limits = Limits(1000, running, chunk, settings.pp_size, VOCABULARY)
+        limits = SchedulerLimits(1000, running, chunk, settings.pp_size, VOCABULARY)
         snapshots = Snapshots(range(running, running + 2), pool.page_size, least_gain=2, tail=1)
         scheduler = Scheduler(pool, limits, snapshots if self.recurrent else None)
         self.engine, self.watchdog = Engine(me, settings, scheduler, self), Watchdog(settings)
@@ -160,7 +160,7 @@ class Worker(Process):
         self.watchdog.heard(rank, report, self.clock())
         if type(report) is m.Failed:
             self._judge()
-        elif is_news(report):
+        elif needs_step(report):
             self.engine.reported(rank, report, self._turn())
 
     def lost(self, rank):

@@ -7,7 +7,7 @@ import pytest
 from tests.simulation.fleet import Fleet
 from workers.engine.jobs import Job
 from workers.engine.pages import PagePool
-from workers.engine.scheduler import ADMIT_TOKENS, Limits, Scheduler
+from workers.engine.scheduler import ADMIT_TOKENS, Scheduler, SchedulerLimits
 from workers.engine.sequence import Sequence
 from workers.messages import Sampling
 
@@ -97,7 +97,7 @@ def test_a_claim_leaves_a_running_stream_room_to_grow():
 
 
 def test_many_samples_of_a_long_cached_prompt_cost_one_turn_and_one_plan_little():
-    scheduler = Scheduler(PagePool(4000, 16), Limits(10**6, 256, 10**6, 1, 50))
+    scheduler = Scheduler(PagePool(4000, 16), SchedulerLimits(10**6, 256, 10**6, 1, 50))
     job = Job([1, 2] * 20_000, 9, Sampling(frequency_penalty=0.1, repetition_penalty=1.1))
     for _ in range(32):
         scheduler.add(sequence := Sequence(job, print, 0))

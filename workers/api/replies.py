@@ -12,7 +12,7 @@ from pdcore.errors import ApiError
 from workers.api.forms import Form, Json
 from workers.api.samples import Sample
 from workers.api.steps import feed
-from workers.engine.jobs import Backend, Job, Step
+from workers.engine.jobs import Backend, Job, StepOutput
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Run:
     async def _follow(
         self, sample: Sample, progress: Progress | None, quick: QuickProgress | None
     ) -> None:
-        def record(step: Step) -> bool:
+        def record(step: StepOutput) -> bool:
             sample.record(_final_step(step) if sample.prefill_leg else step)
             if sample.transcript.finish:
                 return False
@@ -94,9 +94,9 @@ class Run:
         sample.scores, sample.tokens = scores[: len(job.prompt) - 1], scores[len(job.prompt) - 1 :]
 
 
-def _final_step(step: Step) -> Step:
+def _final_step(step: StepOutput) -> StepOutput:
     """End a prefill leg, without scores: a router may join them to those of the decode leg."""
-    return Step(step.token, step.finish or "length", step.cached_tokens)
+    return StepOutput(step.token, step.finish or "length", step.cached_tokens)
 
 
 class EventStream:

@@ -17,7 +17,7 @@ from workers.api.limits import (
 from workers.api.schemas import MAX_CHOICES, MAX_ROOM, Body, Options, Prompt, Resume
 from workers.api.text import Text
 from workers.api.transcript import StopRules, Transcript
-from workers.engine.jobs import Job, RoomAddress, Step
+from workers.engine.jobs import Job, RoomAddress, StepOutput
 from workers.grammar.spec import Grammar
 from workers.messages import Sampling, Token
 from workers.output.parser import Parser, ParserOptions
@@ -103,7 +103,7 @@ class Sample:
             if self.transcript.finish:
                 message = "resume.output_ids: they go on after the answer's end"
                 raise bad_request(message, "resume.output_ids")
-            self.record(Step(Token(token)))
+            self.record(StepOutput(Token(token)))
         self.taken = len(self.tokens)
         if self.parser:
             self.parser.take()  # Each token's reasoning and calls were in that token's event.
@@ -113,7 +113,7 @@ class Sample:
         """After a replay, whether the client has more text than its tokens have given here."""
         return self._surplus > 0
 
-    def record(self, step: Step) -> None:
+    def record(self, step: StepOutput) -> None:
         if not self.tokens and not self.resumed:
             self.cached_tokens, self.scores = step.cached_tokens, step.prompt_scores or []
         if self.transcript.finish:  # With `max_tokens` 0, the job only scores the prompt.

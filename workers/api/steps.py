@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from pdcore.errors import ApiError
-from workers.engine.jobs import Step
+from workers.engine.jobs import StepOutput
 
-Consumer = Callable[[Step], bool]
+Consumer = Callable[[StepOutput], bool]
 """Handles one step, and returns whether it can take another at once."""
 
 
@@ -21,11 +21,11 @@ class StepQueue:
     def __init__(self) -> None:
         self.outcome = ""
         self.error: ApiError | None = None
-        self._steps: deque[Step] = deque()
+        self._steps: deque[StepOutput] = deque()
         self._loop = asyncio.get_running_loop()
         self._reader: tuple[Consumer, asyncio.Future[bool]] | None = None
 
-    def put(self, result: Step | ApiError) -> None:
+    def put(self, result: StepOutput | ApiError) -> None:
         """The engine's sink. The consumer runs later, so that the next plan goes out first."""
         if isinstance(result, ApiError):
             self.outcome, self.error = result.code, result
@@ -69,10 +69,10 @@ class StepQueue:
     def __aiter__(self) -> "StepQueue":
         return self
 
-    async def __anext__(self) -> Step:
-        taken: list[Step] = []
+    async def __anext__(self) -> StepOutput:
+        taken: list[StepOutput] = []
 
-        def take_one(step: Step) -> bool:
+        def take_one(step: StepOutput) -> bool:
             taken.append(step)
             return False
 
@@ -81,7 +81,7 @@ class StepQueue:
         return taken[0]
 
 
-async def feed(steps: AsyncIterator[Step], consume: Consumer) -> bool:
+async def feed(steps: AsyncIterator[StepOutput], consume: Consumer) -> bool:
     """`StepQueue.feed`, for the steps of any backend."""
     if isinstance(steps, StepQueue):
         return await steps.feed(consume)

@@ -14,7 +14,7 @@ the last stage and read on the first, so they pass through the leader.
 from collections import deque
 from dataclasses import dataclass
 
-from workers.engine.scheduler import Entry, Scheduler
+from workers.engine.scheduler import BatchEntry, Scheduler
 from workers.messages import Chunk, Decode, Forward, LateDraw, Outcome, Sample
 
 PROMPT_TOKENS_PER_ROW = 16
@@ -26,7 +26,7 @@ Such a step is long beside the host's work, and a second would delay new request
 
 @dataclass(frozen=True, slots=True)
 class _Sent:
-    batch: list[Entry]
+    batch: list[BatchEntry]
     op: Forward | Sample
     at: float
 

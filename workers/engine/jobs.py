@@ -32,7 +32,7 @@ class Job:
     """On a resume, the tokens that the client already has. They are not sent again."""
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
-    """Tokens that end the answer, including the model's own. The stop token is a step too."""
+    """Tokens that end the answer, including the model's own. The stop token is sent too."""
     prompt_logprobs: int | None = None
     """Score the prompt too, with this many alternatives."""
     cache_salt: str = ""
@@ -52,8 +52,8 @@ class Job:
 
 
 @dataclass(slots=True)
-class Step:
-    """One new token. A prefill leg has a single step, once its hand-off is done."""
+class StepOutput:
+    """The token that one step gave a job. A prefill leg gets only one, after its hand-off."""
 
     token: Token
     finish: FinishReason | None = None
@@ -72,5 +72,5 @@ class Backend(Protocol):
         Raises ApiError (503) while the worker is not ready.
         """
 
-    def generate(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+    def generate(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[StepOutput]]:
         """Run a job; leaving the block cancels it. Entering and iterating raise ApiError."""

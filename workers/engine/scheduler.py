@@ -5,7 +5,7 @@ from collections.abc import Collection, Reversible
 from dataclasses import dataclass
 
 from pdcore.errors import ApiError
-from workers.engine.jobs import FinishReason, Step
+from workers.engine.jobs import FinishReason, StepOutput
 from workers.engine.pages import PagePool
 from workers.engine.sequence import Sequence, Stage
 from workers.engine.shares import (
@@ -23,7 +23,7 @@ ADMIT_TOKENS = 131072
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class SchedulerLimits:
     """The sizes that bound a sequence and a batch."""
 
     max_model_len: int
@@ -34,7 +34,7 @@ class Limits:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class BatchEntry:
     """One sequence's place in a batch."""
 
     sequence: Sequence
@@ -48,7 +48,9 @@ class Scheduler:
     A sequence reserves its whole prompt at once, or waits.
     """
 
-    def __init__(self, pool: PagePool, limits: Limits, snapshots: Snapshots | None = None) -> None:
+    def __init__(
+        self, pool: PagePool, limits: SchedulerLimits, snapshots: Snapshots | None = None
+    ) -> None:
         self.pool, self.limits = pool, limits
         self.snapshots = snapshots
         """None unless the model has recurrent layers."""
@@ -191,11 +193,14 @@ class Scheduler:
 
     # Steps
 
-    def next_batch(self, changes: bool = False, ahead: bool = False) -> list[Entry]:
+    def next_batch(self, changes: bool = False, ahead: bool = False) -> list[BatchEntry]:
         """Plan one token for each running sequence, and then prompts up to the chunk size.
 
-        With `changes`, a sequence that the ranks already know gets a `Decode` and not a whole
-        `Chunk`. Those come first. With `ahead` too, it need not wait for its last draw's result.
+        With `changes`, a sequence that the ranks already know gets a `Decode`, and those come
+        first. With `ahead` too, it need not wait for its last draw's result.
+
+        A worker always passes `changes`. Without it every entry is a whole `Chunk`, which is kept
+        only because programs written for 0.1.0 expect that.
         """
         self._starved = False
         running = self._decoding(changes and ahead)
@@ -217,7 +222,7 @@ class Scheduler:
         self.batches_made += bool(batch)
         return batch
 
-    def late_draws(self) -> list[Entry]:
+    def late_draws(self) -> list[BatchEntry]:
         """Plan the draws that were waiting for masks, and now have them."""
         batch = []
         for sequence in self.holding:
@@ -226,7 +231,7 @@ class Scheduler:
                 assert sequence.slot is not None
                 sequence.awaits_draw = False
                 draw = LateDraw(sequence.slot, sequence.planned, sequence.mask)
-                batch.append(Entry(sequence, sequence.generation, draw))
+                batch.append(BatchEntry(sequence, sequence.generation, draw))
         self.batches_made += bool(batch)
         return batch
 
@@ -253,25 +258,25 @@ class Scheduler:
             return False
         return length + 1 < min(len(job.prompt) + job.max_tokens, self.longest)
 
-    def _plan(self, sequence: Sequence, length: int) -> Entry:
+    def _plan(self, sequence: Sequence, length: int) -> BatchEntry:
         chunk = sequence.next_chunk(length)
         if self.snapshots:
             chunk = self.snapshots.mark(sequence, chunk, self._prefilling)
         sequence.planned += length
         sequence.pages_sent = len(sequence.pages) if chunk.draw else 0
         self._publish(sequence, chunk.start)
-        return Entry(sequence, sequence.generation, chunk)
+        return BatchEntry(sequence, sequence.generation, chunk)
 
-    def _plan_decode(self, sequence: Sequence) -> Entry:
+    def _plan_decode(self, sequence: Sequence) -> BatchEntry:
         decode = sequence.next_decode()
         sequence.planned += 1
         sequence.pages_sent += decode.page is not None
         sequence.awaits_draw = decode.late
         if decode.token is not None:
             self._publish(sequence, decode.start)
-        return Entry(sequence, sequence.generation, decode)
+        return BatchEntry(sequence, sequence.generation, decode)
 
-    def record(self, batch: list[Entry], outcomes: list[Outcome], now: float) -> None:
+    def record(self, batch: list[BatchEntry], outcomes: list[Outcome], now: float) -> None:
         self.batches_recorded += 1
         for entry, outcome in zip(batch, outcomes, strict=True):
             sequence = entry.sequence
@@ -300,7 +305,7 @@ class Scheduler:
 
     def give(self, sequence: Sequence, token: Token) -> None:
         """Add a token to a sequence and send it to the sink, whichever worker sampled it."""
-        step = Step(token)
+        step = StepOutput(token)
         if sequence.fresh:
             step.cached_tokens = sequence.cached_tokens
             step.prompt_scores = sequence.scores if sequence.scoring else None

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pdcore.errors import ApiError
-from workers.engine.jobs import Job, Step
+from workers.engine.jobs import Job, StepOutput
 from workers.engine.pages import digest
 from workers.messages import Chunk, Decode, Draw, Token
 
 Leg = Literal["prefill", "decode"]
-Sink = Callable[[Step | ApiError], None]
+Sink = Callable[[StepOutput | ApiError], None]
 """Gets each step, up to one with a `finish` or an error."""
 
 

@@ -39,7 +39,7 @@ def least_served(sequences: Iterable[Sequence]) -> Sequence | None:
 
 
 @dataclass(slots=True)
-class _Request:
+class _SampleCounts:
     live: int = 0
     arrived: int = 0
 
@@ -49,7 +49,7 @@ class Shares:
 
     def __init__(self, pool: PagePool, max_running: int, holding: Collection[Sequence]) -> None:
         self._pool, self._max_running, self._holding = pool, max_running, holding
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, _SampleCounts] = {}
         self._siblings = 0
         """How many live sequences there are beyond one for each request."""
         self._may_overtake = False
@@ -58,7 +58,7 @@ class Shares:
     def add(self, sequence: Sequence) -> None:
         self._with_priority += sequence.job.priority != 0
         if name := sequence.job.request_id:
-            request = self._requests.setdefault(name, _Request())
+            request = self._requests.setdefault(name, _SampleCounts())
             self._siblings += request.live > 0
             sequence.ordinal = request.arrived
             request.live += 1

@@ -14,8 +14,8 @@ from workers.handoff import protocol
 from workers.handoff.links import CLEAN_ENDS, LinkEnd, Wires, unexpected
 from workers.handoff.protocol import Hello, LinkError, LinkMessage, Offer, Piece
 from workers.handoff.rooms import Room, room_in_use
-from workers.handoff.state import Link, LinkLedger, Phase
-from workers.handoff.transport import Meter
+from workers.handoff.state import Link, Phase
+from workers.handoff.transport import LinkMeter
 from workers.messages import Op, Part, Scatter
 from workers.settings import WorkerSettings
 
@@ -65,9 +65,8 @@ class DecodeEnd(LinkEnd):
         scheduler: Scheduler,
         wires: Wires,
         ops: list[Op] | None = None,
-        ledger: LinkLedger | None = None,
     ) -> None:
-        super().__init__(me, settings, scheduler, wires, ops, ledger)
+        super().__init__(me, settings, scheduler, wires, ops)
         self._peers: dict[str, _Peer] = {}
         self._peer_of: dict[int, _Peer] = {}
 
@@ -103,7 +102,7 @@ class DecodeEnd(LinkEnd):
         return tuple(self._status(address, peer, longest) for address, peer in self._peers.items())
 
     def _status(self, address: str, peer: _Peer, longest_reason: int) -> LinkStatus:
-        meter = peer.link.meter if peer.link and peer.state == "up" else Meter()
+        meter = peer.link.meter if peer.link and peer.state == "up" else LinkMeter()
         return LinkStatus(
             peer=address,
             peer_id=peer.worker_id,

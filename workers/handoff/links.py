@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import Protocol
 
 from bootstrap.records import LinkState
@@ -15,7 +16,7 @@ from workers.handoff.layout import routes
 from workers.handoff.protocol import Fault, Hello, LinkError, LinkMessage, Offer
 from workers.handoff.rooms import Room, Rooms, RoomState
 from workers.handoff.stalls import BUILD
-from workers.handoff.state import Link, LinkLedger, Phase
+from workers.handoff.state import Link, Phase
 from workers.messages import (
     Connect,
     Connected,
@@ -69,17 +70,25 @@ class LinkEnd(ABC):
         scheduler: Scheduler,
         wires: Wires,
         ops: list[Op] | None = None,
-        ledger: LinkLedger | None = None,
     ) -> None:
         self.me, self.settings, self.scheduler, self.wires = me, settings, scheduler, wires
-        self.ledger = ledger or LinkLedger([] if ops is None else ops)
-        self.ops, self.counts = self.ledger.ops, self.ledger.counts
+        self.ops = [] if ops is None else ops
+        """The ops that wait for the next plan. Only a program written for 0.1.0 passes a list."""
+        self.counts: Counter[str] = Counter()
         self.serial = bool(me.serial)
         """Whether a build or a transfer can block its rank's later work, as it does on NCCL."""
         self.links: dict[int, Link] = {}
         self.rooms = Rooms()
+        self._link_numbers = itertools.count(1)
         self._work_order = itertools.count()
         self._pinged_at = -math.inf
+
+    def take_over(self, old: "LinkEnd") -> None:
+        """Carry on from the end that the worker had before a change of role, which has been shut.
+
+        Its last ops must still be sent, and ranks must never see a link's number twice.
+        """
+        self.ops, self.counts, self._link_numbers = old.take_ops(), old.counts, old._link_numbers
 
     @abstractmethod
     def enter(self, sequence: Sequence, room: int, now: float) -> None:
@@ -230,8 +239,10 @@ class LinkEnd(ABC):
             if trouble := self._overdue(link, now):
                 self.drop(link, self.broken(link, trouble), now)
             elif ping or (just_begun and link.working):
-                self.send(link, protocol.Ping(queued or link.stall.has_news, link.stall.begun))
-                link.stall.has_news = False
+                self.send(
+                    link, protocol.Ping(queued or link.stall.moved_since_ping, link.stall.begun)
+                )
+                link.stall.moved_since_ping = False
         for room in [r for r in self.rooms.open.values() if now >= r.expires]:
             if room.state is RoomState.ALONE:
                 self.leave(room, self._expired(room))
@@ -283,8 +294,7 @@ class LinkEnd(ABC):
         return ["up" if link.phase is Phase.UP else "connecting" for link in self.links.values()]
 
     def new_link(self, name: str, now: float) -> Link:
-        self.ledger.numbered += 1
-        number = self.ledger.numbered
+        number = next(self._link_numbers)
         self.links[number] = Link(number, number, name, now, now + self.settings.link_timeout)
         return self.links[number]
 

@@ -10,7 +10,7 @@ from workers.handoff import protocol
 from workers.handoff.links import LinkEnd, Wires, unexpected
 from workers.handoff.protocol import Fault, First, Hello, LinkError, LinkMessage, Offer, Piece
 from workers.handoff.rooms import Room, RoomState, room_in_use
-from workers.handoff.state import Link, LinkLedger, Phase
+from workers.handoff.state import Link, Phase
 from workers.messages import Gather, Op, Part
 from workers.settings import WorkerSettings
 
@@ -35,9 +35,8 @@ class PrefillEnd(LinkEnd):
         scheduler: Scheduler,
         wires: Wires,
         ops: list[Op] | None = None,
-        ledger: LinkLedger | None = None,
     ) -> None:
-        super().__init__(me, settings, scheduler, wires, ops, ledger)
+        super().__init__(me, settings, scheduler, wires, ops)
         self._accept_due = -math.inf
         self._first_offer = (-1, -math.inf)
         """The number of the latest batch, and the time of the first offer after it."""
@@ -148,9 +147,9 @@ class PrefillEnd(LinkEnd):
         for sequence in self.scheduler.holding:
             if sequence.leg and sequence.job.room:
                 room = self.rooms.open[sequence.job.room.room]
-                has_news = sequence.first or sequence.computed > room.moved
+                has_unsent = sequence.first or sequence.computed > room.moved
                 link = self.links[room.link or 0]
-                if has_news and link.phase is Phase.UP and link.offer is None:
+                if has_unsent and link.phase is Phase.UP and link.offer is None:
                     due.append(room)
         return due
 

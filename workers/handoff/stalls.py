@@ -26,7 +26,7 @@ class StallClock:
     order: int = 0
     """Its place among the work of all this worker's links."""
     moved_at: float = 0.0
-    has_news: bool = False
+    moved_since_ping: bool = False
     """This end's ranks have made progress since the last ping."""
 
     def start(self, work: int, order: int, ranks: set[int]) -> None:
@@ -34,7 +34,7 @@ class StallClock:
 
     def rank_moved(self, rank: int, now: float) -> None:
         self.unstarted.discard(rank)
-        self.moved_at, self.has_news = now, True
+        self.moved_at, self.moved_since_ping = now, True
 
     def try_to_begin(self, now: float) -> bool:
         """Note that this end has begun, if its last rank just has. Returns whether it did."""

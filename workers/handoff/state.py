@@ -1,13 +1,11 @@
 """What a leader knows about one link."""
 
 import enum
-from collections import Counter
 from dataclasses import dataclass, field
 
 from workers.handoff.protocol import Hello, Offer
 from workers.handoff.stalls import StallClock
-from workers.handoff.transport import Meter
-from workers.messages import Op
+from workers.handoff.transport import LinkMeter
 
 
 class Phase(enum.Enum):
@@ -56,7 +54,7 @@ class Link:
     """One end answered the other's greeting by closing the link."""
     stall: StallClock = field(default_factory=StallClock)
     piece_states: int = 0
-    meter: Meter = field(default_factory=Meter)
+    meter: LinkMeter = field(default_factory=LinkMeter)
 
     @property
     def working(self) -> bool:
@@ -70,13 +68,3 @@ class Link:
     def needs_transfer(self, offer: Offer) -> bool:
         """An offer moves nothing if the decode has all its KV cached, and no state is needed."""
         return bool(offer.tokens or self.states_in(offer))
-
-
-@dataclass(slots=True)
-class LinkLedger:
-    """What outlives a worker's end of its links when the worker changes its role."""
-
-    ops: list[Op] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
-    numbered: int = 0
-    """The latest link's number. Ranks must never see one twice."""

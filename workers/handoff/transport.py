@@ -17,7 +17,7 @@ TCP_BETWEEN_GPUS = (
 )
 
 
-class Meter:
+class LinkMeter:
     """One link's transport and rate."""
 
     def __init__(self) -> None:

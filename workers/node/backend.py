@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from pdcore.errors import ApiError
 from workers.api.steps import StepQueue
 from workers.api.text import Text
-from workers.engine.jobs import Job, Step
+from workers.engine.jobs import Job, StepOutput
 from workers.engine.sequence import Sequence
 from workers.grammar.messages import Tokens
 from workers.grammar.pool import GrammarPool
@@ -35,7 +35,7 @@ class EngineBackend:
         return scheduler.limits.max_model_len, scheduler.pool.size * scheduler.pool.page_size
 
     @contextlib.asynccontextmanager
-    async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+    async def generate(self, job: Job) -> AsyncIterator[AsyncIterator[StepOutput]]:
         decider, steps, sequence = self._leader.running(), StepQueue(), None
         decider.engine.masks.source = self._grammars  # The engine is made after this object.
         try:

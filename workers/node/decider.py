@@ -14,7 +14,7 @@ from workers.handoff.protocol import Hello
 from workers.messages import Done, Order, Report
 from workers.node.network.wire import Socket, Wire
 from workers.node.node import Node
-from workers.planner import Engine, is_news
+from workers.planner import Engine, needs_step
 from workers.roles import Roles
 
 
@@ -57,7 +57,7 @@ class Decider:
             self._node.crashed(error)
 
     def reported(self, rank: int, report: Report) -> None:
-        if not is_news(report):
+        if not needs_step(report):
             return
         with self.turn() as now:
             self.engine.reported(rank, report, now)

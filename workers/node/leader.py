@@ -186,10 +186,10 @@ class Leader(Node):
     def role(self) -> str:
         return self.decider.roles.current if self.decider else self.settings.role
 
-    def change_role(self, wish: RoleRequest) -> None:
+    def change_role(self, asked: RoleRequest) -> None:
         """Raises ApiError if the worker is not ready, or refuses."""
         self.require("ready")
-        self.running().roles.request(wish, self.clock())
+        self.running().roles.request(asked, self.clock())
         self._announce()
 
     def _announce(self) -> None:

@@ -12,7 +12,7 @@ from pdcore.errors import FatalError
 from workers.api.text import Text, load_text
 from workers.checkpoint import Checkpoint, open_checkpoint
 from workers.engine.pages import PagePool
-from workers.engine.scheduler import Limits, Scheduler
+from workers.engine.scheduler import Scheduler, SchedulerLimits
 from workers.engine.snapshots import Snapshots
 from workers.handoff import protocol
 from workers.handoff.layout import Layout
@@ -183,7 +183,9 @@ class Model:
             running = min(running, states - states // 4 if caching else states)
             snapshots = Snapshots(range(running, states), settings.page_size)
         chunk_tokens, vocab_size = self.chunk_tokens(device), self.checkpoint.config.vocab_size
-        limits = Limits(self.max_model_len, running, chunk_tokens, settings.pp_size, vocab_size)
+        limits = SchedulerLimits(
+            self.max_model_len, running, chunk_tokens, settings.pp_size, vocab_size
+        )
         return Scheduler(PagePool(allocation.pages, settings.page_size, caching), limits, snapshots)
 
 

@@ -12,7 +12,7 @@ from pdcore.errors import ApiError
 from pdcore.serving import Handler
 from pdcore.timing import TIMING_HEADER, WorkerTimes
 from pdcore.tracing import Tracer, tracing
-from workers.engine.jobs import Step
+from workers.engine.jobs import StepOutput
 from workers.engine.sequence import Leg, Sequence
 
 _TIMED = ("/generate", "/v1/completions", "/v1/chat/completions")
@@ -28,13 +28,13 @@ class _Watched:
 
 
 @dataclass(slots=True)
-class _Request:
+class _TimedRequest:
     clock: Callable[[], float]
     sample: _Watched | None = None
     """Of several samples, the latest to get its first token stands for the request."""
 
 
-_request: ContextVar[_Request | None] = ContextVar("timed request", default=None)
+_request: ContextVar[_TimedRequest | None] = ContextVar("timed request", default=None)
 
 
 def watch(sequence: Sequence) -> None:
@@ -44,9 +44,9 @@ def watch(sequence: Sequence) -> None:
     watched, sink = _Watched(sequence, sequence.leg), sequence.sink
     request.sample = request.sample or watched
 
-    def first_result(result: Step | ApiError) -> None:
+    def first_result(result: StepOutput | ApiError) -> None:
         sequence.sink = sink  # later tokens cost nothing
-        if isinstance(result, Step):
+        if isinstance(result, StepOutput):
             watched.first_token_at, request.sample = request.clock(), watched
         sink(result)
 
@@ -104,7 +104,7 @@ class _Timing:
     async def time_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path not in _TIMED:
             return await handler(request)
-        _request.set(timed := _Request(self._clock))
+        _request.set(timed := _TimedRequest(self._clock))
         if self._tracer is None:
             return await handler(request)
         return await self._traced(self._tracer, timed, request, handler)
@@ -118,7 +118,7 @@ class _Timing:
             response.headers[TIMING_HEADER] = msgspec.json.encode(times).decode()
 
     async def _traced(
-        self, tracer: Tracer, timed: _Request, request: web.Request, handler: Handler
+        self, tracer: Tracer, timed: _TimedRequest, request: web.Request, handler: Handler
     ) -> web.StreamResponse:
         start, status = time.monotonic(), 499
         offset = start - self._clock()  # the engine's clock has a zero of its own

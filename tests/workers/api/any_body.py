@@ -12,7 +12,7 @@ from workers.api.samples import RequestContext, make_samples
 from workers.api.sglang import GenerateForm
 from workers.api.text import load_text
 from workers.api.tokenize import tokenize
-from workers.engine.jobs import Step
+from workers.engine.jobs import StepOutput
 from workers.messages import Token
 
 PARSERS = ("hermes", "qwen3_coder", "llama3", "mistral")
@@ -30,7 +30,7 @@ def _generate(form_type, fields, text):
     samples = make_samples(form.ask(_CONTEXT.context_length), text, _CONTEXT, form.id)
     answer = text.tools.call_format.write("f", _ARGUMENTS)
     for token in text.vocabulary.encode(answer, False, 1000):
-        samples[0].record(Step(Token(token)))
+        samples[0].record(StepOutput(Token(token)))
     return form.whole(samples[:1])
 
 

@@ -12,7 +12,7 @@ from pdcore.serving import json_errors, listen, serving
 from testing.models import tiny_model
 from workers.api.routes import add_routes
 from workers.api.text import load_text
-from workers.engine.jobs import Step
+from workers.engine.jobs import StepOutput
 from workers.messages import Token
 
 CONTEXT, POOL, BODY_LIMIT, VOCAB_SIZE = 400, 300, 100_000, 320
@@ -76,7 +76,7 @@ class ScriptedBackend:
                 "stop" if item in job.stop_ids else "length" if count == job.max_tokens else None
             )
             first = count == len(job.output) + 1
-            yield Step(token, finish, self.cached_tokens * first, scores if first else None)
+            yield StepOutput(token, finish, self.cached_tokens * first, scores if first else None)
 
 
 @contextlib.asynccontextmanager

@@ -9,7 +9,7 @@ from pdcore.errors import ApiError
 from tests.workers.api.edge import ids_of
 from workers.api.replies import EventStream
 from workers.api.steps import StepQueue
-from workers.engine.jobs import Step
+from workers.engine.jobs import StepOutput
 from workers.messages import Token
 
 CHAT = {"messages": [{"role": "user", "content": "hi"}]}
@@ -18,7 +18,7 @@ ANSWER = 'né "日本" <tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool
 
 
 def step(token, finish=None):
-    return Step(Token(token), finish)
+    return StepOutput(Token(token), finish)
 
 
 async def test_a_consumer_gets_steps_after_the_engines_turn_and_until_it_declines():

@@ -9,7 +9,7 @@ from testing.simulation.checker import pages_are_conserved
 from testing.simulation.ranks import VOCABULARY, extend, reference
 from workers.engine.jobs import Job
 from workers.engine.pages import PagePool
-from workers.engine.scheduler import Limits, Scheduler
+from workers.engine.scheduler import Scheduler, SchedulerLimits
 from workers.engine.sequence import Sequence, Stage
 from workers.messages import Outcome, Token
 
@@ -18,7 +18,7 @@ class Walk:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.size = rng.choice([1, 2, 4])
-        limits = Limits(
+        limits = SchedulerLimits(
             1000, rng.choice([3, 50]), rng.choice([3, 32]), rng.choice([1, 3]), VOCABULARY
         )
         self.scheduler = Scheduler(PagePool(40 // self.size, self.size), limits)

@@ -8,9 +8,9 @@ import pytest
 from testing.simulation.checker import pages_are_conserved
 from workers.engine.jobs import Job
 from workers.engine.pages import PagePool
-from workers.engine.scheduler import Limits, Scheduler
+from workers.engine.scheduler import Scheduler, SchedulerLimits
 from workers.engine.sequence import Sequence, Stage
-from workers.messages import Outcome, Token
+from workers.messages import Decode, Outcome, Token
 
 ROLES = [None, "decode"]
 
@@ -19,7 +19,7 @@ class Worker:
     """A scheduler whose ranks, and whose peers, answer within the step."""
 
     def __init__(self, leg=None, pages=256, max_running=256, chunk_tokens=512):
-        limits = Limits(4096, max_running, chunk_tokens, 1, 50)
+        limits = SchedulerLimits(4096, max_running, chunk_tokens, 1, 50)
         self.scheduler, self.leg = Scheduler(PagePool(pages, 16), limits), leg
         self._numbers = itertools.count()
 
@@ -38,8 +38,9 @@ class Worker:
         scheduler = self.scheduler
         for _ in range(count):
             scheduler.admit(0)
-            batch = scheduler.next_batch()
-            scheduler.record(batch, [Outcome(e.chunk.draw and Token(2)) for e in batch], 0)
+            batch = scheduler.next_batch(changes=True)
+            draws = [isinstance(entry.chunk, Decode) or entry.chunk.draw for entry in batch]
+            scheduler.record(batch, [Outcome(Token(2) if draw else None) for draw in draws], 0)
             for sequence in list(scheduler.holding):
                 if sequence.stage is Stage.RECEIVING:
                     scheduler.commit(sequence, Token(2))

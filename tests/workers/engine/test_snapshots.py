@@ -2,7 +2,7 @@
 
 from workers.engine.jobs import Job
 from workers.engine.pages import PagePool
-from workers.engine.scheduler import Limits, Scheduler
+from workers.engine.scheduler import Scheduler, SchedulerLimits
 from workers.engine.sequence import Sequence
 from workers.engine.snapshots import Snapshots
 from workers.messages import Outcome, Token
@@ -13,7 +13,7 @@ SYSTEM = list(range(160))
 
 def scheduler_with(snapshots):
     slots = Snapshots(range(RUNNING, RUNNING + snapshots), 16)
-    return Scheduler(PagePool(1000, 16), Limits(10_000, RUNNING, 512, 1, 10_000), slots)
+    return Scheduler(PagePool(1000, 16), SchedulerLimits(10_000, RUNNING, 512, 1, 10_000), slots)
 
 
 def run(scheduler, *prompts, salt=""):

@@ -2,7 +2,7 @@
 
 from workers.handoff.layout import Layout
 from workers.handoff.protocol import Hello
-from workers.handoff.transport import RECENT_TRANSFERS, Meter
+from workers.handoff.transport import RECENT_TRANSFERS, LinkMeter
 from workers.messages import Connected, Transferred
 
 
@@ -17,7 +17,7 @@ def transfer(meter, *ranks):
 
 
 def test_the_slowest_pair_names_the_link_and_only_gpus_are_warned_of_tcp():
-    meter = Meter()
+    meter = LinkMeter()
     for transport in ("p2p", "", "rdma", "made up by a peer", "shm"):
         meter.reported(Connected(1, transport))
     assert (meter.transport, meter.warning(hello("nccl-2.28.9"))) == ("rdma", "")
@@ -29,7 +29,7 @@ def test_the_slowest_pair_names_the_link_and_only_gpus_are_warned_of_tcp():
 
 
 def test_the_rate_is_all_ranks_bytes_over_the_slowest_ranks_time_and_forgets_old_transfers():
-    meter = Meter()
+    meter = LinkMeter()
     assert transfer(meter) == meter.bytes_per_second == 0
     assert transfer(meter, (600, 1.0), (400, 2.0), (0, 9.0)) == 1000
     transfer(meter, (1000, 10.0))

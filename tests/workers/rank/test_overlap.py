@@ -13,7 +13,7 @@ from tests.workers.rank.ranks import Local, Ranks, mask_of, random_prompts
 from workers.engine.flight import InFlight
 from workers.engine.jobs import Job
 from workers.engine.pages import PagePool
-from workers.engine.scheduler import Limits, Scheduler
+from workers.engine.scheduler import Scheduler, SchedulerLimits
 from workers.engine.sequence import Sequence
 from workers.grammar.spec import Grammar, Regex
 from workers.messages import Chunk, Draw, Forward, Plan, Sample, Sampling
@@ -79,7 +79,7 @@ class Queued:
 
 def check(worker, expected, overlap=True, stages=1):
     """Run all jobs at once in a pool too small for them, and count what the plans held."""
-    scheduler = Scheduler(PagePool(PAGES, 4), Limits(64, SLOTS, 8, stages, 320))
+    scheduler = Scheduler(PagePool(PAGES, 4), SchedulerLimits(64, SLOTS, 8, stages, 320))
     flight, seen, sent = InFlight(scheduler, overlap), Counter(), 0
     answers = [[] for _ in JOBS]
     for job, answer in zip(JOBS, answers, strict=True):
@@ -153,7 +153,7 @@ def test_a_busy_gpu_takes_more_plans_up_to_a_bound_and_keeps_each_result(fake_gp
 
 def test_a_running_sequence_costs_a_plan_the_same_few_bytes_at_any_length():
     def plan_bytes(length):
-        scheduler = Scheduler(PagePool(4096, 4), Limits(10_000, 1, 10_000, 1, 320))
+        scheduler = Scheduler(PagePool(4096, 4), SchedulerLimits(10_000, 1, 10_000, 1, 320))
         job = Job(list(range(300)), 9000, Sampling(**PENALTIES), output=[5] * length)
         scheduler.add(sequence := Sequence(job, print, 0))
         scheduler.enqueue(sequence)

@@ -104,12 +104,9 @@ def test_ends_that_swap_roles_link_again_and_free_their_old_buffers_threads_and_
                 buffers.update(b for link in rank.executor._links.values() for b in link._buffers)
             assert len(buffers) == 4
 
-            ends = prefill.engine.end, decode.engine.end
-            for worker, old, other in zip((prefill, decode), ends, ends[::-1], strict=True):
-                assert old.idle
-                old.shut(ApiError(503, "draining", "a new role"), time.monotonic())
-                parts = old.me, old.settings, old.scheduler, old.wires
-                worker.engine.end = type(other)(*parts, ledger=old.ledger)
+            for worker in (prefill, decode):
+                assert worker.engine.end.idle
+                worker.engine.swap_end(ApiError(503, "draining", "a new role"), time.monotonic())
             prefill, decode = decode, prefill
 
             def is_freed():
