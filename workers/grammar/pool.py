@@ -48,7 +48,7 @@ _TOO_COMPLEX = (
 )
 
 Deliver = Callable[[int, bytes | ApiError], None]
-"""Takes a sequence's key, and its next mask or the reason why it has none."""
+"""Takes a sequence's key, and its next mask or why it has none. It must not call the pool."""
 
 
 @dataclass(eq=False, slots=True)
@@ -255,7 +255,8 @@ class GrammarPool:
             for tick in itertools.count():
                 await asyncio.sleep(_TICK_S)
                 for process in self._processes.values():
-                    is_due = process.owed and not process.queued
+                    # A replacement may be asked for no mask, and must still give up its turn.
+                    is_due = process.has_turn or (process.owed and not process.queued)
                     process.silent_s = process.silent_s + _TICK_S if is_due else 0.0
                     if process.slow or (process.started and process.silent_s > limits.TURN_S):
                         self._end_turn(process)

@@ -163,6 +163,17 @@ async def test_a_process_that_is_killed_from_outside_is_replaced_unnoticed(clien
     assert await client.ask(1, DIGITS, [DIGIT]) == expected([DIGIT] * 2)
 
 
+async def test_a_replacement_that_is_asked_for_no_mask_holds_up_no_other_grammar(client):
+    client.pool._turns = asyncio.Semaphore(1)
+    await client.ask(0, DIGITS)
+    [killed] = client.server.children()
+    killed.kill()
+    await until(lambda: client.server.children() not in ([], [killed]), "its replacement")
+    client.pool.release(0)
+
+    assert isinstance(await asyncio.wait_for(client.ask(1, Grammar(Exact("1"), "")), 10), bytes)
+
+
 async def test_a_frozen_process_is_replaced(client, monkeypatch):
     await client.ask(0, DIGITS)
     [frozen] = client.server.children()
