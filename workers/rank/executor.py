@@ -69,6 +69,9 @@ class Executor:
                 self._device, self._relay(WORKER_GROUPS, setup.timeout), progress
             )
             self.runner = runner_type(self._device, self._groups, progress, report)
+        # Launching a step that reads from the device takes as long as the step, and would hold
+        # back the tokens of the one before it.
+        self._most_launched = MOST_LAUNCHED if self.runner.model.capturable else 1
 
     @torch.inference_mode()
     def measure(self) -> Loaded:
@@ -120,7 +123,7 @@ class Executor:
         while self._launched:
             with self._groups.catching_up():
                 while not self._launched[0].is_done():
-                    if len(self._launched) < MOST_LAUNCHED and interrupted():
+                    if len(self._launched) < self._most_launched and interrupted():
                         return
                     time.sleep(POLL_S)
             plan = self._launched.popleft()

@@ -104,7 +104,7 @@ class Collectives:
     @contextmanager
     def _collective(self) -> Iterator[None]:
         self._progress.collectives += 1
-        self._progress.waiting = True
+        was_waiting, self._progress.waiting = self._progress.waiting, True
         try:
             yield
         except (torch.OutOfMemoryError, torch.AcceleratorError):
@@ -112,4 +112,4 @@ class Collectives:
         except (RuntimeError, OSError) as error:
             raise CollectiveError(describe_failure(error)) from error
         finally:
-            self._progress.waiting = False
+            self._progress.waiting = was_waiting

@@ -73,7 +73,7 @@ class ModelShard:
     """
 
     capturable = True
-    """Whether a CUDA graph can hold a pass through the layers."""
+    """Whether a pass reads nothing back from the device, so that a CUDA graph can hold it."""
 
     def __init__(self, device: Device, groups: Collectives, progress: RankProgress) -> None:
         setup, weights = device.setup, Weights(device)

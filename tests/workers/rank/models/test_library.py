@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from pdcore.errors import FatalError
 from testing.families import GRANITE_HYBRID
 from testing.models import reference, tiny_model
 from tests.workers.rank.models.logits import assert_equals_transformers, logprobs_of
-from tests.workers.rank.ranks import Local, random_prompts
+from tests.workers.rank.ranks import GREEDY, Local, random_prompts
 from workers.checkpoint import open_checkpoint
+from workers.messages import Chunk, Forward, Plan
 from workers.node.model import layout_of
 from workers.rank.attention import scored
 from workers.rank.models.library import mixers
@@ -191,3 +193,30 @@ def test_on_a_gpu_it_decodes_without_graphs(fake_gpu):
     assert worker.runner.backend_type.capturable and worker.runner.graphs is None
     expected = reference(model).logits(prompt).log_softmax(dim=1)
     torch.testing.assert_close(logprobs_of(worker, prompt), expected, atol=1e-3, rtol=0)
+
+
+def test_on_a_gpu_a_step_is_reported_before_the_next_is_launched(fake_gpu):
+    executor = Local(tiny_model("qwen3_moe"), device="cuda").executor
+
+    executor.launch(Plan(7, [Forward([Chunk(0, [9], [0], GREEDY, slot=0)])]))
+
+    assert [done.plan for done in executor.finished(interrupted=lambda: True)] == [7]
+
+
+def test_on_gpus_a_layers_read_from_the_device_counts_as_a_wait_for_other_ranks(
+    fake_gpu, monkeypatch
+):
+    worker, tolist, waiting = Local(tiny_model("qwen3_moe"), device="cuda"), torch.Tensor.tolist, []
+    groups, progress = worker.runner.groups, worker.runner.progress
+    groups._tp = SimpleNamespace(allreduce=lambda *_: None)
+    groups._stores.append(None)
+
+    def read(tensor):
+        waiting.append(progress.waiting)
+        return tolist(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "tolist", read)
+    worker.executor.launch(Plan(1, [Forward([Chunk(0, [9], [0], slot=0)])]))
+
+    assert set(waiting) == {True}
+    assert progress.collectives and not progress.waiting

@@ -25,11 +25,11 @@ class LibraryShard:
     """
 
     capturable = False
-    """Routing to experts reads counts back from the device, as some of the layers do too."""
+    """Experts, and some of transformers' layers, read values back from the device."""
 
     def __init__(self, device: Device, groups: Collectives, progress: RankProgress) -> None:
         setup, self._step, self._progress = device.setup, Step(), progress
-        self._setup, self._dtype = setup, device.dtype
+        self._setup, self._dtype, self._groups = setup, device.dtype, groups
         self.first, self.last = setup.shard.pp_rank == 0, setup.shard.pp_rank == setup.pp_size - 1
         self._causal = build_empty(device)
         self._text = self._causal.base_model
@@ -61,7 +61,9 @@ class LibraryShard:
         given = {"input_ids": tokens[None]} if hidden is None else {"inputs_embeds": received}
         self._step.backend, self._step.received = backend, received
         try:
-            output = self._text(**given, position_ids=positions[None], use_cache=False)
+            # A layer that reads from a GPU waits there for the collectives that came before it.
+            with self._groups.catching_up():
+                output = self._text(**given, position_ids=positions[None], use_cache=False)
         finally:  # The backend would otherwise keep a replaced pool's memory alive.
             self._step.backend = self._step.received = None
         result: Tensor = output.last_hidden_state[0]
