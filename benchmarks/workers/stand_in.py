@@ -116,7 +116,7 @@ def replace_the_model():
     CudaRunner.fast_step = CudaRunner.fast_backend = lambda runner: Step
     Step.capturable, Sampler.pick = True, pick
     with contextlib.suppress(ImportError):  # The release's sampler has no kernels.
-        from workers.rank.sampling.slots import SlotSampler
+        from workers.rank.sampling.slot_sampler import SlotSampler
 
         SlotSampler.use_kernels = lambda sampler, notify: None
 

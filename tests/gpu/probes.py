@@ -27,7 +27,7 @@ from workers import messages as m
 from workers.rank.batch import make_batch
 from workers.rank.cuda import nccl
 from workers.rank.sampling.backend import SamplingBackend
-from workers.rank.sampling.slots import SlotSampler
+from workers.rank.sampling.slot_sampler import SlotSampler
 
 SAMPLINGS = {
     "temperature": m.Sampling(1.0),

@@ -47,7 +47,7 @@ def read_library(raw: dict[str, Any]) -> ModelConfig:
 
 
 def _is_passed_on(name: str) -> bool:
-    """Ranks choose the kernels and widen the weights. A config could name kernels to download."""
+    """Whether transformers sees a field. It must not download kernels or quantize the model."""
     return name not in _IGNORED and "implementation" not in name and "quantization" not in name
 
 
@@ -55,7 +55,8 @@ def _max_positions(fields: Fields) -> int:
     given = fields.get("rope_scaling", dict, fields.get("rope_parameters", dict, dict[str, Any]()))
     by_layer_type = [value for value in given.values() if isinstance(value, dict)]
     reaches = [_reach(fields, Fields(rope)) for rope in by_layer_type or [given]]
-    # One type's YaRN extends the context, since the others are windows. A longrope ends it.
+    # YaRN on one type of layer extends the context, since the other types have sliding windows.
+    # A longrope on any type shortens it.
     is_cut = min(reaches) < fields.count("max_position_embeddings")
     return min(reaches) if is_cut else max(reaches)
 

@@ -1,11 +1,11 @@
 """Reads the config of a Llama-family model, which our own layers run."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from pdcore.errors import FatalError
-from workers.config.shape import Count, ModelConfig, Multipliers, Positive
+from workers.config.shape import Count, LayerCount, ModelConfig, Multipliers, Positive
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite", "granitemoehybrid")
 _ROPE_NEEDS = {
@@ -40,7 +40,7 @@ class _File(msgspec.Struct):
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
-    num_hidden_layers: Annotated[int, msgspec.Meta(gt=0, le=10_000)]
+    num_hidden_layers: LayerCount
     num_attention_heads: Count
     max_position_embeddings: Count
     num_key_value_heads: Count | None = None

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
+LayerCount = Annotated[int, msgspec.Meta(gt=0, le=10_000)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 

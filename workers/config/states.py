@@ -5,15 +5,14 @@ torch. At start-up each rank compares it with what transformers' layers really k
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from pdcore.errors import FatalError
-from workers.config.shape import Count, Fixed, LayerState, Paged
+from workers.config.shape import Count, Fixed, LayerCount, LayerState, Paged
 
 T = TypeVar("T")
-_MOST_LAYERS = 10_000
 _ATTENTION = ("attention", "full_attention", "sliding_attention")
 
 
@@ -38,7 +37,7 @@ class Fields:
 
     @property
     def layers(self) -> int:
-        return self.get("num_hidden_layers", Annotated[int, msgspec.Meta(gt=0, le=_MOST_LAYERS)])
+        return self.get("num_hidden_layers", LayerCount)
 
     @property
     def heads(self) -> int:
@@ -77,7 +76,7 @@ def latent(fields: Fields) -> States:
 
 
 def gemma4(fields: Fields) -> States:
-    """Its global layers have fewer and wider heads, so each layer's heads count as a single one."""
+    """Gemma 4's layers differ in their KV heads, so each layer's heads count as one wide head."""
     wide = {"head_dim": fields.count("global_head_dim", 512)}
     if fields.raw.get("attention_k_eq_v"):
         wide["num_key_value_heads"] = fields.count("num_global_key_value_heads", fields.kv_heads)

@@ -17,7 +17,7 @@ from workers.grammar.spec import (
 
 ANY_OBJECT = Json('{"type": "object"}')
 
-Reader = Callable[[object, str], Pattern | None]
+FieldReader = Callable[[object, str], Pattern | None]
 """Takes a field's value and its name. Gives None if the value asks for nothing."""
 
 
@@ -35,7 +35,7 @@ def read_grammar(
 
 
 def _read_one(
-    fields: Mapping[str, object], readers: Mapping[str, Reader], prefix: str
+    fields: Mapping[str, object], readers: Mapping[str, FieldReader], prefix: str
 ) -> tuple[Pattern, str] | None:
     found = [
         (pattern, prefix + name)
@@ -117,14 +117,14 @@ _UNSUPPORTED_OPTIONS = (
     "disable_any_whitespace",
     "disable_additional_properties",
 )
-_STRUCTURED_OUTPUTS: dict[str, Reader] = {
+_STRUCTURED_OUTPUTS: dict[str, FieldReader] = {
     "json": _schema,
     "json_object": _any_object,
     "regex": _regex,
     "choice": _choice,
     "grammar": _ebnf,
 }
-_READERS: dict[str, Reader] = {
+_READERS: dict[str, FieldReader] = {
     # OpenAI
     "response_format": _response_format,
     # vLLM, and its earlier names

@@ -1,7 +1,7 @@
 """The programs that a leader starts for grammars: a fork server, and one child for each grammar.
 
 The fork server loads the tokenizer once and never reads a grammar. A new child therefore costs
-only a fork, and a child that crashes takes nothing with it. Each of them ends when its socket to
+only a fork, and a child's crash harms no other grammar. Each of them ends when its socket to
 the leader closes.
 """
 
@@ -61,7 +61,7 @@ def serve_forks(control: socket.socket, tokens: Tokens) -> None:
 def _confine() -> None:
     """Bound what this child can take from the rest of the machine."""
     die_with_parent()
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A crash's words would garble the leader's log.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Crash output would garble the leader's log.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # A lower limit is already in force.
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))

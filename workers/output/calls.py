@@ -59,7 +59,7 @@ class CallWriter:
         self._deltas.append(CallDelta(self._position, "", self._id, name))
 
     def add(self, arguments: str) -> None:
-        """Add to the arguments, all but their closing brace."""
+        """Add text to the arguments. Their closing brace is left to `end`."""
         if not arguments:
             return
         self._arguments.append(arguments)

@@ -34,7 +34,7 @@ class ToolSupport:
 
     @classmethod
     def probe(cls, render: Render, call_format: CallFormat | None) -> "ToolSupport":
-        """Find out by rendering samples. Without a known format, the template's own is not used."""
+        """Render samples to find out. With no known format, tools and calls are written as text."""
 
         def shows(messages: list[Json], tools: list[Json] | None, *words: str) -> bool:
             try:

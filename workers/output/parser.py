@@ -27,7 +27,7 @@ class ParserOptions:
     enforced: bool = False
     """Whether a grammar constrains the calls. They are then read only where it applies to them."""
     structured: bool = False
-    """An answer that does not start with a call follows a grammar, and may spell any marker."""
+    """Whether text follows a grammar. Calls then count only at the start, as text may hold tags."""
     reasoning_as_text: bool = False
     """Reasoning is still found, since calls follow it, but is returned unchanged as text."""
     harmony: bool = False
@@ -69,7 +69,7 @@ class _Channel:
 
 
 class _EnoughCalls(Exception):
-    pass
+    """The answer has made the only call that its request allows."""
 
 
 class Parser:
@@ -173,7 +173,7 @@ class Parser:
         self._text.add_now()
 
     def _read_body(self, channel: str, begun: str = "") -> Reading[None]:
-        """Read the rest of a message that is no call. Messages of one kind get a line each."""
+        """Read the rest of a message that is not a call. Each such message starts a new line."""
         reader, options, out = self._reader, self._options, self._text
         if channel == "analysis":
             yield from reader.space()

@@ -98,7 +98,7 @@ class Reader:
         """Emit the text before the first marker, which is returned unread. None means the end."""
         initials = {marker[0] for marker in markers}
         while True:
-            plain = initials.isdisjoint(self._text)  # Most tokens are, so this saves the search.
+            plain = initials.isdisjoint(self._text)  # This saves the search for most tokens.
             start, marker = (len(self._text), None) if plain else self._find(markers)
             if start:
                 emit(self._read(start))

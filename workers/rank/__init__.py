@@ -2,7 +2,7 @@
 
 Each line below imports only from the lines under it.
 
-    main, executor                   the process, and the leader's orders
+    main, executor                   the process, which carries out the leader's orders
     cuda                             what differs on a GPU
     runner                           a forward pass through one pipeline stage
     models                           layers and weights

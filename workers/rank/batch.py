@@ -64,7 +64,7 @@ class ForwardBatch:
 def make_batch(chunks: list[Chunk], device: Device, spare_state: int = 0) -> ForwardBatch:
     """Pack and upload chunks that are already in `batch_order`.
 
-    A chunk gets the spare state if it has no slot, or if it is a warm-up's, beyond the pool's.
+    A chunk gets the spare state if it has no slot, or if the pool has no row for its slot yet.
     """
     size = device.setup.page_size
     decodes = [chunk for chunk in chunks if len(chunk.tokens) == 1]

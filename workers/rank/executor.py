@@ -42,6 +42,8 @@ POLL_S = 0.0001
 
 @dataclass(frozen=True, slots=True)
 class _Launched:
+    """A plan that is queued on the device."""
+
     number: int
     is_done: Callable[[], bool]
     steps: list[Collect]
@@ -75,6 +77,7 @@ class Executor:
 
     @torch.inference_mode()
     def measure(self) -> Loaded:
+        """Work out how much memory is left for the KV pool."""
         setup, device = self._setup, self._device
         flags = "--chunked-prefill-size, --max-running-requests or --context-length"
         with _out_of_memory(f"for a full batch: lower {flags}"):
@@ -99,14 +102,14 @@ class Executor:
             self.runner.allocate(pages, states)
 
     def run(self, plan: Plan) -> Done:
-        """Launch a plan while no other is under way, and wait for it."""
+        """Launch a plan and wait for it, with no other under way. A serving rank never waits so."""
         self.launch(plan)
         [done] = self.finished(interrupted=lambda: False)
         return done
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> None:
-        """Queue a plan's work on the device. `finished` must be run out before the next call."""
+        """Queue a plan's work on the device. Exhaust `finished` before calling this again."""
         self._progress.plan, steps = plan.number, []
         for op in plan.ops:
             self._progress.phase = type(op).__name__.lower()
@@ -130,7 +133,7 @@ class Executor:
             yield Done(plan.number, [outcome for collect in plan.steps for outcome in collect()])
 
     def execute(self, op: Op) -> list[Outcome] | None:
-        """Carry out a link's op, or run a `Forward` of whole chunks and wait for it."""
+        """Carry out a link's op. It also runs a `Forward`, only because release 0.1.0 did."""
         self._progress.phase = type(op).__name__.lower()
         match op:
             case Forward(chunks) if chunks:

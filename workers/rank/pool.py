@@ -1,7 +1,7 @@
 """What this rank's layers keep between steps: pages of KV, and fixed states of recurrent layers.
 
-A slot is one token's place in the pages: `page * page_size + offset`. A state slot is one
-sequence's place in every recurrent layer. Only `ModelConfig.states` says what a layer keeps.
+Here a slot is one token's place in the pages: `page * page_size + offset`. A sequence's own slot,
+`Chunk.slot`, is its row of the fixed states. `ModelConfig.states` says what each layer keeps.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -66,14 +66,14 @@ class Runner:
         self._report(Notice(text))
 
     def forward(self, chunks: list[Chunk]) -> list[Outcome]:
-        """Run one step. Only the first rank of the last stage returns outcomes."""
+        """Launch one step and wait for it. This is kept only because release 0.1.0 has it."""
         collect = self.launch(Forward(chunks))
         with self.groups.catching_up():
             self.device.finish()
         return collect()
 
     def launch(self, forward: Forward) -> Collect:
-        """Queue one step on the device, and do not wait for it."""
+        """Queue one step on the device. Only the first rank of the last stage has outcomes."""
         if self._resident:
             self._resident.put(forward.chunks)
         chunks = self._slots.chunks(forward)

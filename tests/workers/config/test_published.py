@@ -12,7 +12,7 @@ import torch
 from pdcore.errors import FatalError
 from workers.checkpoint import open_checkpoint
 from workers.config import Fixed, Paged, parse_config
-from workers.rank.models.library.mixers import Step, connect
+from workers.rank.models.library.mixers import CurrentPass, connect
 from workers.rank.models.library.shard import build_empty
 
 pytestmark = pytest.mark.programs
@@ -29,7 +29,7 @@ REFUSALS = {
         "MiMo",
         "MiniMax-M3",
         "Nemotron-Super-49B",
-        "Step-3.7",
+        "CurrentPass-3.7",
     ),
     "quantized models": ("NVFP4",),
 }
@@ -100,7 +100,7 @@ def test_transformers_builds_each_accepted_model_with_the_states_that_the_leader
         for state in set(config.states):
             index = config.states.index(state)
             # This compares the layer's kind, and the size of a recurrent state.
-            mixer = connect(layers[index], index, Step(), device)
+            mixer = connect(layers[index], index, CurrentPass(), device)
             if isinstance(state, Paged):
                 keys = mixer.kv_a_proj_with_mqa if state.parts == 1 else mixer.k_proj
                 assert keys.out_features == config.kv_heads * state.width, config.family

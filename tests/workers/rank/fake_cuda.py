@@ -155,7 +155,7 @@ def install(patch, triton=False):
     """`patch` is a `pytest.MonkeyPatch`. Without `triton`, graphs capture the plain backend."""
     from workers.rank.attention.backend import AttentionBackend
     from workers.rank.cuda.runner import CudaRunner
-    from workers.rank.sampling import slots
+    from workers.rank.sampling import slot_sampler
 
     class CapturableBackend(AttentionBackend):
         capturable = True
@@ -188,7 +188,7 @@ def install(patch, triton=False):
     patch.setattr(F, "scaled_dot_product_attention", _efficient_sdpa)
     if not triton:
         patch.setattr(CudaRunner, "fast_backend", lambda self: CapturableBackend)
-        patch.setattr(slots, "fused_backend", slots.SamplingBackend)
+        patch.setattr(slot_sampler, "fused_backend", slot_sampler.SamplingBackend)
 
 
 def flash_attention(queries, keys, values, rows, contexts, most_rows, most_keys, *flags, **window):

@@ -13,7 +13,7 @@ from tests.workers.rank.ranks import make_setup, mask_of
 from workers.messages import Draw, Sampling
 from workers.rank.cuda.device import CudaDevice
 from workers.rank.sampling.backend import SamplingBackend
-from workers.rank.sampling.slots import SlotSampler, fused_backend
+from workers.rank.sampling.slot_sampler import SlotSampler, fused_backend
 
 CHOICES = {
     "temperature": (0.0, 1e-5, 0.3, 0.7, 1.0, 1.0, 2.0, 1e30),

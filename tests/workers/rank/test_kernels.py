@@ -21,9 +21,9 @@ from tests.workers.rank.kernel_cases import CASES, PREFILLS, check_case
 from tests.workers.rank.ranks import Local, deal_pages, generate, random_prompts
 from tests.workers.rank.sampling_cases import answers, check_kernels, setup_with
 from workers.rank.cuda.device import CudaDevice
-from workers.rank.sampling.backend import Limits
+from workers.rank.sampling.backend import SamplingLimits
 from workers.rank.sampling.checks import check_sampling
-from workers.rank.sampling.slots import SlotSampler, fused_backend
+from workers.rank.sampling.slot_sampler import SlotSampler, fused_backend
 
 pytestmark = pytest.mark.programs
 TRITON = Path(os.environ.get("PDGATE_TEST_TRITON") or Path(sys.prefix, "triton"))
@@ -161,7 +161,9 @@ def test_the_samplers_kernels_equal_the_plain_path(interpreted, block, vocab, ro
 def _sample_rows_that_are_not_finite():
     logits = torch.full((3, 40), -torch.inf)
     logits[:2, 5], logits[:2, 9] = torch.tensor([torch.nan, torch.inf]), 3.0
-    limits = Limits(torch.tensor([[1, 3, 0.5, -9]] * 3), torch.ones(3, 2, dtype=torch.int32), True)
+    limits = SamplingLimits(
+        torch.tensor([[1, 3, 0.5, -9]] * 3), torch.ones(3, 2, dtype=torch.int32), True
+    )
     return fused_backend().sample(logits, limits).tolist()
 
 

@@ -12,7 +12,7 @@ from workers.rank.cuda.device import CudaDevice
 from workers.rank.device import Device
 from workers.rank.sampling.backend import SamplingBackend
 from workers.rank.sampling.cpu import CpuSampling
-from workers.rank.sampling.slots import SlotSampler
+from workers.rank.sampling.slot_sampler import SlotSampler
 
 BACKENDS = pytest.mark.parametrize("backend", [CpuSampling, SamplingBackend])
 LOGITS = torch.tensor([3.0, 2.0, 1.0] + [-9.0] * 29)
@@ -58,9 +58,9 @@ def test_a_slot_keeps_nothing_of_its_last_sequence():
     sampler = SlotSampler(Device(setup_with(32)), 1)
     odd = Sampling(9.0, repetition_penalty=50, logit_bias={7: 99}, logprobs=2)
     sampler.put(0, Draw(odd, banned=[0], prompt=[0]))
-    assert run(sampler, [0], [0]) == [[7]] and sampler.alternatives.tolist() == [2]
+    assert run(sampler, [0], [0]) == [[7]]
     sampler.put(0, Draw(Sampling()))
-    assert run(sampler, [0], [0, 1]) == [[0], [0]] and sampler.alternatives.tolist() == [-1]
+    assert run(sampler, [0], [0, 1]) == [[0], [0]]
 
 
 @pytest.mark.parametrize(("bias", "tokens"), [({}, [1, 1, 0]), ({0: 5.0, 2: 1.5}, [2, 2, 0])])
@@ -106,7 +106,7 @@ def _ignoring(column, value):
 )
 def test_a_gpu_falls_back_if_its_kernels_fail_their_check(fake_gpu, monkeypatch, faults, problem):
     fast = type("Fast", (CpuSampling,), faults)
-    monkeypatch.setattr("workers.rank.sampling.slots.fused_backend", fast)
+    monkeypatch.setattr("workers.rank.sampling.slot_sampler.fused_backend", fast)
     sampler, notices = SlotSampler(CudaDevice(setup_with(4000, device="cuda")), 1), []
     sampler.use_kernels(notices.append)
     assert type(sampler.backend) is (SamplingBackend if problem else fast)

@@ -71,7 +71,7 @@ class CallFormat(ABC):
         return call if single else joined(call, self.separator)
 
     def marked_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
-        """Like `only_calls`, but always with the opener, so that no JSON answer starts alike."""
+        """Like `only_calls`, but always with the opener, so a call differs from a JSON answer."""
         return self.only_calls(tools, single)
 
     def text_and_calls(self, tools: Sequence[Tool], single: bool) -> Pattern:
@@ -143,7 +143,8 @@ def read_arguments(reader: Reader, writer: CallWriter, name: str) -> Reading[Non
 def read_json_call(reader: Reader, writer: CallWriter, bare: bool = False) -> Reading[None]:
     """Read an object with a name and arguments, in any order.
 
-    A `bare` object has no marker and may be an ordinary answer, so it is held to more.
+    A `bare` object has no marker and may be an ordinary answer. So it counts as a call only if it
+    has arguments and no unknown key.
     """
     name, arguments, begun = None, None, False
     yield from reader.expect("{")

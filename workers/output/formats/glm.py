@@ -77,8 +77,8 @@ class GlmCompact(Glm):
 def _read_raw(reader: Reader, strict: bool, emit: Emit) -> Reading[bool]:
     """Read a value and its closing tag. A tag is only text unless what follows it fits.
 
-    A free model may leave out the last value's closing tag. The call's own has then been read, and
-    the result is True.
+    Without a grammar, a model may leave out the last value's closing tag. This then reads the
+    call's closing tag instead, and returns True.
     """
     while end := (yield from reader.until([END_VALUE] if strict else [END_VALUE, CLOSE], emit)):
         yield from reader.accept(end)

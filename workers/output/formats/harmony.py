@@ -56,7 +56,7 @@ class Harmony(CallFormat):
         return f"{header}{MESSAGE}{to_json(arguments)}"
 
     def after_opener(self, tools: Sequence[Tool], single: bool) -> Pattern:
-        """Only the header that the model writes by itself. Its template has another order."""
+        """Allow a header's parts only in the model's own order, which is not its template's."""
         rest = Marker(CONSTRAIN), Exact("json"), Marker(MESSAGE)
         calls = (
             Concat((Exact(f"commentary to=functions.{t.name} "), *rest, arguments_pattern(t)))

@@ -1,6 +1,6 @@
-"""What the formats share that write each argument apart, with its strings unquoted.
+"""Shared code for the formats that write each argument separately, with its strings unquoted.
 
-Only the tool's schema then says whether `1` is a number or a string.
+In those formats, only the tool's schema says whether `1` is a number or a string.
 """
 
 import re
@@ -189,7 +189,7 @@ def is_raw(schema: Any) -> bool:
 
 
 def raw_pattern(schema: Any, free: Pattern, end: Pattern) -> Pattern:
-    """The grammar of a raw string and its end. `free` is that of any text and its end."""
+    """The grammar of a raw string and its closing tag. `free` allows any text before that tag."""
     if "enum" in schema:
         return Concat((OneOf(tuple(map(Exact, schema["enum"]))), end))
     return free

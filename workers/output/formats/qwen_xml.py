@@ -66,7 +66,7 @@ class QwenXml(CallFormat):
 def _read_raw(reader: Reader, strict: bool, emit: Emit) -> Reading[None]:
     """Read up to the next parameter or the function's end. A tag inside a line is only text."""
     ends = [f"\n{END_PARAMETER}"]
-    if not strict:  # A free model may leave out the newline, or the whole closing tag.
+    if not strict:  # With no grammar, a model may leave out the newline or the closing tag.
         ends += END_PARAMETER, f"\n{PARAMETER}", f"\n{END_FUNCTION}"
     while end := (yield from reader.until(ends, emit)):
         if not end.endswith(END_PARAMETER):

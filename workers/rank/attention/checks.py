@@ -17,7 +17,7 @@ from workers.rank.pool import KvPool
 SPANS = ((0, 1), (36, 1), (599, 1), (0, 5), (150, 129))
 """Each chunk's start and length: short and long decode rows, a first chunk and a later chunk."""
 _SOME_WINDOW = 100
-"""transformers' layers name their windows only as they run, so this stands for them."""
+"""transformers' layers name their windows only as they run, so the check tries this one."""
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
@@ -51,7 +51,7 @@ def check_backend(
 
 
 def _cases(config: ModelConfig, pool: KvPool) -> dict[int | None, int]:
-    """For each window to try, a layer that the fast backend serves."""
+    """Map each window that is to be checked to a layer that the fast backend serves."""
     if not config.library:
         return {config.windows[layer]: layer for layer in pool.layers}
     plain = [layer for layer in pool.layers if config.states[layer] == Paged(2, config.head_dim)]

@@ -13,7 +13,7 @@ _MOST_SPLITS = 64
 _LEAST_SPAN = 256
 """A split of fewer tokens would cost more to merge than it saves."""
 _SPLITS_PER_PROCESSOR = 16
-"""A processor runs about four splits at once, so none takes much over a quarter of the time."""
+"""A processor runs about four splits at once, so a split takes about a quarter of the kernel."""
 _HEAD_BLOCK, _GATE_BLOCK, _ROW_BLOCK = 8, 1024, 64
 _LEAST_DOT = 16
 """`tl.dot` takes no smaller side."""

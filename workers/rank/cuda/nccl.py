@@ -1,7 +1,7 @@
 """Groups and the KV channel on NCCL.
 
 A worker's own groups keep torch's watchdog, which ends the process on an error. A link's pairs must
-not, since a peer's death is no reason to die: they have no watchdog, and every deadline is ours.
+not, since a worker outlives its peers. They have no watchdog, and we enforce their deadlines.
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def version() -> str:
 
 def configure(setup: Setup) -> None:
     """Set the environment before the first group exists, since most of it is read only once."""
-    # This one changes later. It is added now, since adding a variable races with NCCL's threads.
+    # `connect` changes this. Adding a new variable at that point would race with NCCL's threads.
     os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "0"
     defaults = {
         "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(math.ceil(setup.link_timeout)),

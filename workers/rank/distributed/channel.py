@@ -15,7 +15,7 @@ Group = Any
 
 SENDER, RECEIVER = 0, 1
 TAG = 0
-"""NCCL ignores tags and matches by order, so we use no other on Gloo."""
+"""NCCL ignores tags and matches by order, so we use only this one on Gloo too."""
 
 _NOISE = re.compile(r"\[[^][]*\.(?:cc|cpp|h):\d+\] | This is typically caused.*")
 

@@ -19,7 +19,7 @@ class Mailbox:
         self._closed = False
         self._on_close: Callable[[], None] | None = None
         self.on_preview: Callable[[Scatter | Transfer], None] | None = None
-        """Is told of the link's ops as they arrive, which may be long before they are executed."""
+        """This is called with the link's ops as they arrive, perhaps long before their turn."""
 
     def __contains__(self, key: str) -> bool:
         return key in self._values

@@ -11,7 +11,7 @@ from workers.rank.models.model import ModelShard
 from workers.rank.node import RankProgress
 
 
-class Model(Protocol):
+class StageModel(Protocol):
     """This rank's share of one pipeline stage. `ModelShard` describes each member."""
 
     first: bool
@@ -25,7 +25,7 @@ class Model(Protocol):
     def logits(self, hidden: Tensor) -> Tensor: ...
 
 
-def load_model(device: Device, groups: Collectives, progress: RankProgress) -> Model:
+def load_model(device: Device, groups: Collectives, progress: RankProgress) -> StageModel:
     if not device.setup.config.library:
         return ModelShard(device, groups, progress)
     # Importing transformers takes seconds, which our own families need not pay.

@@ -13,8 +13,8 @@ from workers.rank.sampling.masks import TokenMasks
 from workers.rank.sampling.noise import gumbel_noise
 
 IN_PROMPT, PER_OUTPUT = 1, 2
-"""A token's entry in the table of counts is the first if the prompt has it, plus the second for
-each time that the output has it."""
+"""A token's count is `IN_PROMPT` if the prompt has it, plus `PER_OUTPUT` for each time that the
+output has it."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Penalties:
 
 
 @dataclass(frozen=True)
-class Limits:
+class SamplingLimits:
     """How each row of one step is sampled."""
 
     values: Tensor
@@ -63,7 +63,7 @@ class SamplingBackend:
     def greedy(self, logits: Tensor) -> Tensor:
         return logits.argmax(dim=1)
 
-    def sample(self, logits: Tensor, limits: Limits) -> Tensor:
+    def sample(self, logits: Tensor, limits: SamplingLimits) -> Tensor:
         """Pick each row's token. A row whose largest logit is not finite is greedy."""
         temperature, top_k, top_p, floor = limits.values[:, :, None].unbind(1)
         peaks = logits.amax(dim=1, keepdim=True).float()

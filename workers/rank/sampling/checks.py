@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from workers.rank.device import Device
-from workers.rank.sampling.backend import Limits, Penalties, SamplingBackend
+from workers.rank.sampling.backend import Penalties, SamplingBackend, SamplingLimits
 from workers.rank.sampling.masks import TokenMasks
 
 _LIMITS = (
@@ -39,7 +39,7 @@ def _results(backend: SamplingBackend, device: Device) -> Iterator[tuple[str, Te
     values = np.array(_LIMITS, dtype=np.float32)
     values[:, 1] = values[:, 1].clip(max=vocab)
     keys = rng.integers(-(2**31), 2**31, (rows, 2), dtype=np.int32) | 1
-    limits = Limits(device.upload(values), device.upload(keys), ranked=True)
+    limits = SamplingLimits(device.upload(values), device.upload(keys), ranked=True)
     parts = np.array([1, 4]), np.array([2, 0]), np.array([[1.3, 0.5, 0.1], [0.7, -1.0, -0.2]])
     penalties = Penalties(*map(device.upload, parts))
     counts = device.upload(rng.integers(0, 6, (3, vocab), dtype=np.int32))

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workers.rank.sampling.backend import PER_OUTPUT, Limits, Penalties, SamplingBackend
+from workers.rank.sampling.backend import PER_OUTPUT, Penalties, SamplingBackend, SamplingLimits
 from workers.rank.sampling.noise import MIX_ROUNDS, gumbel_of
 
 Floats = NDArray[np.float32]
@@ -39,7 +39,7 @@ class CpuSampling(SamplingBackend):
         return torch.from_numpy(logits.float().numpy().argmax(axis=1))
 
     @np.errstate(all="ignore")
-    def sample(self, logits: Tensor, limits: Limits) -> Tensor:
+    def sample(self, logits: Tensor, limits: SamplingLimits) -> Tensor:
         keys = limits.keys.numpy().view(np.uint32)
         rows = zip(logits.float().numpy(), limits.values.tolist(), keys, strict=True)
         return torch.tensor([_sample_row(row, key, *values) for row, values, key in rows])
@@ -54,7 +54,7 @@ def _sample_row(
     scores = logits - logits[best]
     scores /= temperature
     kth = np.partition(scores, -int(top_k))[-int(top_k)] if top_k < vocab else -math.inf
-    # Top-p's share is of all that top-k keeps, including what min-p then removes.
+    # Top-p is a share of all that top-k keeps, so with a top-p, min-p must be applied later.
     least = max(kth, floor) if top_p > 1 else kth
     hashes = _token_hashes(vocab)
     if least == -math.inf:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from workers.rank.sampling import kernels
-from workers.rank.sampling.backend import Limits, Penalties, SamplingBackend
+from workers.rank.sampling.backend import Penalties, SamplingBackend, SamplingLimits
 from workers.rank.sampling.masks import TokenMasks
 
 _EDIT_BLOCK = 2048
@@ -27,7 +27,7 @@ class FusedSampling(SamplingBackend):
             logits, masks.rows, masks.packed, vocab, _EDIT_BLOCK
         )
 
-    def sample(self, logits: Tensor, limits: Limits) -> Tensor:
+    def sample(self, logits: Tensor, limits: SamplingLimits) -> Tensor:
         rows, vocab = logits.shape
         lists = torch.empty_like(logits, dtype=torch.int32)
         picked = logits.new_empty(rows, dtype=torch.int64)

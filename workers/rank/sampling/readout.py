@@ -22,7 +22,8 @@ _LEAST_LOGPROB = -9999.0
 class Readout:
     """One step's outputs. It is made before the pass, so that its uploads go with the batch's.
 
-    With `resident`, the chunks draw by the state in their slots. Without it they need no slots.
+    A serving rank passes `resident`, and the chunks draw by the state in their slots. Without it,
+    as in release 0.1.0, each chunk's draw must carry its whole state.
     """
 
     def __init__(
@@ -40,7 +41,8 @@ class Readout:
                 targets += chunk.targets
         self.rows = device.upload(np.array(rows or [0], dtype=np.int64))
         """The batch's rows that need logits. Some kernels need at least one, so row 0 stands in."""
-        self._draws, self._heads = len(drawing), len(drawing) + len(late)
+        self._draws, self._last_rows = len(drawing), len(drawing) + len(late)
+        """`rows` begins with the last rows of the chunks that draw now, and then of late ones."""
         self._targets = device.upload(np.array(targets, dtype=np.int64))
         slots = [chunks[i].slot or 0 for i in drawing + late]
         self._slots = device.upload(np.array(slots, dtype=np.int64))
@@ -59,13 +61,13 @@ class Readout:
         Only the first rank samples, but every rank calls `head`, which is a collective.
         """
         tables, draws = [], self._draws
-        if self._heads:
-            logits = head(hidden[: self._heads])
-            if self._heads > draws and self._resident and self._reporting:
+        if self._last_rows:
+            logits = head(hidden[: self._last_rows])
+            if self._last_rows > draws and self._resident and self._reporting:
                 self._resident.logits.index_copy_(0, self._slots[draws:], logits[draws:].float())
             tables = self._draw(logits[:draws]) if draws else []
         for start in range(0, len(self._targets), SCORED_ROWS):
-            logits = head(hidden[self._heads + start :][:SCORED_ROWS])
+            logits = head(hidden[self._last_rows + start :][:SCORED_ROWS])
             if self._reporting:
                 logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
                 tables.append(self._table(self._targets[start : start + SCORED_ROWS], logprobs))

@@ -8,7 +8,7 @@ from torch import Tensor
 from workers.messages import Chunk
 from workers.rank.device import Device
 from workers.rank.groups import Collectives
-from workers.rank.sampling.slots import SlotSampler
+from workers.rank.sampling.slot_sampler import SlotSampler
 
 
 class Resident:
@@ -20,9 +20,10 @@ class Resident:
 
     def __init__(self, device: Device, groups: Collectives, notify: Callable[[str], None]) -> None:
         setup, self._groups = device.setup, groups
-        slots = setup.max_batch_size if setup.shard.tp_rank == 0 else 0
+        self._samples = setup.shard.tp_rank == 0
+        slots = setup.max_batch_size if self._samples else 0
         self.sampler = SlotSampler(device, slots)
-        if slots:
+        if self._samples:
             self.sampler.use_kernels(notify)
         self._runs_ahead = setup.pp_size == 1
         self.logits = device.empty(
@@ -32,7 +33,9 @@ class Resident:
 
     def put(self, chunks: list[Chunk]) -> None:
         """Start the sampling state afresh for each whole chunk that has a slot and a draw."""
-        for chunk in chunks if len(self.sampler.alternatives) else ():
+        if not self._samples:
+            return
+        for chunk in chunks:
             if chunk.draw and chunk.slot is not None:
                 until = chunk.draw.banned_until
                 self.sampler.put(chunk.slot, chunk.draw, torch.inf if until is None else until)
@@ -40,7 +43,7 @@ class Resident:
     def keep(self, slots: Tensor, tokens: Tensor | None) -> None:
         """Keep the tokens that were just picked. It is a collective, and other ranks pass None."""
         if self._runs_ahead:
-            # The ranks share one pick, because unlike processors could each pick differently.
+            # The ranks share one pick, because different processors could round differently.
             shared = self._groups.sum(torch.zeros_like(slots) if tokens is None else tokens)
             self._tokens.index_copy_(0, slots, shared)
 

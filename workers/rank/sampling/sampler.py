@@ -1,4 +1,8 @@
-"""Samples one step whose draws carry their whole state, with no slots kept between steps."""
+"""The sampler's interface in release 0.1.0, in which every draw carries its whole state.
+
+It is a wrapper around a `SlotSampler` that lasts for one step. Only chunks with no slot use it, and
+a leader never sends those.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +11,7 @@ from torch import Tensor
 from workers.messages import Draw
 from workers.rank.device import Device
 from workers.rank.sampling.noise import gumbel_noise
-from workers.rank.sampling.slots import SlotSampler
+from workers.rank.sampling.slot_sampler import SlotSampler
 
 __all__ = ["Sampler", "gumbel_noise"]
 

@@ -196,6 +196,9 @@ class RankLink:
 
 
 def states_on(route: Route, op: Connect) -> int:
-    """Every rank of a stage has whole fixed states, so a receiver gets them by one route alone."""
+    """How many fixed states the route's buffer holds.
+
+    Every rank of a stage has the same fixed states, so only a receiver's first route carries them.
+    """
     alike = (r for r in op.routes if (r.decode_rank, r.layers) == (route.decode_rank, route.layers))
     return op.piece_states if route == next(alike) else 0

@@ -27,7 +27,7 @@ _WORD_BYTES = 8
 class Staging:
     """The buffer through which one route's KV is sent or received.
 
-    With room for no `states`, the route leaves its layers' fixed states to another route.
+    If `states` is zero, another route carries the fixed states of this one's layers.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Staging:
         self._pool.scatter(self.route, slots, self._kv(offset, len(slots)))
 
     def gather_state(self, tokens: int, index: int, slot: int) -> None:
-        """Stage a slot's state as the `index`-th after so many tokens."""
+        """Copy a slot's state to place `index` among the states, which follow `tokens` of KV."""
         self._state(tokens, index).copy_(self._states[slot])
 
     def scatter_state(self, tokens: int, index: int, slot: int) -> None:

@@ -1,5 +1,7 @@
 """Checks at start-up that packing and chunking change nothing that a model computes.
 
+A mixer is a layer's attention or recurrent module, the only part in which tokens meet.
+
 Two short sequences run whole through transformers' own attention, and then in shared batches over
 a small pool. Each mixer gets the same input both times, so that rounding does not build up over
 the layers, and a near-tie between two experts cannot fail the check.
@@ -20,7 +22,7 @@ from workers.rank.device import Device
 from workers.rank.models.library.mixers import IMPLEMENTATION
 from workers.rank.pool import KvPool
 
-Run = Callable[[AttentionBackend | None, Tensor, Tensor, Tensor | None], Tensor]
+RunStage = Callable[[AttentionBackend | None, Tensor, Tensor, Tensor | None], Tensor]
 """Runs a stage, given a backend, the tokens, their positions and the previous stage's output."""
 
 _LENGTH = 12
@@ -31,10 +33,10 @@ _BATCHES = (
 )
 """Each chunk's sequence, start and end, in a batch's order."""
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
-"""A fault in packing is off by about 100%. In 16 bits, rounding large scores costs several."""
+"""A fault in packing is off by about 100%. Rounding to 16 bits causes a few percent."""
 
 
-def check_packing(run: Run, config: Any, mixers: dict[int, nn.Module], device: Device) -> None:
+def check_packing(run: RunStage, config: Any, mixers: dict[int, nn.Module], device: Device) -> None:
     """Raises FatalError, naming the first layer that differs. A stage's ranks all call this."""
     setup, generator = device.setup, torch.Generator().manual_seed(0)
     tokens = torch.randint(setup.config.vocab_size, (2 * _LENGTH,), generator=generator)

@@ -1,4 +1,4 @@
-"""Fills a model that transformers built with no weights with this rank's share of them."""
+"""Loads this rank's share of the weights into an empty model that transformers has built."""
 
 import functools
 from typing import Any
@@ -36,7 +36,7 @@ _EXPERT_PARTS = {
     "up_proj": (("up_proj",),),
     "down_proj": (("down_proj",), ("w2",)),
 }
-"""What checkpoints that store each expert apart call the parts of transformers' stacked weights."""
+"""The names of each stacked weight's parts, in checkpoints that store every expert separately."""
 
 
 class Loader:
@@ -55,7 +55,7 @@ class Loader:
 
     def load(self, module: Any, share: Span | None = None) -> nn.Module:
         """Return the module, or what replaces it. `share` limits its own tensors to some rows."""
-        if hasattr(module, "has_gate"):  # transformers marks its modules of stacked experts so.
+        if hasattr(module, "has_gate"):  # Only transformers' stacked experts have this.
             return self._experts(module)
         shares = self._shares(module)
         for name in module.state_dict(keep_vars=True):
@@ -147,7 +147,7 @@ class Loader:
         return torch.cat([self._files.read(self._find(part, expected)) for part in parts]), bias
 
     def _is_stored_transposed(self, module: Any) -> bool:
-        """Qwen3-VL publishes its experts so. Only a weight that is not square shows it."""
+        """Qwen3-VL stores its experts transposed, which shows in a weight that is not square."""
         for name in _EXPERT_PARTS:
             if stored := self._stored.get(f"{self._paths[module]}.{name}"):
                 found, own = self._files.shape(stored), getattr(module, name)

@@ -22,8 +22,8 @@ IMPLEMENTATION = "pdgate"
 
 
 @dataclass
-class Step:
-    """The pass that is under way, which transformers' layers have no argument for."""
+class CurrentPass:
+    """The forward pass that is under way. transformers' layers have no argument to carry it."""
 
     backend: AttentionBackend | None = None
     """None while the start-up check runs transformers' own attention on a whole sequence."""
@@ -37,16 +37,16 @@ class _Window(NamedTuple):
     size: int | None
 
 
-def connect(layer: Any, index: int, step: Step, device: Device) -> nn.Module | None:
+def connect(layer: Any, index: int, current: CurrentPass, device: Device) -> nn.Module | None:
     """Make a decoder layer keep its state in the pool, and return its mixer if it has one."""
     state = device.setup.config.states[index]
     for name, child in layer.named_children():
         if is_attention(child) and isinstance(state, Paged):
             kind = LatentAttention if state.parts == 1 else PagedAttention
-            child.attend_in_pool = kind(child, index, step)
+            child.attend_in_pool = kind(child, index, current)
             return child  # type: ignore[no-any-return]
         if _convolution(child) and isinstance(state, Fixed):
-            setattr(layer, name, mixer := Recurrent(child, index, step, device))
+            setattr(layer, name, mixer := Recurrent(child, index, current, device))
             return mixer
         if is_attention(child) or _convolution(child):
             raise _misread(index, state, type(child).__name__)
@@ -62,12 +62,12 @@ def is_attention(module: nn.Module) -> bool:
 class PagedAttention:
     """Stores a layer's keys and values in its pages, and attends over them."""
 
-    def __init__(self, module: Any, layer: int, step: Step) -> None:
-        self._module, self._layer, self._step = module, layer, step
+    def __init__(self, module: Any, layer: int, current: CurrentPass) -> None:
+        self._module, self._layer, self._current = module, layer, current
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Each tensor is (row, head, dimension)."""
-        backend = self._step.backend
+        backend = self._current.backend
         assert backend is not None
         fused = keys.shape[1:] == (backend.kv_heads, backend.setup.config.head_dim)
         if fused and scoring.sinks is None and not scoring.soft_cap:
@@ -93,16 +93,16 @@ class LatentAttention(PagedAttention):
     `V @ latent`, so `V` is applied once, to the weighted sum of the latents.
     """
 
-    def __init__(self, module: Any, layer: int, step: Step) -> None:
-        super().__init__(module, layer, step)
+    def __init__(self, module: Any, layer: int, current: CurrentPass) -> None:
+        super().__init__(module, layer, current)
         expand = module.expand_kv
-        module.expand_kv = lambda *latents: latents if step.backend else expand(*latents)
+        module.expand_kv = lambda *latents: latents if current.backend else expand(*latents)
         widths = [module.qk_nope_head_dim, module.v_head_dim]
         by_head = torch.unflatten(module.kv_b_proj.weight, 0, (-1, sum(widths)))
         self._to_keys, self._to_values = by_head.split_with_sizes(widths, dim=1)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        backend = self._step.backend
+        backend = self._current.backend
         assert backend is not None
         latents, rotated_keys, unrotated = keys, values, self._to_keys.shape[1]
         cache = self._store(backend, torch.cat([latents, rotated_keys], dim=-1)[:, None])
@@ -115,9 +115,9 @@ class LatentAttention(PagedAttention):
 class Recurrent(nn.Module):
     """Runs a recurrent module on all decode rows together, and then on each prefill chunk."""
 
-    def __init__(self, module: nn.Module, layer: int, step: Step, device: Device) -> None:
+    def __init__(self, module: nn.Module, layer: int, current: CurrentPass, device: Device) -> None:
         super().__init__()
-        self.module, self._layer, self._step = module, layer, step
+        self.module, self._layer, self._current = module, layer, current
         convolution, config = _convolution(module), device.setup.config
         assert convolution is not None
         # One token through the module shows the shape of what it keeps.
@@ -130,7 +130,7 @@ class Recurrent(nn.Module):
             raise _misread(layer, config.states[layer], f"{sum(self._sizes)} values")
 
     def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:
-        if (backend := self._step.backend) is None:
+        if (backend := self._current.backend) is None:
             whole: Tensor = self.module(hidden_states, **options)
             return whole
         batch, hidden, outputs = backend.batch, hidden_states[0], []

@@ -13,7 +13,7 @@ from workers.rank.device import Device
 from workers.rank.groups import Collectives
 from workers.rank.models.library.check import check_packing
 from workers.rank.models.library.loader import Loader
-from workers.rank.models.library.mixers import IMPLEMENTATION, Step, connect
+from workers.rank.models.library.mixers import IMPLEMENTATION, CurrentPass, connect
 from workers.rank.node import RankProgress
 
 
@@ -28,7 +28,7 @@ class LibraryShard:
     """Experts, and some of transformers' layers, read values back from the device."""
 
     def __init__(self, device: Device, groups: Collectives, progress: RankProgress) -> None:
-        setup, self._step, self._progress = device.setup, Step(), progress
+        setup, self._current, self._progress = device.setup, CurrentPass(), progress
         self._setup, self._dtype, self._groups = setup, device.dtype, groups
         self.first, self.last = setup.shard.pp_rank == 0, setup.shard.pp_rank == setup.pp_size - 1
         self._causal = build_empty(device)
@@ -36,7 +36,7 @@ class LibraryShard:
         loader = Loader(self._causal, device, groups)
         mixers = self._load_layers(loader, device)
         self._load_ends(loader)
-        # What is left of the whole model turns hidden states into logits.
+        # With its layers taken out, the whole model only turns hidden states into logits.
         setattr(self._causal, self._causal.base_model_prefix, _GivenHidden())
         check_packing(self._run, self._text.config, mixers, device)
 
@@ -59,13 +59,13 @@ class LibraryShard:
     ) -> Tensor:
         received = None if hidden is None else hidden[None]
         given = {"input_ids": tokens[None]} if hidden is None else {"inputs_embeds": received}
-        self._step.backend, self._step.received = backend, received
+        self._current.backend, self._current.received = backend, received
         try:
             # A layer that reads from a GPU waits there for the collectives that came before it.
             with self._groups.catching_up():
                 output = self._text(**given, position_ids=positions[None], use_cache=False)
         finally:  # The backend would otherwise keep a replaced pool's memory alive.
-            self._step.backend = self._step.received = None
+            self._current.backend = self._current.received = None
         result: Tensor = output.last_hidden_state[0]
         return result.to(self._dtype).contiguous()
 
@@ -75,12 +75,12 @@ class LibraryShard:
         mixers = {}
         for index, layer in enumerate(layers):
             if index < first:
-                layer.forward = lambda *_, **__: self._step.received
+                layer.forward = lambda *_, **__: self._current.received
             elif index >= last:
                 layer.forward = lambda hidden, *_, **__: hidden
             else:
                 self._progress.layer = index
-                if mixer := connect(loader.load(layer), index, self._step, device):
+                if mixer := connect(loader.load(layer), index, self._current, device):
                     mixers[index] = mixer
                 layer.register_forward_pre_hook(
                     lambda *_, index=index: setattr(self._progress, "layer", index)

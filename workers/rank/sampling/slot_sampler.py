@@ -16,7 +16,13 @@ from torch import Tensor
 from pdcore.errors import describe
 from workers.messages import Draw, Sampling
 from workers.rank.device import Device, is_out_of_memory
-from workers.rank.sampling.backend import IN_PROMPT, PER_OUTPUT, Limits, Penalties, SamplingBackend
+from workers.rank.sampling.backend import (
+    IN_PROMPT,
+    PER_OUTPUT,
+    Penalties,
+    SamplingBackend,
+    SamplingLimits,
+)
 from workers.rank.sampling.checks import check_sampling
 from workers.rank.sampling.cpu import CpuSampling
 from workers.rank.sampling.masks import TokenMasks
@@ -54,7 +60,7 @@ class Draws:
     shifts: tuple[Tensor, Tensor] | None
     """Flat indices into the logits, and what to add at each."""
     masks: TokenMasks | None
-    limits: Limits | None
+    limits: SamplingLimits | None
 
 
 class SlotSampler:
@@ -63,8 +69,6 @@ class SlotSampler:
     def __init__(self, device: Device, slots: int) -> None:
         self._device, self._vocab = device, device.setup.config.vocab_size
         self.backend = CpuSampling() if device.kind == "cpu" else SamplingBackend()
-        self.alternatives = np.full(slots, -1, dtype=np.int64)
-        """Each slot's `Sampling.logprobs`, with -1 for None."""
         self._seeds = np.zeros(slots, dtype=np.uint64)
         self._limits = np.full((slots, 4), _limits(Sampling(), self._vocab), dtype=np.float32)
         self._penalties = np.full((slots, 3), _NO_PENALTIES)
@@ -94,7 +98,6 @@ class SlotSampler:
     def put(self, slot: int, draw: Draw, banned_until: float = math.inf) -> None:
         """Give a slot to a sequence. `draw.banned` holds at positions before `banned_until`."""
         sampling = draw.sampling
-        self.alternatives[slot] = -1 if sampling.logprobs is None else sampling.logprobs
         self._seeds[slot] = sampling.seed
         self._limits[slot] = _limits(sampling, self._vocab)
         self._penalised[slot] = sampling.penalised
@@ -182,7 +185,7 @@ class SlotSampler:
         amounts = np.concatenate([shift.amounts for shift in shifts])
         return self._device.upload(places), self._device.upload(amounts)
 
-    def _upload_limits(self, slots: Indices, positions: Indices) -> Limits | None:
+    def _upload_limits(self, slots: Indices, positions: Indices) -> SamplingLimits | None:
         values = self._limits[slots]
         temperature, top_k, top_p, _ = values.T
         if not len(sampled := np.flatnonzero(temperature)):
@@ -190,7 +193,7 @@ class SlotSampler:
         keys = np.zeros((len(slots), 2), dtype=np.int32)
         keys[sampled] = noise_keys(self._seeds[slots[sampled]], positions[sampled])
         ranked = bool(((top_k < self._vocab) | (top_p < math.inf))[sampled].any())
-        return Limits(self._device.upload(values), self._device.upload(keys), ranked)
+        return SamplingLimits(self._device.upload(values), self._device.upload(keys), ranked)
 
     # A token beyond the vocabulary would land in the next row, which is another request's.
 
@@ -212,7 +215,7 @@ def fused_backend() -> SamplingBackend:
 
 
 def _limits(sampling: Sampling, vocab: int) -> tuple[float, float, float, float]:
-    """One row of `Limits.values`."""
+    """One row of `SamplingLimits.values`."""
     temperature = min(sampling.temperature, 1e30) if sampling.temperature >= _GREEDY_BELOW else 0
     top_k = sampling.top_k if 0 < sampling.top_k < vocab else vocab
     # A top-p of 1 keeps every token, even if rounding takes the running sum to 1 early.
