@@ -47,6 +47,8 @@ class Engine:
             kind = PrefillEnd if settings.role == "prefill" else DecodeEnd
             self.end = kind(me, settings, scheduler, wires)
         self.owner: Owner = "prefill" if settings.role == "prefill" else "decode"
+        self._stream_owner: Owner = self.owner
+        """Who owns the failure of a sequence that is in no room."""
         self.masks = Masks()
         self.plans_sent = 0
         self.cache_epoch = 0
@@ -175,7 +177,8 @@ class Engine:
         kind = DecodeEnd if old.side == "prefill" else PrefillEnd
         self.end = kind(old.me, self.settings, self.scheduler, self._wires)
         self.end.take_over(old)
-        self.owner = self.end.side
+        # A router still counts a former decode as the decode of the streams that it began.
+        self.owner, self._stream_owner = self.end.side, "decode"
 
     # Shutting down
 
@@ -188,11 +191,15 @@ class Engine:
 
     def fail(self, incident: Incident, now: float) -> None:
         """End every request and link with the first cause."""
-        message = f"{self.owner} {incident}"
-        error = ApiError(503, "worker_crashed", message, owner=self.owner, incident=incident)
-        self._stop(error, now)
 
-    def _stop(self, error: ApiError, now: float) -> None:
+        def crash(owner: Owner) -> ApiError:
+            message = f"{owner} {incident}"
+            return ApiError(503, "worker_crashed", message, owner=owner, incident=incident)
+
+        self._stop(crash(self.owner), now, crash(self._stream_owner))
+
+    def _stop(self, error: ApiError, now: float, stream_error: ApiError | None = None) -> None:
+        """End every link and room with `error`, and other sequences with `stream_error` if any."""
         if self.stopped:
             return
         self.stopped = error
@@ -200,7 +207,7 @@ class Engine:
             if self.end:
                 self.end.shut(error, now)
             for sequence in list(self.scheduler.live):
-                self.scheduler.close(sequence, error)
+                self.scheduler.close(sequence, stream_error or error)
         except Exception:  # Clients must be told even if the engine's own state is broken.
             log.exception("could not shut down in order")
             for sequence in self.scheduler.live:

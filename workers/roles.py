@@ -54,10 +54,8 @@ class Roles:
             advice = "start it with --disaggregation-mode auto"
             raise ApiError(409, "role_fixed", f"{self._url} is {why}, and keeps its role: {advice}")
         if asked.if_changes not in (None, self.changes):
-            message = (
-                f"{self._url} has begun {self.changes} changes of role, not {asked.if_changes}"
-            )
-            raise ApiError(409, "role_changed", message)
+            count = f"{self.changes} changes of role, not {asked.if_changes}"
+            raise ApiError(409, "role_changed", f"{self._url} has begun {count}")
         if self.next:
             raise ApiError(409, "role_changing", f"{self._url} is still {self._progress()}")
         self.next, self.reason, self._begun_at = asked.role, asked.reason, now
@@ -70,7 +68,8 @@ class Roles:
             return
         if self.next and now >= self._begun_at + NOTICE_S:
             raise self._refusal(f"is {self._progress()}")
-        is_stale = now < self._changed_at + STALE_S and self._leg_of(job.room) != self.current
+        has_just_changed = now < self._changed_at + STALE_S
+        is_stale = has_just_changed and self._leg_of(job.room, job.dialled_host) != self.current
         if is_stale or job.role not in ("", self.current):
             raise self._refusal(f"has become a {self.current}")
 
@@ -106,10 +105,14 @@ class Roles:
             news |= {"state": "starting", "reason": self._progress(), "next_role": self.next}
         return beat.model_copy(update=news | {"worker": worker})
 
-    def _leg_of(self, room: RoomAddress) -> Leg:
-        """Both legs have the same body. The prefill's is the one that names its own address."""
-        own = Endpoint.parse(self._url).host, self._engine.settings.link_port
-        return "prefill" if (room.host, room.port) == own else "decode"
+    def _leg_of(self, room: RoomAddress, dialled_host: str) -> Leg:
+        """Both legs have the same body, so the prefill's is the one whose room is at this worker.
+
+        A router names the room's host as it dials the prefill, which may not be as advertised.
+        """
+        is_own_host = room.host in (Endpoint.parse(self._url).host, dialled_host)
+        is_own_port = room.port == self._engine.settings.link_port
+        return "prefill" if is_own_host and is_own_port else "decode"
 
     def _progress(self) -> str:
         return f"changing its role from {self.current} to {self.next}"

@@ -1,5 +1,7 @@
 """What a change of role does to one worker's requests, on virtual time."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from bootstrap.records import RoleRequest
@@ -69,6 +71,42 @@ def test_a_leg_that_was_read_under_the_old_role_is_refused_however_late():
     former.submit(Leg(job, replies.append))
 
     assert [reply.code for reply in replies] == ["draining"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named", "is_taken"),
+    [
+        ("auto", "prefill", "alias", True),
+        ("auto", "prefill", "another", False),
+        ("prefill", "decode", "alias", False),
+        ("prefill", "decode", "another", True),
+    ],
+)
+def test_legs_are_told_apart_when_the_router_has_its_own_name_for_the_worker(
+    old, new, named, is_taken
+):
+    fleet = Fleet()
+    worker = fleet.add(old)
+    worker.change_role(RoleRequest(role=new))
+    fleet.wait(1)
+    job = Job([1], 1, room=RoomAddress(named, worker.settings.link_port, 1), dialled_host="alias")
+
+    with nullcontext() if is_taken else pytest.raises(ApiError, match=f"has become a {new}"):
+        worker.roles.check(job, worker.clock())
+
+
+def test_a_crash_after_a_change_is_not_blamed_on_the_prefill_of_an_earlier_stream():
+    fleet = Fleet()
+    prefill, decode = fleet.add("prefill"), fleet.add("decode", token_s=0.01)
+    replies = fleet.ask(prefill, decode, max_tokens=300)
+    fleet.wait(0.1)
+    decode.change_role(TO_PREFILL)
+    fleet.wait(1)
+
+    decode.lost(0)
+
+    assert decode.role == "prefill"
+    assert (outcome(replies), replies[-1][1].owner) == ("worker_crashed", "decode")
 
 
 def test_a_decode_that_dials_a_former_prefill_forgets_it():

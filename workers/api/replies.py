@@ -88,6 +88,7 @@ class Run:
             request_id=job.request_id,
             trace_id=job.trace_id,
             rid=job.rid,
+            priority=job.priority,
         )
         async with self.backend.generate(scoring) as steps:
             scores = (await anext(steps)).prompt_scores or []

@@ -11,6 +11,7 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
+from pdcore.addresses import Endpoint
 from pdcore.bodies import read_body
 from pdcore.errors import ApiError
 from pdcore.serving import json_response, request_id, trace_id
@@ -65,10 +66,11 @@ class _Routes:
         self, form_type: FormType, request: web.Request, headers: dict[str, str]
     ) -> web.StreamResponse:
         names = headers["x-request-id"], trace_id(request.headers)
+        host_header = request.headers.get("Host", "")
 
         def prepare(fields: Json, text: Text, limits: tuple[int, int]) -> tuple[Run, bool]:
             context = RequestContext(*limits, self.default_bootstrap_port, *names)
-            return self._prepare(form_type(fields, text, self.model_name), context)
+            return self._prepare(form_type(fields, text, self.model_name), context, host_header)
 
         run, stream = await self._read(request, prepare)
         if stream:
@@ -126,13 +128,14 @@ class _Routes:
             self._check_model(model)
         return fields
 
-    def _prepare(self, form: Form, context: RequestContext) -> tuple[Run, bool]:
+    def _prepare(self, form: Form, context: RequestContext, host_header: str) -> tuple[Run, bool]:
         ask = form.ask(context.context_length)
         samples = make_samples(ask, form.text, context, form.id)
         role = self.role()
         for sample in samples:
             if sample.job.room is not None:
-                sample.job, sample.prefill_leg = replace(sample.job, role=role), role == "prefill"
+                sample.job = replace(sample.job, role=role, dialled_host=_host_in(host_header))
+                sample.prefill_leg = role == "prefill"
         return Run(self.backend, form, samples), ask.body.stream
 
     def _check_model(self, model: str) -> None:
@@ -160,6 +163,13 @@ class _Routes:
     async def close(self, app: web.Application) -> None:
         for threads in (self.threads, self.large_thread):
             threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _host_in(header: str) -> str:
+    try:
+        return Endpoint.parse(header).host
+    except ValueError:
+        return ""
 
 
 def _result_or_refusal(work: Callable[[], T]) -> T | ApiError:

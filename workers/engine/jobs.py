@@ -49,6 +49,8 @@ class Job:
     """Among waiting jobs, a higher one is admitted first."""
     role: str = ""
     """For a leg, the worker's role when its request was read. A change since then refuses it."""
+    dialled_host: str = ""
+    """For a leg, the name by which its router reached this worker, from the Host header."""
 
 
 @dataclass(slots=True)

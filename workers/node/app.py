@@ -48,7 +48,8 @@ class _NodeRoutes:
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in _OPEN:
+        # `/link` makes both checks itself, so that its refusal reaches the decode with the reason.
+        if request.path not in _OPEN and request.path != "/link":
             require_token(request, token := self._node.settings.cluster_token)
             if not token and is_cross_site(request):
                 message = "a web page may call only a router with its --cors-allowed-origins"

@@ -105,11 +105,12 @@ async def test_a_resumed_generate_repeats_everything_as_before(http, backend, lo
         )
 
 
-async def test_a_resume_is_scored_before_it_takes_pages_of_its_own(http, backend):
+async def test_a_resume_is_scored_at_its_priority_before_it_takes_pages_of_its_own(http, backend):
     body = {"text": "a", "return_logprob": True, "resume": {"output_ids": backend.script[:2]}}
-    reply = await http.post(GENERATE, json=body | {"sampling_params": {"max_new_tokens": 4}})
+    body |= {"priority": 3, "sampling_params": {"max_new_tokens": 4}}
+    reply = await http.post(GENERATE, json=body)
     assert reply.status_code == 200
-    assert [job.prompt_logprobs for job in backend.jobs] == [0, None]
+    assert [(job.prompt_logprobs, job.priority) for job in backend.jobs] == [(0, 3), (None, 3)]
 
 
 @pytest.mark.parametrize("logprobs", [False, True])

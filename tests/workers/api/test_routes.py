@@ -136,6 +136,15 @@ async def test_each_sample_has_its_own_room_and_seed(http, backend, given, rooms
     assert usage["prompt_tokens_details"] == {"cached_tokens": 2}
 
 
+@pytest.mark.parametrize(
+    ("header", "host"), [("Worker-1.:80", "worker-1"), ("[::1]:80", "::1"), ("[no host", "")]
+)
+async def test_a_leg_carries_the_name_by_which_the_worker_was_dialled(http, backend, header, host):
+    body = {"prompt": "a", "max_tokens": 1, "bootstrap_host": "127.0.0.1", "bootstrap_room": 1}
+    reply = await http.post(COMPLETIONS, json=body, headers={"Host": header})
+    assert (reply.status_code, backend.jobs[0].dialled_host) == (200, host)
+
+
 async def test_a_prefill_leg_answers_with_one_token_but_keeps_the_requests_limits(backend):
     body = {"text": "abc", "sampling_params": {"max_new_tokens": 5}}
     body |= {"return_logprob": True, "logprob_start_len": 0}
