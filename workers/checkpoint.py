@@ -46,7 +46,7 @@ class Checkpoint:
 
 
 def open_checkpoint(model_path: str) -> Checkpoint:
-    """Blocks while it downloads. Raises FatalError with one line that says what is wrong."""
+    """Open a model, blocking while it downloads. Raises FatalError with a one-line reason."""
     try:
         folder = Path(model_path).expanduser()
         if folder.is_dir():
@@ -82,7 +82,7 @@ def _open_from_hub(name: str) -> Checkpoint:
             raise FatalError("it is gated: accept its terms on the hub and set HF_TOKEN") from None
         except errors.RepositoryNotFoundError:
             raise FatalError("no such folder, and no such model on the hub") from None
-        except Exception as error:  # the hub's client lets its HTTP library's errors through
+        except Exception as error:  # The hub's client lets its HTTP library's errors through.
             reason = describe(error.__cause__ or error)[:300]
             raise FatalError(f"no such folder, and the download failed: {reason}") from None
 
@@ -94,7 +94,7 @@ def _open_from_hub(name: str) -> Checkpoint:
 
 def _download(fetch: Callable[[list[str]], Path]) -> Checkpoint:
     folder = fetch(_SMALL_FILES)
-    _check_small_files(folder)  # refuse before gigabytes are downloaded
+    _check_small_files(folder)  # An unusable model is refused before its weights are fetched.
     return _open(fetch(_SMALL_FILES + weight_files(folder)))
 
 
@@ -135,7 +135,7 @@ def _gibibytes(size: int) -> str:
 
 
 def _canonical(config: ModelConfig) -> bytes:
-    """Leaves out unused fields that earlier releases lack, so that their workers still link."""
+    """Encode the config without unused newer fields, so that 0.1.0 gets the same fingerprint."""
     unused = {  # The first release has `biased`, and no other field with a default.
         field.name: msgspec.UNSET
         for field in msgspec.structs.fields(config)

@@ -37,7 +37,7 @@ def frame(message: Message) -> bytes:
     return FRAME_LENGTH.pack(len(payload)) + payload
 
 
-# Who holds what
+# How the model is split over ranks
 
 
 class Shard(Record, frozen=True):

@@ -24,11 +24,11 @@ from workers.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 IDLE_PLAN_S = 1.0
-"""An idle worker still sends plans, empty ones, so that a hung rank shows before work comes."""
+"""An idle worker sends an empty plan this often, so that a hung rank is found early."""
 
 
 def needs_step(report: Report) -> bool:
-    """Whether the engine acts on a report. Most only show progress, and need no step after them."""
+    """Whether the engine acts on a report. Most reports only show progress to the watchdog."""
     return bool(report.outcomes) if isinstance(report, Done) else isinstance(report, LinkReport)
 
 
@@ -48,7 +48,7 @@ class Engine:
             self.end = kind(me, settings, scheduler, wires)
         self.owner: Owner = "prefill" if settings.role == "prefill" else "decode"
         self._stream_owner: Owner = self.owner
-        """Who owns the failure of a sequence that is in no room."""
+        """The role that a crash is blamed on, for sequences that are not in a hand-off."""
         self.masks = Masks()
         self.plans_sent = 0
         self.cache_epoch = 0
@@ -75,7 +75,7 @@ class Engine:
 
     def _check_capacity(self, job: Job) -> None:
         if self.stopped:
-            # This job was not running during the crash, so it must not be counted as a suspect.
+            # Routers stop retrying a request that runs during two crashes, and this one did not.
             message = self.stopped.message
             raise ApiError(503, "not_ready", message, incident=self.stopped.incident)
         if self.draining:

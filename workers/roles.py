@@ -74,7 +74,7 @@ class Roles:
             raise self._refusal(f"has become a {self.current}")
 
     def tick(self, now: float) -> bool:
-        """Finish a change once the hand-offs have ended or run out of time. Says if it did."""
+        """Finish a change once the hand-offs have ended or run out of time. True if it did."""
         engine, waited = self._engine, now - self._begun_at
         if not (self.next and engine.end) or engine.draining or engine.stopped or waited < NOTICE_S:
             return False
@@ -100,10 +100,10 @@ class Roles:
             return beat
         port = self._engine.settings.link_port if self.current == "prefill" else None
         worker = beat.worker.model_copy(update={"role": self.current, "bootstrap_port": port})
-        news: dict[str, Any] = {"role_changes": self.changes, "role_reason": self.reason}
+        fields: dict[str, Any] = {"role_changes": self.changes, "role_reason": self.reason}
         if self.next and beat.state == "ready":
-            news |= {"state": "starting", "reason": self._progress(), "next_role": self.next}
-        return beat.model_copy(update=news | {"worker": worker})
+            fields |= {"state": "starting", "reason": self._progress(), "next_role": self.next}
+        return beat.model_copy(update=fields | {"worker": worker})
 
     def _leg_of(self, room: RoomAddress, dialled_host: str) -> Leg:
         """Both legs have the same body, so the prefill's is the one whose room is at this worker.
@@ -117,6 +117,6 @@ class Roles:
     def _progress(self) -> str:
         return f"changing its role from {self.current} to {self.next}"
 
-    def _refusal(self, news: str, owner: Leg | None = None) -> ApiError:
-        """Every release moves a request that gets `draining`, and holds it against no worker."""
-        return ApiError(503, "draining", f"worker {self._url} {news}", owner=owner)
+    def _refusal(self, state: str, owner: Leg | None = None) -> ApiError:
+        """Routers of every release retry a `draining` error elsewhere, and blame no worker."""
+        return ApiError(503, "draining", f"worker {self._url} {state}", owner=owner)

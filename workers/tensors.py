@@ -48,7 +48,7 @@ def text_name(name: str, config: ModelConfig) -> str | None:
 
 
 def scale_name(name: str, names: Container[str]) -> str | None:
-    """The tensor by which an FP8 weight is multiplied. That holds for `_scale_inv` too."""
+    """The tensor that multiplies an FP8 weight. Despite its name, `_scale_inv` multiplies too."""
     return next((name + end for end in ("_scale_inv", "_scale") if name + end in names), None)
 
 
@@ -119,7 +119,7 @@ def count_values(tensors: dict[str, Stored]) -> int:
 
 
 def _checked_scale(name: str, tensors: dict[str, Stored], config: ModelConfig) -> str:
-    """The name of a narrow weight's scales."""
+    """The name of a quantized weight's scales. Raises FatalError if they are absent or unfit."""
     weight, quantization = tensors[name], config.quantization
     if quantization and (quantization.format, weight.dtype) == ("fp8", "F8_E4M3"):
         found = scale_name(name, tensors)
@@ -138,7 +138,7 @@ def _checked_scale(name: str, tensors: dict[str, Stored], config: ModelConfig) -
 
 
 def _digest(file: BinaryIO, start: int, end: int) -> bytes:
-    """Training moves every part of a tensor, so evenly spaced stripes tell two models apart."""
+    """Hash evenly spaced stripes of a tensor. That is enough, as training changes all of it."""
     digest = hashlib.sha256()
     step = max(_STRIPE_BYTES, -(-(end - start) // _STRIPES))
     for offset in (*range(start, end, step), max(start, end - _STRIPE_BYTES)):

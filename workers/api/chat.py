@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
 from pdcore.errors import ApiError, bad_request
+from workers.api.forms import Json
 from workers.api.limits import TextBudget, parse_json_object, prompt_overflow, text_limit
 from workers.api.schemas import ChatBody
 from workers.api.template import ChatTemplate, PromptTooLong
@@ -17,7 +17,6 @@ from workers.output.formats import harmony
 from workers.output.parser import ParserOptions
 from workers.output.tool_fields import read_tool_choice
 
-Json = dict[str, Any]
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 """Templates know the same switch by one of these names."""
 
@@ -32,7 +31,7 @@ class ChatPlan:
 
 
 def plan_chat(body: ChatBody, answer: Grammar | None, text: Text, context_length: int) -> ChatPlan:
-    """`answer` is the request's own structured output, if any. Raises ApiError."""
+    """Plan a chat. `answer` is the grammar that the request asks for, if any. Raises ApiError."""
     prompt = _render(body, text, context_length)
     tools, required = _callable_tools(body)
     if isinstance(text.tools.call_format, harmony.Harmony):

@@ -96,7 +96,7 @@ class Run:
 
 
 def _final_step(step: StepOutput) -> StepOutput:
-    """End a prefill leg, without scores: a router may join them to those of the decode leg."""
+    """End a prefill leg. It sends no scores, as a router would add them to the decode leg's."""
     return StepOutput(step.token, step.finish or "length", step.cached_tokens)
 
 

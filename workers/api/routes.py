@@ -118,7 +118,7 @@ class _Routes:
         finally:
             self.unread_bytes -= held
         if isinstance(result, ApiError):
-            raw = b""  # The error's traceback refers to this frame, which refers to the error.
+            raw = b""  # A cycle through the error's traceback would keep the body in memory.
             raise result
         return result
 

@@ -82,7 +82,7 @@ class Sample:
     _surplus: int = 0
     """Characters that the client has and the transcript has not yet released."""
     parser: Parser | None = None
-    """It keeps the reasoning and the calls, and only the rest of the answer counts as text."""
+    """The parser keeps the reasoning and the calls, and only the rest counts as text."""
 
     @property
     def needs_engine(self) -> bool:
@@ -178,7 +178,7 @@ def make_samples(
     if resume:
         samples[0].replay(resume)
         if ask.parsing and not ask.parsing.tools and samples[0].client_is_ahead:
-            # An older worker began this answer, and sent its reasoning as text. Go on that way.
+            # An older worker began this answer and sent its reasoning as text, so we do too.
             return make_samples(replace(ask, parsing=None), text, context, reply_id)
         _check_resume_fits(samples[0], context.pool_tokens)
     return samples

@@ -97,7 +97,7 @@ class ChatTemplate:
                 pieces.append(piece)
                 if (length := length + len(piece)) > max_chars:
                     break
-        except Exception as error:  # a template is a program, and can raise anything
+        except Exception as error:  # A template is a program, and can raise anything.
             reason = str(error)[:1000] if type(error) is jinja2.TemplateError else describe(error)
             message = f"messages: the model's chat template refused them: {reason}"
             raise bad_request(message, "messages") from None

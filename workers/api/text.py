@@ -53,7 +53,7 @@ def load_text(
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
 ) -> Text:
-    """The last three arguments are the flags. Raises FatalError if they or a file are unusable."""
+    """Load a model's `Text`. Raises FatalError if a file or one of the three flags is unusable."""
     model = _read(model_dir / "config.json")
     config = _read(model_dir / "tokenizer_config.json")
     generation = _read(model_dir / "generation_config.json") or model
@@ -91,7 +91,7 @@ def load_text(
         )
     except FatalError:
         raise
-    except Exception as error:  # `tokenizers` raises nothing narrower
+    except Exception as error:  # `tokenizers` raises nothing narrower.
         problem = describe(error)
         raise FatalError(f"the tokenizer or template in {model_dir} is broken: {problem}") from None
 

@@ -13,7 +13,7 @@ _MIN_COUNT_LIMIT = 2**17
 
 
 def tokenize(fields: Json, text: Text, context_length: int) -> Json:
-    """A prompt over the context length is counted too, since that is what clients want to learn."""
+    """Answer `/tokenize`. An over-long prompt is counted too, so that a client can shorten it."""
     body = validate(TokenizeBody, fields)
     if (body.prompt is None) == (fields.get("messages") is None):
         raise bad_request("prompt: give either prompt or messages", "prompt")

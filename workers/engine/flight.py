@@ -20,7 +20,7 @@ from workers.messages import Chunk, Decode, Forward, LateDraw, Outcome, Sample
 PROMPT_TOKENS_PER_ROW = 16
 """No batch is queued behind one with more prompt tokens than this for each running sequence.
 
-Such a step is long beside the host's work, and a second would delay new requests and hand-offs.
+Overlap gains little in so long a step, and queueing another would delay requests and hand-offs.
 """
 
 

@@ -33,7 +33,7 @@ class MaskSource(Protocol):
         """Forget an output."""
 
     def flush(self) -> None:
-        """Start on what has been asked for."""
+        """Start computing the masks that have been asked for."""
 
 
 @dataclass(slots=True)
@@ -42,7 +42,7 @@ class _Cursor:
 
     key: int
     sent: int
-    """The index in `Sequence.tokens` up to which the source has them."""
+    """How many of `Sequence.tokens` need not be sent to the source again."""
     asked_at: float | None = None
     """When the mask that is still to come was asked for."""
     slow: bool = False
@@ -53,7 +53,7 @@ class Masks:
 
     def __init__(self) -> None:
         self.source: MaskSource | None = None
-        """It must be set before a job with a grammar is submitted."""
+        """This must be set before a job with a grammar is submitted."""
         self._cursors: dict[Sequence, _Cursor] = {}
         self._sequences: dict[int, Sequence] = {}
         self._keys = itertools.count()
@@ -61,7 +61,7 @@ class Masks:
         """When the first mask was asked for since the last batch ended."""
 
     def follow(self, sequence: Sequence) -> None:
-        """Start on a sequence that has just been given pages."""
+        """Start supplying masks to a sequence that has just been given pages."""
         if sequence.job.grammar and sequence not in self._cursors:
             cursor = self._cursors[sequence] = _Cursor(next(self._keys), len(sequence.job.prompt))
             self._sequences[cursor.key] = sequence
@@ -83,7 +83,7 @@ class Masks:
         self.source.flush()
 
     def received(self, key: int, result: bytes | ApiError, now: float) -> Sequence | None:
-        """Take a mask, or an error, which can come unasked. Returns the sequence, if followed."""
+        """Take a mask, or an error at any time. Returns its sequence, unless that was dropped."""
         if (sequence := self._sequences.get(key)) is None or isinstance(result, ApiError):
             return sequence
         cursor = self._cursors[sequence]

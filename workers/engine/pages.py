@@ -69,7 +69,7 @@ class PagePool:
         return page
 
     def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # so that a prefix's tail is evicted before its head
+        for page in reversed(pages):  # A prefix's tail must be evicted before its head.
             if not self._holders[page]:
                 raise RuntimeError(f"page {page} was released twice")
             self._holders[page] -= 1

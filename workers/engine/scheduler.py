@@ -1,4 +1,4 @@
-"""Continuous batching: who gets pages, who is in the next step, and who has finished."""
+"""Continuous batching: gives sequences their pages, makes batches and records their results."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Reversible
@@ -19,7 +19,7 @@ from workers.engine.snapshots import Snapshots
 from workers.messages import Chunk, Decode, LateDraw, Outcome, Token
 
 ADMIT_TOKENS = 131072
-"""The most tokens admitted in one call. Hashing prompts takes time on the loop that heartbeats."""
+"""The most tokens admitted in one call, since hashing their prompts blocks the event loop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ class Scheduler:
         self._starved = False
         self._shares = Shares(pool, limits.max_running, self.holding)
         self._short_tokens = limits.chunk_tokens // 2
-        """Prompts up to this long share this much of each step, and so wait for no long one."""
+        """This part of each step is set aside for prompts that fit it, to pass longer ones."""
 
     def add(self, sequence: Sequence) -> None:
         self._shares.add(sequence)
@@ -126,10 +126,10 @@ class Scheduler:
                 return False
             self._preempt(victim)
 
-    def _growth(self, claim: Sequence, left_out: Collection[Sequence]) -> int:
-        """The pages that running sequences will ask for while a claim's prompt is computed."""
+    def _growth(self, leg: Sequence, left_out: Collection[Sequence]) -> int:
+        """The pages that running sequences will need while a decode leg waits for its KV."""
         running = [s for s in self.holding if s.leg is None and s not in left_out]
-        shared = len(claim.tokens) // PROMPT_TOKENS_PER_GROWTH
+        shared = len(leg.tokens) // PROMPT_TOKENS_PER_GROWTH
         tokens = GROWTH_TOKENS + shared // max(1, len(running))
         return sum(max(0, pages_soon(s, self.pool, tokens) - len(s.pages)) for s in running)
 
@@ -137,7 +137,7 @@ class Scheduler:
         pool, length = self.pool, len(sequence.tokens)
         if sequence.leg == "decode":
             reusable, wanted = length, min(pool.pages_for(length) + 1, pool.size)
-        else:  # Its last token must be run, and all of them if they are to be scored.
+        else:  # The last token must be computed for its logits, and all of them to score a prompt.
             reusable, wanted = 0 if sequence.scoring else length - 1, pool.pages_for(length)
         count = reusable // pool.page_size
         keys = sequence.page_keys(count, pool.page_size)[:count]
@@ -154,9 +154,9 @@ class Scheduler:
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Find a page for its next token, from a surplus or a younger sequence if need be.
+        """Find a page for the next token, preempting a surplus or younger sequence if need be.
 
-        A token that is still on the device preempts nobody, since it may be a stop token.
+        Nothing is preempted for a token that is still on the device, since it may be a stop token.
         """
         while (reserved := self.pool.reserve(1)) is None:
             victim = _last_running(self._shares.surplus()) or _last_running(self.holding)
@@ -336,5 +336,5 @@ class Scheduler:
 
 
 def _last_running(sequences: Reversible[Sequence]) -> Sequence | None:
-    """The last one that can be preempted. A leg of a hand-off cannot be."""
+    """The last sequence that can be preempted, which a leg of a hand-off cannot be."""
     return next((sequence for sequence in reversed(sequences) if sequence.leg is None), None)

@@ -12,14 +12,14 @@ from workers.messages import Chunk, Decode, Draw, Token
 
 Leg = Literal["prefill", "decode"]
 Sink = Callable[[StepOutput | ApiError], None]
-"""Gets each step, up to one with a `finish` or an error."""
+"""Takes each of a job's outputs, the last of which has a `finish` or is an error."""
 
 
 class Stage(enum.Enum):
     """Where a sequence is in its life."""
 
     WAITING = enum.auto()
-    """Holds no pages: it is queued, preempted, or waits for its other leg."""
+    """It holds no pages, as it is queued, is preempted, or waits for its other leg."""
     COMPUTING = enum.auto()
     SENDING = enum.auto()
     """A prefill leg that has its first token."""
@@ -48,7 +48,7 @@ class Sequence:
     computed: int = 0
     """How many positions the ranks have reported as done."""
     generation: int = 0
-    """Rises when it loses its pages, so that results of earlier plans can be dropped."""
+    """This rises when it loses its pages, so that results of earlier plans can be dropped."""
     cached_tokens: int = 0
     scores: list[Token] = field(default_factory=list)
     first: Token | None = None

@@ -20,15 +20,15 @@ from workers.engine.pages import PagePool
 from workers.engine.sequence import Sequence
 
 GROWTH_TOKENS = 256
-"""A claim cannot be preempted, so it leaves running sequences room for this many more tokens."""
+"""A decode leg cannot be preempted, so it leaves running sequences room for this many tokens."""
 PROMPT_TOKENS_PER_GROWTH = 16
-"""A longer prompt holds its claim for longer, so it leaves one more token for every so many."""
+"""A long prompt's leg waits longer, so it leaves one more token for each this many of its own."""
 MOST_OVERTAKES = 8
 """After this many admissions out of order, priorities are ignored until one is in order."""
 
 
 def pages_soon(sequence: Sequence, pool: PagePool, tokens: int = GROWTH_TOKENS) -> int:
-    """How many pages a sequence will hold within its next so many tokens."""
+    """How many pages a sequence will hold after at most `tokens` more tokens."""
     ahead = min(sequence.job.max_tokens - sequence.generated, tokens)
     return pool.pages_for(len(sequence.tokens) + ahead)
 
@@ -45,7 +45,7 @@ class _SampleCounts:
 
 
 class Shares:
-    """Knows samples of one request by their `request_id`, since a router sends each by itself."""
+    """Orders admissions. It groups samples by `request_id`, since a router sends each by itself."""
 
     def __init__(self, pool: PagePool, max_running: int, holding: Collection[Sequence]) -> None:
         self._pool, self._max_running, self._holding = pool, max_running, holding
@@ -74,7 +74,7 @@ class Shares:
                 del self._requests[name]
 
     def most_urgent(self, waiting: Collection[Sequence]) -> Collection[Sequence]:
-        """Those of the highest priority, or all of them if the oldest has waited long enough."""
+        """The sequences of the highest priority, or all if the oldest has been passed too often."""
         if not self._with_priority or self._overtakes >= MOST_OVERTAKES:
             return waiting
         highest = max((sequence.job.priority for sequence in waiting), default=0)
@@ -86,7 +86,9 @@ class Shares:
         if head.ordinal == 0 or (fairest := least_served(queue) or head) is head:
             return head
         # The head is counted too, or it would be admitted only to be preempted again.
-        self._may_overtake |= bool(self._surplus([*self._holding, head], self._due(fairest)))
+        self._may_overtake |= bool(
+            self._surplus([*self._holding, head], self._running_with(fairest))
+        )
         return fairest if self._may_overtake else head
 
     def admitted(self, in_order: bool) -> None:
@@ -95,15 +97,15 @@ class Shares:
         self._overtakes = 0 if in_order else self._overtakes + 1
 
     def surplus(self, waiting: Sequence | None = None) -> list[Sequence]:
-        """The sequences that must give way to one that is waiting, or else to any running one.
+        """The sequences that must give way to `waiting`, or without it to any running sequence.
 
         The last of them is the first to be preempted.
         """
         if not self._siblings:
             return []
-        return self._surplus(self._holding, self._due(waiting) if waiting else 1)
+        return self._surplus(self._holding, self._running_with(waiting) if waiting else 1)
 
-    def _due(self, waiting: Sequence) -> int:
+    def _running_with(self, waiting: Sequence) -> int:
         """How many samples a request would have running with this one."""
         name = waiting.job.request_id
         return 1 + sum(s.job.request_id == name for s in self._holding) if name else 1

@@ -1,8 +1,8 @@
 """The prefix cache's part for recurrent layers, whose state cannot be rewound to a shorter prefix.
 
 Cached pages can be reused only up to a position at which a copy of that state was kept. Taking such
-a snapshot ends a chunk early, so a prompt gets at most two, where later prompts are likely to part
-from it: near its end, and where it parted from the cached pages itself.
+a snapshot ends a chunk early, so a prompt gets at most two. They are taken where later prompts are
+likely to differ from it: near its end, and where it first differed from the cached pages.
 """
 
 from collections import OrderedDict

@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 
 MAX_PEERS = 1024
 MAX_REASON, MAX_ALL_REASONS = 4000, 200_000
-"""Requests name the prefills, and must not grow a heartbeat past the registry's limit."""
+"""Any request can name a new prefill, so these keep a heartbeat within the registry's limit."""
 RETRY_S, LONGEST_REST_S = 0.5, 120.0
 LONGEST_REDIAL_S = 10.0
-"""The longest wait after a refusal. A full prefill may have an idle link to close by then."""
+"""The longest wait after a refusal. By then, a prefill at --max-links may have an idle link."""
 FORGET_S = 60.0
 """A broken link is no longer redialled once no leg has asked for it for this long."""
 
@@ -145,18 +145,18 @@ class DecodeEnd(LinkEnd):
             super()._link_down(link, error, now)
         if peer.state != "broken" or link.peer or link.refused:
             peer.reason = error.message[:MAX_REASON]
-        rest = RETRY_S
+        pause = RETRY_S
         if peer.state == "up":
             peer.wanted_at = now
         elif link.phase in (Phase.BUILDING, Phase.FAILING):
             # A build keeps other links waiting at both ends, so retries back off.
             peer.failed_builds += 1
-            rest = max(rest, now - peer.dialled_at) * 2 ** min(peer.failed_builds - 1, 8)
+            pause = max(pause, now - peer.dialled_at) * 2 ** min(peer.failed_builds - 1, 8)
         elif link.refused or not peer.worker_id:
             # A known prefill that cannot be reached is probably restarting, and gets no back-off.
-            rest = min(rest * 2 ** min(peer.failed_dials, 8), LONGEST_REDIAL_S)
+            pause = min(pause * 2 ** min(peer.failed_dials, 8), LONGEST_REDIAL_S)
             peer.failed_dials += 1
-        peer.link, peer.state, peer.retry_at = None, "broken", now + min(rest, LONGEST_REST_S)
+        peer.link, peer.state, peer.retry_at = None, "broken", now + min(pause, LONGEST_REST_S)
         peer.offers.clear()
 
     def tick(self, now: float) -> None:

@@ -120,7 +120,7 @@ class PrefillEnd(LinkEnd):
         self.scheduler.give(room.leg, room.leg.first)
 
     def _transferred(self, link: Link, offer: Offer) -> None:
-        """The staging buffers are free again, which the next `step` sees."""
+        """Nothing is needed here: the next `step` finds the staging buffers free."""
 
     def step(self, now: float) -> None:
         may_build = not (self.first_in(Phase.BUILDING) or (self.serial and self._is_busy(now)))

@@ -64,12 +64,12 @@ class Hello(Message, frozen=True):
     serial: bool | None = None
     """Whether a link's work can block the sender's ranks. See `Loaded.serial`."""
     template_fingerprint: Annotated[str, msgspec.Meta(max_length=64)] = ""
-    """Empty from the first release, which links with any template."""
+    """A peer of release 0.1.0 sends none, and then the templates are not compared."""
     piece_states: Count = 0
     """How many fixed states a transfer may carry. Zero for a model with no recurrent layer."""
 
     def __post_init__(self) -> None:
-        if self.serial is None:  # The first release only named its backend.
+        if self.serial is None:  # Release 0.1.0 only named its backend.
             msgspec.structs.force_setattr(self, "serial", "nccl" in self.kv_format)
 
     def keeps_state_as(self, peer: "Hello") -> bool:

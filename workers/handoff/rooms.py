@@ -10,6 +10,7 @@ from workers.engine.sequence import Sequence
 from workers.handoff.protocol import Fault, LinkError
 
 REMEMBERED = 16384
+"""How many ended rooms are kept, so that a late leg is told at once how its room ended."""
 
 
 class RoomState(enum.Enum):

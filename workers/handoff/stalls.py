@@ -17,14 +17,15 @@ class StallClock:
     """The progress of one link's latest build or transfer."""
 
     work: int = NOT_BEGUN
+    """The number of the latest build or transfer."""
     unstarted: set[int] = field(default_factory=set)
     """The ranks at this end that have yet to begin it."""
     begun: int = NOT_BEGUN
     """The latest work that this end has fully begun."""
     peer_begun: int = NOT_BEGUN
-    """The same for the peer. A peer of the first release never says, so it is never timed."""
+    """The same for the peer. Release 0.1.0 never reports it, so its links are not timed here."""
     order: int = 0
-    """Its place among the work of all this worker's links."""
+    """The order in which the work was posted, counted over all of this worker's links."""
     moved_at: float = 0.0
     moved_since_ping: bool = False
     """This end's ranks have made progress since the last ping."""

@@ -37,15 +37,17 @@ class Link:
     heads: int = 0
     """How many (layer, KV head) pairs are sent for each token, counting every copy.
 
-    It is kept for programs written against 0.1.0. Ranks now report the bytes that they move.
+    Only programs written for 0.1.0 read it, since ranks now report the bytes that they move.
     """
     awaited: set[int] = field(default_factory=set)
     """The ranks that have yet to report on the build or the transfer."""
     peer_built: bool = False
     sequence: int = 0
+    """The number of the latest offer."""
     offer: Offer | None = None
     """The offer that occupies the staging buffers."""
     trouble: str = ""
+    """Why the link is failing, as far as is known yet."""
     behind: int = 0
     """How many batches were planned before the link's latest op, which must wait for them."""
     used_at: float = 0.0

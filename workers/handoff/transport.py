@@ -22,7 +22,7 @@ class LinkMeter:
 
     def __init__(self) -> None:
         self.transport = ""
-        """The slowest that any pair uses, since a transfer waits for all. Empty if unknown."""
+        """The slowest pair's transport, since a transfer waits for all pairs. Empty if unknown."""
         self._rates: deque[float] = deque(maxlen=RECENT_TRANSFERS)
         self._transfers, self._size, self._seconds = 0, 0, 0.0
 
@@ -35,11 +35,11 @@ class LinkMeter:
         return int(max(self._rates, default=0))
 
     def warning(self, me: Hello) -> str:
-        """Only NCCL has serial links, and only there is TCP a fall-back."""
+        """A warning if NCCL has fallen back to TCP. Gloo always uses TCP, so it gets none."""
         return TCP_BETWEEN_GPUS if me.serial and self.transport == "tcp" else ""
 
     def found(self, transport: str) -> None:
-        """Note one pair's transport. A name that we do not know is ignored, as it is a label."""
+        """Note one pair's transport. An unknown name is ignored, to keep metric labels bounded."""
         self.transport = next((t for t in TRANSPORTS if t in (transport, self.transport)), "")
 
     def reported(self, report: Connected | Transferred) -> None:

@@ -70,7 +70,7 @@ class _NodeRoutes:
         return app
 
     async def health(self, request: web.Request) -> web.Response:
-        """Answer 200 while every rank makes progress, which idle ranks show by empty plans."""
+        """Answer 200 while every rank makes progress. Idle ranks are checked with empty plans."""
         node = self._node
         node.require("ready", "draining")
         ranks = [rank.model_dump() for rank in node.rank_statuses()]

@@ -19,7 +19,7 @@ from workers.roles import Roles
 
 
 class Decider:
-    """The engine's `Wires`. An exception in the engine ends the worker, as a rank's would."""
+    """Does the engine's I/O, as its `Wires`. An exception in the engine ends the worker."""
 
     def __init__(
         self, node: Node, me: Hello, scheduler: Scheduler, to_ranks: Callable[[Order], None]
@@ -62,7 +62,7 @@ class Decider:
         with self.turn() as now:
             self.engine.reported(rank, report, now)
         if isinstance(report, Done):
-            self._step()  # The ranks compute the next tokens while these are written out.
+            self._step()  # The next plan goes first, so ranks compute while replies are sent.
 
     # Wires
 

@@ -1,4 +1,4 @@
-"""The leader's side of its followers: who may join, and what their leaving means."""
+"""Admits the leader's followers, passes their messages on, and reports one that is lost."""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Node 0: starts the worker, hears every rank, and says when and why it has ended."""
+"""Node 0, which starts the worker, reads every rank's reports and decides when it has failed."""
 
 import asyncio
 import logging
@@ -68,7 +68,7 @@ class Leader(Node):
         self.decider: Decider | None = None
         self.open_requests = 0
         """Replies still being written. The engine may have finished with them already."""
-        self._told_at = self._linger_until = 0.0
+        self._status_sent_at = self._linger_until = 0.0
 
     # Starting
 
@@ -84,7 +84,7 @@ class Leader(Node):
         loaded = [self.loaded[rank] for rank in range(model.layout.size)]
         facts = {
             "fingerprint": model.checkpoint.fingerprint,
-            "template_fingerprint": model.template_fingerprint,
+            "template_fingerprint": model.text.template_fingerprint,
             "kv_format": model.kv_format(loaded),
             "max_model_len": model.max_model_len,
         }
@@ -171,7 +171,7 @@ class Leader(Node):
             return
         self.followers.tick(now)
         self.judge()
-        if now - self._told_at >= protocol.PING_INTERVAL_S:
+        if now - self._status_sent_at >= protocol.PING_INTERVAL_S:
             self._tell_followers()
         if self.decider:
             engine = self.decider.engine
@@ -197,7 +197,7 @@ class Leader(Node):
         self._tell_followers()
 
     def _tell_followers(self) -> None:
-        self._told_at = self.clock()
+        self._status_sent_at = self.clock()
         if self.followers:
             self.followers.send(protocol.Status(self.heartbeat().model_dump_json()))
 

@@ -30,7 +30,7 @@ _OUTCOMES = (
 """A peer's error code is outside input, so the label takes only these."""
 
 
-def _harmless(method: Callable[P, None]) -> Callable[P, None]:
+def _logging_errors(method: Callable[P, None]) -> Callable[P, None]:
     @functools.wraps(method)
     def guarded(*arguments: P.args, **options: P.kwargs) -> None:
         try:
@@ -66,17 +66,20 @@ class Metrics(Collector):
             "pdgate_kv_handoff_seconds", "At a prefill, from the first token to the commit."
         )
 
-    @_harmless
+    @_logging_errors
     def refused(self, code: str) -> None:
-        self._requests.labels(code if code in _OUTCOMES else "other").inc()
+        self._count(code)
 
-    @_harmless
+    @_logging_errors
     def ended(self, sequence: Sequence, outcome: str, now: float) -> None:
-        self._requests.labels(outcome if outcome in _OUTCOMES else "other").inc()
+        self._count(outcome)
         if sequence.admitted_at is not None:
             self._queued.observe(sequence.admitted_at - sequence.arrived_at)
         if sequence.sampled_at is not None and outcome == "finished":
             self._handoff.observe(now - sequence.sampled_at)
+
+    def _count(self, outcome: str) -> None:
+        self._requests.labels(outcome if outcome in _OUTCOMES else "other").inc()
 
     def collect(self) -> Iterator[Metric]:
         try:
@@ -137,15 +140,15 @@ def _of_roles(roles: Roles) -> Iterator[Metric]:
 
 def _of_handoff(engine: Engine) -> Iterator[Metric]:
     counts = engine.end.counts if engine.end else {}
-    for name, value, text in (
-        ("handoff_bytes", counts.get("handoff_bytes", 0), "KV and fixed states sent or received."),
-        ("handoff_tokens", counts.get("handoff_tokens", 0), "Tokens whose KV was moved."),
-        ("handoffs", counts.get("handoffs", 0), "Rooms committed."),
-        ("links_built", counts.get("links_built", 0), "Links that came up."),
-        ("links_broken", counts.get("links_broken", 0), "Links that ended after a greeting."),
-        ("links_stalled", counts.get("links_stalled", 0), "Links that this end found stalled."),
+    for name, text in (
+        ("handoff_bytes", "KV and fixed states sent or received."),
+        ("handoff_tokens", "Tokens whose KV was moved."),
+        ("handoffs", "Rooms committed."),
+        ("links_built", "Links that came up."),
+        ("links_broken", "Links that ended after a greeting."),
+        ("links_stalled", "Links that this end found stalled."),
     ):
-        yield CounterMetricFamily(f"pdgate_kv_{name}", text, value)
+        yield CounterMetricFamily(f"pdgate_kv_{name}", text, counts.get(name, 0))
     rooms = len(engine.end.rooms.open) if engine.end else 0
     yield GaugeMetricFamily("pdgate_kv_rooms", "Open rooms.", rooms)
     links = engine.end.states() if engine.end else []

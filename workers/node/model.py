@@ -31,7 +31,7 @@ _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 def layout_of(checkpoint: Checkpoint, settings: EngineSettings) -> Layout:
-    """Raises FatalError if the model cannot be split as the flags ask."""
+    """Split the model over ranks as the flags ask. Raises FatalError if it cannot be done."""
     config, sizes = checkpoint.config, (settings.tp_size, settings.pp_size)
     if settings.tp_size > 1 and not config.splits:
         raise FatalError(
@@ -78,11 +78,6 @@ class Model:
         )
         return cls(settings, checkpoint, text, layout, length)
 
-    @property
-    def template_fingerprint(self) -> str:
-        """A short digest of the chat template in use, which `--chat-template` may have replaced."""
-        return self.text.template_fingerprint
-
     def terms(self) -> dict[str, str]:
         """The settings that all nodes must share. For any other flag, the leader's value wins."""
         settings = self.settings
@@ -122,7 +117,7 @@ class Model:
         return self.settings.chunked_prefill_size or CHUNK_TOKENS[device]
 
     def kv_format(self, loaded: Sequence[Loaded]) -> str:
-        """Raises FatalError if ranks differ in backend or dtype, as they can with `auto`."""
+        """What both ends of a link must share. Raises FatalError if our own ranks differ in it."""
         kinds = [f"{rank.backend} {rank.dtype}" for rank in loaded]
         if odd := next((rank for rank, kind in enumerate(kinds) if kind != kinds[0]), 0):
             difference = f"rank 0 runs {kinds[0]} and rank {odd} runs {kinds[odd]}"
@@ -130,11 +125,11 @@ class Model:
         return f"link-{protocol.VERSION} {kinds[0]} model-{self.checkpoint.fingerprint}"
 
     def head_bytes(self, dtype: str) -> int:
-        """One token's key and value in one head of an ordinary layer. It is kept for 0.1.0."""
+        """The bytes of one token's KV in one head. Only programs written for 0.1.0 call this."""
         return 2 * self.checkpoint.config.head_dim * _DTYPE_BYTES[dtype]
 
     def pool_pages(self, loaded: Sequence[Loaded]) -> int:
-        """Raises FatalError if not one page fits."""
+        """The number of pages in the KV pool. Raises FatalError if not one fits."""
         settings, states = self.settings, self.pool_states(loaded)
         paged = [rank for rank in loaded if rank.token_bytes]
         fits = min(

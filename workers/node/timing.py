@@ -31,7 +31,7 @@ class _Watched:
 class _TimedRequest:
     clock: Callable[[], float]
     sample: _Watched | None = None
-    """Of several samples, the latest to get its first token stands for the request."""
+    """The sample whose times are reported: of several, the last to get its first token."""
 
 
 _request: ContextVar[_TimedRequest | None] = ContextVar("timed request", default=None)
@@ -45,7 +45,7 @@ def watch(sequence: Sequence) -> None:
     request.sample = request.sample or watched
 
     def first_result(result: StepOutput | ApiError) -> None:
-        sequence.sink = sink  # later tokens cost nothing
+        sequence.sink = sink  # Later tokens skip this function.
         if isinstance(result, StepOutput):
             watched.first_token_at, request.sample = request.clock(), watched
         sink(result)
@@ -66,7 +66,7 @@ def _times(watched: _Watched, first_token_at: float, ended_at: float) -> WorkerT
             spent["unknown"] = claimed_s
         else:
             until_claim, queue, compute = sequence.prefill_times
-            # To wait for a prefill leg that came later than this one is no fault of the link.
+            # Time spent waiting for a prefill leg that arrived late is not counted as the link's.
             spent["link"] -= max(0.0, admitted - arrived - until_claim)
             spent |= {"prefill_queue": queue, "prefill": compute}
             spent["handoff"] = claimed_s - queue - compute
@@ -121,7 +121,7 @@ class _Timing:
         self, tracer: Tracer, timed: _TimedRequest, request: web.Request, handler: Handler
     ) -> web.StreamResponse:
         start, status = time.monotonic(), 499
-        offset = start - self._clock()  # the engine's clock has a zero of its own
+        offset = start - self._clock()  # The engine's clock starts from another zero.
         span = tracer.serve(f"POST {request.path}", request.headers, start)
         try:
             response = await handler(request)

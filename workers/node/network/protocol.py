@@ -56,7 +56,7 @@ class Drain(Message, frozen=True):
 
 
 class Quit(Message, frozen=True):
-    """Why the follower is ending. A leader that was frozen then does not blame the follower."""
+    """Why the follower is ending, so that a leader that was frozen does not blame the follower."""
 
     cause: str
     """A `Cause` in JSON."""

@@ -13,7 +13,7 @@ from pdcore.auth import bearer, is_cross_site, require_token
 from pdcore.errors import ApiError, describe
 
 MAX_MESSAGE_BYTES = 128 * 2**20
-"""The largest are a plan with penalties and an offer with a long prompt's logprobs."""
+"""The largest messages are a plan with penalties and an offer with a long prompt's logprobs."""
 MAX_UNSENT_BYTES = 256 * 2**20
 CLOSE_TIMEOUT_S = 1.0
 _REFUSAL = "X-Pdgate-Refusal"
@@ -24,7 +24,7 @@ Receiver = Callable[[bytes], None]
 
 
 class Wire:
-    """Messages may be sent before it is connected. `dial` and `serve` return why it ended."""
+    """One connection, which queues messages until it opens. `dial` and `serve` say why it ended."""
 
     def __init__(self) -> None:
         self._unsent: deque[bytes] = deque()

@@ -8,7 +8,7 @@ RECENT_S = 10.0
 _MAX_LINE = 1000
 _CPP_FRAME = re.compile(r"frame #\d+|Extension modules:")
 _STACK_DUMP = "Fatal Python error:"
-_TELLING = [re.compile(sign, re.I) for sign in (r"what\(\):", r"error|exception|assert|fatal")]
+_ERROR_SIGNS = [re.compile(sign, re.I) for sign in (r"what\(\):", r"error|exception|assert|fatal")]
 
 
 class LastWords:
@@ -32,5 +32,5 @@ class LastWords:
         lines = [line for at, line in self._lines if now - at <= RECENT_S]
         dump = next((i for i, line in enumerate(lines) if line.startswith(_STACK_DUMP)), None)
         own = lines[:dump][::-1]
-        telling = (line for sign in _TELLING for line in own if sign.search(line))
-        return next(telling, own[0] if own else "").strip(), "\n".join(lines)
+        errors = (line for sign in _ERROR_SIGNS for line in own if sign.search(line))
+        return next(errors, own[0] if own else "").strip(), "\n".join(lines)

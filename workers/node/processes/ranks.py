@@ -82,7 +82,7 @@ class _RankProcess:
 
     def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
         status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        with contextlib.suppress(RuntimeError):  # The loop may have closed.
             loop.call_soon_threadsafe(self.exit.set_result, status)
 
     async def read_stderr(self) -> None:
@@ -150,7 +150,7 @@ class LocalRanks:
             rank.transport.write(data)
 
     async def end(self) -> None:
-        """Ranks hold nothing that must be saved, and may be frozen, so they are killed."""
+        """Kill the ranks, since they hold nothing that must be saved and may be frozen."""
         for rank in self._ranks:
             rank.dismissed = True
             if not rank.exit.done():
