@@ -128,9 +128,9 @@ class _Cluster:
         url = self._settings.url
         _say(f"Serving at {url}/v1, with a live view at {url}/dashboard. Ctrl-C stops it. Try:")
         _write(f"\n{sample.curl()}\n\n")
-        if self._settings.auto_workers:
+        if self._settings.follows_load:
             _say("To watch the roles change, send long prompts, and then ask for long answers:")
-            _write(f"\n{sample.swings()}\n\n")
+            _write(f"\n{sample.bench_commands()}\n\n")
         while True:
             await asyncio.sleep(5 * _POLL_S)
             await self._poll()
@@ -163,7 +163,7 @@ class _Cluster:
                 self._states[name] = state
                 _say(f"{time.monotonic() - self._started:6.1f} s  {name} ({worker['url']}) {state}")
         has_prefill = any(worker["role"] == "prefill" for worker in listed)
-        return routing and not self._not_ready() and has_prefill >= self._settings.hands_off
+        return routing and not self._not_ready() and (has_prefill or not self._settings.hands_off)
 
     def _not_ready(self) -> list[str]:
         states = {name: self._states.get(name, "") for name in self._names.values()}

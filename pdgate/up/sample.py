@@ -63,7 +63,7 @@ class Sample:
             f"curl -N {shlex.quote(self._url)} -H 'Content-Type: application/json'{key} -d {body}"
         )
 
-    def swings(self) -> str:
+    def bench_commands(self) -> str:
         """Two commands, of which the first needs more prefills and the second more decodes."""
         longest = min(512, (self.settings.context_length or 2**31) // 2)
         start = f"pdgate bench {shlex.quote(self.settings.url)} --max-concurrency 32"
@@ -104,7 +104,7 @@ class Sample:
                 raise _failure(event)
             for choice in event["choices"]:
                 arrivals += [time.monotonic()] * len(choice["token_ids"])
-                text = choice["delta"]["content"] if self.chat else choice["text"]
+                text = _text_of(choice["delta"]) if self.chat else choice["text"]
                 write("\n".join(map(printable, text.split("\n"))))
         raise FatalError("the sample request failed: its stream was cut short")
 
@@ -114,6 +114,11 @@ async def _event_data(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     async for chunk in response.content.iter_any():
         for event in splitter.feed(chunk):
             yield data_of(event)
+
+
+def _text_of(delta: dict[str, Any]) -> str:
+    """A model that reasons may spend the whole sample on that, and so send no content."""
+    return "".join(delta.get(part) or "" for part in ("reasoning_content", "content"))
 
 
 def _failure(reply: dict[str, Any]) -> FatalError:

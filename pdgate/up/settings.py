@@ -83,7 +83,7 @@ class UpSettings(EngineSettings, ServiceSettings):
 
     @property
     def counts(self) -> dict[str, int]:
-        """How many workers to start with each `--disaggregation-mode`, but for plain ones."""
+        """How many workers to start in each mode. Workers that do both roles count as decodes."""
         given = self.model_fields_set
         return {
             "prefill": self.prefills if "prefills" in given or not self.auto_workers else 0,
@@ -96,6 +96,11 @@ class UpSettings(EngineSettings, ServiceSettings):
         """Whether the cluster has a prefill, or will make one."""
         counts = self.counts
         return bool(counts["prefill"] or (counts["auto"] and sum(counts.values()) > 1))
+
+    @property
+    def follows_load(self) -> bool:
+        """Whether load can change a role. That takes a third worker, as each role keeps one."""
+        return bool(self.auto_workers) and sum(self.counts.values()) > 2
 
     @property
     def url(self) -> str:

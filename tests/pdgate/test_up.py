@@ -2,22 +2,27 @@
 
 import asyncio
 import itertools
+import json
 import os
 import re
 import signal
 
+import aiohttp
 import psutil
 import pytest
+from aiohttp import web
 
 from pdcore.errors import FatalError
 from pdcore.logs import printable
 from pdcore.settings import load
 from pdgate.up import UpSettings
 from pdgate.up.plan import Machine, make_plan
+from pdgate.up.sample import Sample
 from router.main import RouterSettings
 from testing.cluster import complete, is_running
 from testing.models import reference, tiny_model
 from testing.waiting import until
+from tests.bootstrap.servers import Scripted
 from workers.settings import WorkerSettings
 
 
@@ -50,6 +55,29 @@ def test_auto_workers_stand_alone_or_beside_those_that_were_counted():
     assert modes("--auto 1 --decodes 1") == ["decode", "auto"]
     with pytest.raises(FatalError, match="--decodes must be at least 1"):
         plan("--decodes 0")
+
+
+@pytest.mark.parametrize(
+    ("flags", "can"),
+    [("--auto 3", True), ("--auto 1 --prefills 1 --decodes 1", True), ("--auto 2", False)],
+)
+def test_a_load_can_change_roles_only_if_there_is_a_worker_to_spare(flags, can):
+    assert load(UpSettings, "up", flags.split(), {}).follows_load == can
+
+
+async def test_the_sample_shows_a_models_reasoning_which_comes_with_no_content():
+    deltas = {"reasoning_content": "Hm. "}, {"reasoning_content": "So: ", "content": "Paris"}
+    events = [json.dumps({"choices": [{"delta": each, "token_ids": [1]}]}) for each in deltas]
+    stream = "".join(f"data: {data}\n\n" for data in (*events, "[DONE]"))
+    reply = web.Response(text=stream, headers={"x-pdgate-prefill": "p", "x-pdgate-decode": "d"})
+    router, written = await Scripted({"/v1/chat/completions": reply}).start(), []
+    sample = Sample(load(UpSettings, "up", ["--port", str(router.port)], {}), chat=True)
+    try:
+        async with aiohttp.ClientSession() as http:
+            answer = await sample.stream(http, written.append)
+    finally:
+        await router.stop()
+    assert ("".join(written), answer.tokens) == ("Hm. So: Paris", 2)
 
 
 def test_the_router_keeps_to_the_workers_timeouts():
