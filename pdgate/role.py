@@ -27,9 +27,7 @@ class RoleSettings(Settings):
     worker: Annotated[str, Flag(positional=True)] = Field(
         description="The worker's id or URL, as `pdgate status` shows it."
     )
-    role: Annotated[Side, Flag(positional=True)] = Field(
-        description="Its new role."
-    )
+    role: Annotated[Side, Flag(positional=True)] = Field(description="Its new role.")
     url: Url = Field(default="http://127.0.0.1:30000", description="A router or a registry.")
     no_wait: bool = Field(default=False, description="Exit as soon as the change has begun.")
     timeout: Seconds = Field(default=1200, description="The longest wait, in seconds.")

@@ -9,10 +9,12 @@ from bootstrap.records import Role, RoleRequest, Worker
 from pdcore.errors import ApiError
 
 ASK_TIMEOUT_S = 1.5
-"""This is under the time for which a router waits for a registry."""
+"""This is shorter than a router's wait for a registry, so the router gets the real error."""
 SWITCH_TIMEOUT_S = 300.0
 """SGLang answers only once it has captured its decode graphs."""
 _TRY_AGAIN = ("not idle", "holds requests")
+_PROXY_FAILURES = (502, 503, 504)
+"""The statuses with which a proxy says that the engine behind it gave no answer."""
 
 
 class SwitchError(Exception):
@@ -39,8 +41,12 @@ async def ask_native(visit: Visit, request: RoleRequest) -> None:
 
 
 async def is_idle_or_switched(visit: Visit, role: Role) -> bool:
-    """The switch has the last word. An engine that is silent may be switching for another registry."""
-    if (reply := await visit.try_get("/v1/loads")) is None:
+    """Whether to try the switch now. SGLang itself refuses it if a request is still open.
+
+    An engine that does not answer is not idle, since another registry may be switching it.
+    """
+    reply = await visit.try_get("/v1/loads")
+    if reply is None or reply.status in _PROXY_FAILURES:
         return False
     vitals = engines.sglang_vitals(reply.json())
     return vitals.role == role or not (vitals.load and vitals.load.running + vitals.load.waiting)
@@ -55,7 +61,7 @@ async def switch_sglang(visit: Visit, role: Role, graph_gb: float) -> bool:
     try:
         reply = await visit.post("/pd_role_switch", fields, SWITCH_TIMEOUT_S)
     except CallError as error:
-        if error.verdict in ("refused", "void"):  # The call never reached it.
+        if error.verdict in ("refused", "misconfigured", "void"):  # The call never reached it.
             raise SwitchError(str(error), is_safe=True) from None
         return True
     return _has_switched(reply)
@@ -65,7 +71,7 @@ def _has_switched(reply: Reply) -> bool:
     answer = reply.json()
     if reply.status == 200 and answer.get("success") is True:
         return True
-    if reply.status in (502, 503, 504) and "success" not in answer:  # A proxy gave up waiting.
+    if reply.status in _PROXY_FAILURES and "success" not in answer:
         return True
     if reply.status in (401, 403):
         fix = "start it with --admin-api-key, and give the same key as --worker-api-key"

@@ -12,7 +12,7 @@ import msgspec
 from bootstrap.calls import CallError
 from bootstrap.records import Demand, Heartbeat, HeartbeatReply, RoleRequest, Suspicion, Worker
 from bootstrap.replication.replicas import Replicas, accepted
-from bootstrap.replication.reporting import Reporter
+from bootstrap.replication.reporting import DemandReporter
 from bootstrap.replication.view import View
 from bootstrap.roles.advice import Balance
 from bootstrap.running.registry import Registry
@@ -48,12 +48,12 @@ class Following:
         self.lost: Sequence[Worker] = ()
         self._view: View = View(self.own.table, on_change)
         self._replicas = Replicas(settings)
-        self._reporter = Reporter(self._replicas, demand)
         self._failures: dict[str, str] = {}
         self._incidents: Sequence[Incident] = ()
         self._suspected: dict[str, Incident | None] = {}
         self._polled = asyncio.Event()
         self._stack, self._tasks = contextlib.AsyncExitStack(), Tasks()
+        self._reporter = DemandReporter(self._replicas, demand, self._tasks)
 
     async def __aenter__(self) -> Self:
         for part in (self.own, self._replicas, self._tasks):

@@ -82,7 +82,7 @@ class Replicas:
         self, method: str, path: str, body: bytes | None
     ) -> dict[str, Reply | CallError]:
         """Call every registry once."""
-        replies = await asyncio.gather(*(self._call(url, method, path, body) for url in self.urls))
+        replies = await asyncio.gather(*(self.call(url, method, path, body) for url in self.urls))
         return dict(zip(self.urls, replies, strict=True))
 
     async def relay(self, method: str, path: str, body: bytes) -> dict[str, Reply | CallError]:
@@ -93,10 +93,10 @@ class Replicas:
         outcomes: dict[str, Reply | CallError] = {}
 
         async def call(url: str) -> None:
-            outcomes[url] = await self._call(url, method, path, body)
+            outcomes[url] = await self.call(url, method, path, body)
 
         calls = {self._tasks.start(call(url), f"{method} {url}{path}") for url in self.urls}
-        while calls and not any(map(_is_good, outcomes.values())):
+        while calls and not any(map(is_good, outcomes.values())):
             _, calls = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
         if calls:
             await asyncio.wait(calls, timeout=STRAGGLER_S)
@@ -115,7 +115,7 @@ class Replicas:
         """
         # A registry that has missed earlier changes must get those first.
         urls = [url for url in self.urls if not self._owed[url]] or self.urls
-        replies = await asyncio.gather(*(self._call(url, method, path, body) for url in urls))
+        replies = await asyncio.gather(*(self.call(url, method, path, body) for url in urls))
         outcomes = dict(zip(urls, replies, strict=True))
         accepted(outcomes)
         behind = [url for url in self.urls if self._owed[url] or not _answered(outcomes.get(url))]
@@ -124,9 +124,8 @@ class Replicas:
             del self._owed[url][:-MAX_OWED]
         return behind
 
-    async def _call(
-        self, url: str, method: str, path: str, body: bytes | None
-    ) -> Reply | CallError:
+    async def call(self, url: str, method: str, path: str, body: bytes | None) -> Reply | CallError:
+        """Call one registry once."""
         try:
             return await self._caller.call(method, url + path, TIMEOUT_S, self._headers, body)
         except CallError as error:
@@ -140,14 +139,14 @@ class Replicas:
                 change = owed[0]
                 if time.monotonic() > change.expires:
                     log.error("registry %s never got %s %s", url, change.method, change.path)
-                elif not _answered(await self._call(url, change.method, change.path, change.body)):
+                elif not _answered(await self.call(url, change.method, change.path, change.body)):
                     break
                 if owed[0] is change:
                     del owed[0]
             await asyncio.sleep(RETRY_S)
 
 
-def _is_good(outcome: Reply | CallError) -> bool:
+def is_good(outcome: Reply | CallError) -> bool:
     return isinstance(outcome, Reply) and outcome.status < 300
 
 
@@ -158,7 +157,7 @@ def _answered(outcome: Reply | CallError | None) -> bool:
 def accepted(outcomes: dict[str, Reply | CallError]) -> list[Reply]:
     """The good replies. With none, raises a registry's own refusal, or says that all are down."""
     replies = [outcome for outcome in outcomes.values() if isinstance(outcome, Reply)]
-    if good := [reply for reply in replies if _is_good(reply)]:
+    if good := [reply for reply in replies if is_good(reply)]:
         return good
     for reply in replies:
         error = reply.json().get("error")

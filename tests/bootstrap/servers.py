@@ -97,6 +97,9 @@ class Scripted(Server):
         super().__init__(*address)
         self.routes, self.requests, self._hanging = routes, [], set()
 
+    def calls(self, path):
+        return sum(each == path for each, _ in self.requests)
+
     async def app(self):
         app = web.Application()
         app.router.add_route("*", "/{path:.*}", self._answer)

@@ -6,14 +6,22 @@ import logging
 import pytest
 from aiohttp import web
 
+from bootstrap.calls import Caller
 from bootstrap.client import Heartbeats
+from bootstrap.probing.switching import SwitchError, switch_sglang
+from bootstrap.probing.visit import Visit
 from bootstrap.records import ModelDemand
+from bootstrap.replication import replicas
+from bootstrap.roles.advice import Advice, Balance, DemandReply, Need
 from bootstrap.running import roles
+from bootstrap.settings import TableSettings
+from bootstrap.specs import WorkerSpec
+from bootstrap.state.probe_results import Probe
 from pdcore.errors import FatalError
 from pdcore.settings import load
 from pdgate import role, status
 from testing.waiting import until
-from tests.bootstrap.servers import RegistryServer, RouterSide, Scripted, sglang
+from tests.bootstrap.servers import HANG, RegistryServer, RouterSide, Scripted, sglang
 from tests.bootstrap.virtual import beat, id_of
 
 QUICK = ("--balance-window-secs", 0.6)
@@ -55,9 +63,6 @@ class Sglang(Scripted):
         routes["/server_info"] = lambda _: info | {"internal_states": [self._state()]}
         routes |= {"/v1/loads": self._loads, "/pd_role_switch": self._switch}
 
-    def calls(self, path):
-        return sum(each == path for each, _ in self.requests)
-
     def _state(self):
         return {"disaggregation_mode": self.role}
 
@@ -70,6 +75,18 @@ class Sglang(Scripted):
             return web.json_response({"success": False} | self.refusal, status=400)
         self.role = (await request.json())["new_role"]
         return {"success": True}
+
+
+class Replica(Scripted):
+    """A registry as a router's reports meet it. It answers each with these fields."""
+
+    def __init__(self, **fields):
+        reply = DemandReply(**{"balance": Balance(), "interval": 0.02} | fields)
+        super().__init__({"/demand": reply.model_dump(mode="json"), "/workers/w/role": 202})
+
+    async def gets_more_reports(self):
+        reports = self.calls("/demand")
+        await until(lambda: self.calls("/demand") > reports + 5, "more reports")
 
 
 async def ask(server, worker, role):
@@ -163,6 +180,57 @@ async def test_a_switch_that_one_registry_begins_drains_the_engine_at_every_regi
     assert not engines[1].calls("/pd_role_switch")
 
 
+@pytest.mark.parametrize("failure", [HANG, 503, 409], ids=["silent", "busy", "not ready"])
+async def test_a_switch_is_passed_on_again_but_only_to_the_registry_that_missed_it(
+    start, monkeypatch, failure
+):
+    monkeypatch.setattr(replicas, "TIMEOUT_S", 1.0)
+    acting = await start(Replica(switches={"w": {"role": "prefill"}}))
+    quick, late = await start(Replica()), await start(Replica())
+    path, answers = "/workers/w/role", [failure]
+    late.routes[path] = lambda _: answers.pop() if answers else 202
+    await start(RouterSide("--registry", acting.url, quick.url, late.url))
+    await until(lambda: late.calls(path) > 1, "a second try")
+    report, acting.routes["/demand"] = acting.routes["/demand"], 503  # It misses some reports.
+    await late.gets_more_reports()
+    acting.routes["/demand"] = report
+    await late.gets_more_reports()
+    assert [each.calls(path) for each in (acting, quick, late)] == [0, 1, 2]
+
+
+async def test_workers_needed_stays_when_the_first_of_two_registries_restarts(start, monkeypatch):
+    monkeypatch.setattr(replicas, "STRAGGLER_S", 10)
+
+    def balance(needed):
+        sides = dict.fromkeys(("prefill", "decode"), Need(ready=1, needed=needed))
+        return Balance(advice=[Advice(model="m", queued_tokens=0, verdict="add", text="", **sides)])
+
+    first, second = [await start(Replica(balance=balance(needed))) for needed in (2, 3)]
+    router = await start(RouterSide("--registry", first.url, second.url))
+    await first.gets_more_reports()
+    assert '{model="m",role="prefill"} 2.0' in await series(router, "workers_needed")
+    for restarted in Replica(), Replica(balance=balance(None)):  # unsettled, and then measuring
+        first.routes = restarted.routes
+        await first.gets_more_reports()
+        assert '{model="m",role="prefill"} 3.0' in await series(router, "workers_needed")
+
+
+@pytest.mark.parametrize("silence", [HANG, 504], ids=["no answer", "a proxy's timeout"])
+async def test_an_engine_that_does_not_show_its_load_is_not_taken_for_idle(start, silence):
+    engine = await start(Sglang("decode"))
+    patient = ("--health-check-timeout-secs", 0.3, "--disable-health-check")
+    registry = await start(RegistryServer("--decode", engine.url, *QUICK, *patient))
+    await registry.shows(engine.url, "ready")
+    loads, engine.routes["/v1/loads"] = engine.routes["/v1/loads"], silence
+    polls = engine.calls("/v1/loads")
+    await ask(registry, engine, "prefill")
+    await until(lambda: engine.calls("/v1/loads") > polls + 2 or engine.role == "prefill")
+    assert not engine.calls("/pd_role_switch")
+
+    engine.routes["/v1/loads"] = loads
+    assert (await registry.shows(engine.url, "ready")).role == "prefill"
+
+
 @pytest.mark.parametrize(
     ("refusal", "state", "said"),
     [
@@ -207,6 +275,15 @@ async def test_an_engine_whose_answer_to_a_switch_is_lost_serves_in_its_new_role
     await registry.shows(engine.url, "ready")
     await ask(registry, engine, "prefill")
     assert (await registry.shows(engine.url, "ready")).role == "prefill"
+
+
+async def test_a_switch_that_fails_its_tls_handshake_never_reached_the_engine(start):
+    spec = WorkerSpec(url=(await start(Sglang("decode"))).url.replace("http:", "https:"))
+    async with Caller() as caller:
+        visit = Visit(Probe(spec.id, spec, 0, 30), TableSettings(), caller, 30)
+        with pytest.raises(SwitchError, match="TLS failed") as raised:
+            await switch_sglang(visit, "prefill", 0)
+    assert raised.value.is_safe
 
 
 async def test_a_switch_that_someone_else_made_is_noticed(start):
