@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 SEND_TIMEOUT_S = 2.0
 LONGEST_INTERVAL_S = 2.0
 
-Problem = Literal["unreachable", "refused"]
+HeartbeatProblem = Literal["unreachable", "refused"]
 
 
 class Heartbeats:
@@ -38,7 +38,7 @@ class Heartbeats:
         self._token = token
         self._current, self._on_drain = current, on_drain
         self._wakes = {url: asyncio.Event() for url in registries}
-        self._problems: dict[str, Problem] = {}
+        self._problems: dict[str, HeartbeatProblem] = {}
         self._statuses: dict[str, int | None] = dict.fromkeys(registries, 0)
         """Each registry's last answer: None if it gave none, and 0 before the first heartbeat.
 
@@ -61,7 +61,7 @@ class Heartbeats:
         await self._caller.__aexit__()
 
     @property
-    def problems(self) -> Mapping[str, Problem]:
+    def problems(self) -> Mapping[str, HeartbeatProblem]:
         """The registries whose last heartbeat failed, by URL."""
         return self._problems
 

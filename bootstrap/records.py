@@ -23,7 +23,7 @@ CHANGING = "changing"
 
 Role = Literal["prefill", "decode", "both"]
 RankState = Literal["missing", "starting", "ready", "failed", "stopped"]
-"""In a dead worker only the first cause has `failed`; the rest have `stopped`."""
+"""In a dead worker, only the ranks of the first cause are `failed`. The rest are `stopped`."""
 LinkState = Literal["connecting", "up", "broken"]
 NodeState = Literal["starting", "ready", "draining", "stopped", "failed"]
 WorkerState = Literal[
@@ -165,7 +165,7 @@ class Heartbeat(Record):
     role_changes: Integer = 0
     """The changes of role that it has begun since it started."""
     role_reason: Reason = ""
-    """The reason that it was given for the latest."""
+    """The reason that was given for its latest change of role."""
     balancer: Name = ""
     """The one registry that may choose this worker's role. `Heartbeats` fills this in."""
 
@@ -281,7 +281,7 @@ class Worker(Record):
     role_changes: int = 0
     role_reason: str = ""
     balancer: str = ""
-    """These four are as in a heartbeat. Only a native worker counts its changes."""
+    """The last four fields are as in `Heartbeat`. Only a native worker counts its changes."""
 
     @property
     def pairing_key(self) -> tuple[str | None, str, str]:

@@ -44,7 +44,7 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self._rest: asyncio.TimerHandle | None = None
         self._make_room, self._made_room_at, self._warned_at = make_room, -math.inf, -math.inf
-        self._handshakes: dict[asyncio.Task[None], None] = {}  # the oldest comes first
+        self._handshakes: dict[asyncio.Task[None], None] = {}  # The oldest comes first.
         listener.setblocking(False)
         self._watch()
 
@@ -73,14 +73,15 @@ class Acceptor:
         for _ in range(MOST_AT_ONCE):
             try:
                 connection = self.next_socket()
-            except OSError as error:  # mostly that none is left, or that one has already gone
+            except OSError as error:  # Usually none is waiting, or one has already left.
                 if error.errno in OWN_LIMITS:
                     self._relieve(f"cannot take a connection for now: {describe(error)}")
                     self._loop.remove_reader(self._listener)
                     self._rest = self._loop.call_later(REST_S, self._watch)
                 return
             self.set_up(connection, self._protocol())
-            if 0 < CROWDED * limit < connection.fileno():  # the kernel gives the lowest free number
+            # The kernel gives out the lowest free descriptor, so its number counts the open files.
+            if 0 < CROWDED * limit < connection.fileno():
                 self._relieve(f"most of the limit of {limit} open files is in use")
                 return
 
@@ -97,5 +98,5 @@ class Acceptor:
                 log.warning("%s; %d idle connections were closed", why, closed)
 
     async def _connect(self, connection: socket.socket, protocol: asyncio.Protocol) -> None:
-        with contextlib.suppress(OSError):  # a failed TLS handshake, which closes it
+        with contextlib.suppress(OSError):  # A failed TLS handshake closes the socket itself.
             await self._loop.connect_accepted_socket(lambda: protocol, connection, ssl=self._tls)

@@ -79,10 +79,10 @@ class _WithOldNames(Loader):
                 moved[path] = new if ":" in new else f"{module.__name__}:{new}"
         for path in arguments.keys() - attributes.keys():
             _alias_arguments(module, path, arguments[path])
-        for path, new in attributes.items():  # After that, so that old methods take old arguments.
+        for path, new in attributes.items():  # These come second, to share the wrappers above.
             owner, _, attribute = path.partition(".")
             _alias_attribute(getattr(module, owner), attribute, new)
-            if path in arguments:  # Only the old name then pays for a wrapper.
+            if path in arguments:  # Only the old name is wrapped, so the new one stays fast.
                 _alias_arguments(module, path, arguments[path])
         vars(module)["__getattr__"] = functools.partial(_look_up, module.__name__, moved)
 

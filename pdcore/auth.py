@@ -67,7 +67,7 @@ def _why_not_local(request: web.BaseRequest) -> str:
     forwarded = "X-Forwarded-For" in request.headers or "Forwarded" in request.headers
     if forwarded or not is_loopback(request.remote or ""):
         return "other machines"
-    # A page whose name was rebound to 127.0.0.1 sends no Origin with a GET; only Host tells.
+    # A page whose name was rebound to 127.0.0.1 sends no Origin with a GET, so check Host too.
     if is_cross_site(request) or (request.method == "GET" and not _names_loopback(request.host)):
         return "another site's page"
     return ""

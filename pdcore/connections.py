@@ -63,7 +63,7 @@ class Connection(web.RequestHandler):
 def shed(server: web.Server) -> int:
     """Close the older half of the connections on which no answer is being made, and count them.
 
-    They are either idle or still sending a body, and the larger of those two groups gives way.
+    They are either idle or still sending a body. Only the larger of those two groups is cut.
     """
     connections = [each for each in server.connections if isinstance(each, Connection)]
     idle = [each for each in connections if each.is_idle]

@@ -9,7 +9,7 @@ Owner = Literal["client", "router", "prefill", "decode", "link"]
 """Whose failure an outcome is. A worker that does both roles counts as a decode."""
 
 OWN_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
-"""A connect that fails so says nothing about the other side."""
+"""The errors of this process's own limits, which show nothing about the other side."""
 
 CauseKind = Literal["exception", "exit", "silent", "stuck", "unreachable"]
 

@@ -71,6 +71,7 @@ MODULES = {
 """Old module paths, and the modules that they now import."""
 
 NAMES = {
+    "bootstrap.api.status:Link": "LinkSummary",
     "bootstrap.records:PREFILLS_FOR_ITSELF": "bootstrap.capabilities:PREFILLS_FOR_ITSELF",
     "bootstrap.state.entries:Entry.checkup": "health",
     "bootstrap.state.leases:Lease.miss(finding)": "result",
@@ -80,6 +81,7 @@ NAMES = {
     "bootstrap.state.probe_results:Finding": "ProbeResult",
     "bootstrap.state.table:Table.report(finding)": "result",
     "pdcore.serving:KEEP_ALIVE_S": "pdcore.connections:KEEP_ALIVE_S",
+    "pdgate.status:MAX_STATUS_BYTES": "pdgate.client:MAX_REPLY_BYTES",
     "router.attempt.dispatch:Dispatcher(means)": "deps",
     "router.attempt.recovery:Recovery.place(facts)": "request",
     "router.attempt.runner:Attempt(means)": "deps",

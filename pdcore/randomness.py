@@ -21,4 +21,4 @@ def _refill() -> None:
     _unused.seek(0)
 
 
-os.register_at_fork(after_in_child=_refill)  # or a child would repeat its parent's bytes
+os.register_at_fork(after_in_child=_refill)  # Otherwise a child would repeat its parent's bytes.

@@ -52,7 +52,7 @@ class Settings(BaseModel):
 
     @property
     def reloader(self) -> Reloader | None:
-        """What follows the files that these settings came from. None if they came from none."""
+        """The watcher of the files that these settings came from, or None if there are no files."""
         return self._reloader
 
 

@@ -19,7 +19,7 @@ class WorkerTimes(msgspec.Struct, omit_defaults=True, gc=False):
     prefill: _Seconds = 0.0
     handoff: _Seconds = 0.0
     unknown: _Seconds = 0.0
-    """This stands for the three before it, if the prefill is too old to tell them."""
+    """The sum of the three phases above, if the prefill's release does not report them apart."""
     decode: _Seconds = 0.0
     """A stream's header is sent at its first token, and so lacks this."""
     prompt_tokens: _Count = 0

@@ -86,7 +86,7 @@ async def tracing(
     try:
         yield Tracer(provider)
     finally:
-        # The SDK would wait 30 s for a dead collector, so it does that on a thread left behind.
+        # The SDK would wait 30 s for a dead collector, so it waits on a thread that we abandon.
         flush = threading.Thread(target=provider.shutdown, name="flush spans", daemon=True)
         flush.start()
         await asyncio.to_thread(flush.join, FLUSH_S)
@@ -110,7 +110,7 @@ def _provider(service: str, endpoint: str | None) -> TracerProvider | None:
         ) from None
     _limit_complaints()
     resource = Resource.create({"service.name": service, "service.version": VERSION})
-    resource = resource.merge(OTELResourceDetector().detect())  # the operator's names win
+    resource = resource.merge(OTELResourceDetector().detect())  # The operator's names win.
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(exporter))
     return provider

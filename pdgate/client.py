@@ -18,7 +18,7 @@ from router.traffic.records import Charts, RequestRecord, Requests
 
 MAX_REPLY_BYTES = 2**28
 
-Reply = TypeVar("Reply", bound=BaseModel)
+M = TypeVar("M", bound=BaseModel)
 
 
 class ClientError(Exception):
@@ -128,7 +128,7 @@ class Client:
         """A router's last ten minutes, as the page charts them."""
         return self.call("GET", "/traffic", Charts)
 
-    def call(self, method: str, path: str, reply: type[Reply], body: object = None) -> Reply:
+    def call(self, method: str, path: str, reply: type[M], body: object = None) -> M:
         """Calls any route, and reads its JSON as the pydantic model `reply`."""
         status, content = self._send(method, path, body)
         try:

@@ -38,7 +38,7 @@ class RoleSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _check_words(cls, fields: Any) -> Any:
-        """Pydantic's own errors would name these two as flags."""
+        """Pydantic's own errors would show these positional arguments as if they were flags."""
         role = str(fields.get("role", "")).strip().lower()
         if not fields.get("worker") or role not in SIDES:
             raise ValueError("give a worker's id or URL, and then prefill or decode")

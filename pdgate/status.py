@@ -13,13 +13,12 @@ from pdcore.logs import printable
 from pdcore.settings import Flag, Seconds, Secret, Settings, Url
 from pdgate import requests_text
 from pdgate.calling import connect, explain
-from pdgate.client import MAX_REPLY_BYTES, Client, ClientError
+from pdgate.client import Client, ClientError
 from pdgate.status_text import render
 from router.traffic.records import Requests
 
 SERVING, NOT_SERVING, UNKNOWN = 0, 1, 2
 TIMEOUT_S = 5.0
-MAX_STATUS_BYTES = MAX_REPLY_BYTES
 _CLEAR = "\x1b[H\x1b[2J"
 
 

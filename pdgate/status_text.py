@@ -6,7 +6,7 @@ from itertools import groupby
 
 from tabulate import tabulate
 
-from bootstrap.api.status import Link, Status
+from bootstrap.api.status import LinkSummary, Status
 from bootstrap.records import CHANGING, STOPPED, Worker
 from pdcore.errors import Incident
 from pdcore.logs import printable
@@ -135,7 +135,7 @@ def _links(status: Status) -> Iterator[Line]:
             yield tone, f"    {link.prefill} -> {link.decode} {_condition(link)}{why}"
 
 
-def _condition(link: Link) -> str:
+def _condition(link: LinkSummary) -> str:
     if link.state != "up":
         return link.state
     size, unit = (1e9, "GB") if link.bytes_per_second >= 1e9 else (1e6, "MB")

@@ -18,7 +18,7 @@ from bootstrap.api.pacing import BodyReader, Pacer
 from bootstrap.api.status import status_of, with_warnings
 from bootstrap.records import Heartbeat, Role, RoleRequest, Suspicion, Worker
 from bootstrap.replication.following import Following
-from bootstrap.roles.advice import DemandReport
+from bootstrap.roles.reports import DemandReport
 from bootstrap.route_table import route_of
 from bootstrap.running.registry import Registry
 from bootstrap.specs import WorkerSpec, ignored_fields
@@ -181,10 +181,10 @@ class Routes:
 
     async def _set_role(self, request: web.Request) -> web.Response:
         require_admin(request, self._token)
-        wish = await self._specs.read(request, _read_role)
+        role_request = await self._specs.read(request, _read_role)
         worker = self._worker(request.match_info["id"])
-        message = _outlook(worker, wish.role, self._source.workers.values())
-        await self._source.set_role(worker, wish)
+        message = _role_message(worker, role_request.role, self._source.workers.values())
+        await self._source.set_role(worker, role_request)
         return json_response(_accepted(worker.id, message, []), 202)
 
     async def _demand(self, request: web.Request) -> web.Response:
@@ -235,7 +235,7 @@ class Routes:
 
     async def _targets(self, request: web.Request) -> web.Response:
         self._require_reader(request)
-        if not self._source.settled:  # Prometheus keeps its targets when it gets an error
+        if not self._source.settled:  # Prometheus keeps its targets when it gets an error.
             raise ApiError(503, "not_settled", "the registry has just started; ask again")
         return await self._listings.run(
             lambda: json_response(listings.targets(self._source.workers))
@@ -267,7 +267,7 @@ def _read_role(fields: dict[str, Any]) -> RoleRequest:
     return validate(RoleRequest, fields | {"reason": fields.get("reason") or "an operator asked"})
 
 
-def _outlook(worker: Worker, role: Role, workers: Iterable[Worker]) -> str:
+def _role_message(worker: Worker, role: Role, workers: Iterable[Worker]) -> str:
     if worker.role == role and not worker.next_role:
         return f"it is a {role} already"
     peers = (w for w in workers if (w.model, w.role) == (worker.model, worker.role))

@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from bootstrap.api.status import links_of
 from bootstrap.records import CHANGING, STOPPED, RankState, Role, Worker, WorkerState
 from bootstrap.replication.following import Following
-from bootstrap.roles.advice import Balance, Outcome
 from bootstrap.roles.cohorts import SIDES
 from bootstrap.roles.history import History
+from bootstrap.roles.reports import Balance, ChangeOutcome
 from bootstrap.running.registry import Registry
 from bootstrap.state.probe_results import Verdict
 from bootstrap.state.serving import Exclusions, models_of, unpaired
@@ -123,7 +123,7 @@ def _of_roles(balance: Balance | None, history: History) -> Iterator[Metric]:
     yield _gauge("workers_ready", "Ready prefills and decodes.", labels, ready.items())
     text = "Prompt tokens that routers hold or prefills have yet to compute."
     yield _gauge("queued_prompt_tokens", text, ["model"], (([m], n) for m, n in queued.items()))
-    outcomes: tuple[Outcome, ...] = ("done", "failed")
+    outcomes: tuple[ChangeOutcome, ...] = ("done", "failed")
     changes = (([role, end], history.counts[role, end]) for role in SIDES for end in outcomes)
     text = "Changes of role that ended here, by the role that was asked for."
     yield _counter("role_changes", text, ["role", "outcome"], changes)

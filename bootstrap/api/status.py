@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from bootstrap.records import LinkState, Record, Worker
-from bootstrap.roles.advice import Balance
+from bootstrap.roles.reports import Balance
 from bootstrap.state.serving import NO_EXCLUSIONS, Exclusions, ModelStatus, models_of, sidelined
 from pdcore import VERSION
 from pdcore.errors import Incident
@@ -15,7 +15,7 @@ MAX_LINK_WARNINGS = 5
 _ROLE_ORDER = {"prefill": 0, "decode": 1, "both": 2}
 
 
-class Link(Record):
+class LinkSummary(Record):
     """A KV link, with its ends as URLs."""
 
     prefill: str
@@ -39,7 +39,7 @@ class Status(Record):
     models: tuple[ModelStatus, ...]
     problems: tuple[str, ...]
     workers: tuple[Worker, ...]
-    links: tuple[Link, ...]
+    links: tuple[LinkSummary, ...]
     incidents: tuple[Incident, ...]
     sidelined: tuple[str, ...] = ()
     """The ids of workers that are ready but get no traffic. Each one's `reason` says why."""
@@ -89,9 +89,9 @@ def status_of(
     )
 
 
-def _link_warnings(links: Sequence[Link]) -> Iterator[str]:
-    """Links mostly share their warning, so each is given once."""
-    by_warning: dict[str, list[Link]] = {}
+def _link_warnings(links: Sequence[LinkSummary]) -> Iterator[str]:
+    """Many links share one warning, so each warning is shown once."""
+    by_warning: dict[str, list[LinkSummary]] = {}
     for link in links:
         if link.warning and link.state == "up":
             by_warning.setdefault(link.warning, []).append(link)
@@ -111,7 +111,7 @@ def with_warnings(workers: Mapping[str, Worker], warnings: Mapping[str, str]) ->
     return shown
 
 
-def links_of(workers: Mapping[str, Worker], *, with_up: bool = True) -> tuple[Link, ...]:
+def links_of(workers: Mapping[str, Worker], *, with_up: bool = True) -> tuple[LinkSummary, ...]:
     """A broken link to a prefill that is not ready is no fault of its own, and is left out."""
     links = []
     for decode in workers.values():
@@ -121,5 +121,5 @@ def links_of(workers: Mapping[str, Worker], *, with_up: bool = True) -> tuple[Li
             shown = with_up if link.state == "up" else not gone
             if shown:
                 ends = {"prefill": prefill.url if prefill else link.peer, "decode": decode.url}
-                links.append(Link(**ends, **link.model_dump(exclude={"peer", "peer_id"})))
+                links.append(LinkSummary(**ends, **link.model_dump(exclude={"peer", "peer_id"})))
     return tuple(sorted(links, key=lambda link: (link.prefill, link.decode)))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from bootstrap.calls import CallError, Reply
 from bootstrap.probing import engines
-from bootstrap.probing.visit import ABSENT, Visit
+from bootstrap.probing.probe_client import ABSENT, ProbeClient
 from bootstrap.records import Role, RoleRequest, Worker
 from pdcore.errors import ApiError
 
@@ -25,11 +25,11 @@ class SwitchError(Exception):
         self.is_safe = is_safe
 
 
-async def ask_native(visit: Visit, request: RoleRequest) -> None:
+async def ask_native(client: ProbeClient, request: RoleRequest) -> None:
     """Raises ApiError unless the worker has begun the change, or has that role already."""
-    url = visit.probe.spec.url
+    url = client.probe.spec.url
     try:
-        reply = await visit.post("/role", request.model_dump(), ASK_TIMEOUT_S)
+        reply = await client.post("/role", request.model_dump(), ASK_TIMEOUT_S)
     except CallError as error:
         message = f"{url} did not answer, so it may or may not be changing: {error}"
         raise ApiError(502, "worker_unreachable", message) from None
@@ -40,26 +40,26 @@ async def ask_native(visit: Visit, request: RoleRequest) -> None:
         raise ApiError(502, "role_refused", message)
 
 
-async def is_idle_or_switched(visit: Visit, role: Role) -> bool:
+async def is_idle_or_switched(client: ProbeClient, role: Role) -> bool:
     """Whether to try the switch now. SGLang itself refuses it if a request is still open.
 
     An engine that does not answer is not idle, since another registry may be switching it.
     """
-    reply = await visit.try_get("/v1/loads")
+    reply = await client.try_get("/v1/loads")
     if reply is None or reply.status in _PROXY_FAILURES:
         return False
     vitals = engines.sglang_vitals(reply.json())
     return vitals.role == role or not (vitals.load and vitals.load.running + vitals.load.waiting)
 
 
-async def switch_sglang(visit: Visit, role: Role, graph_gb: float) -> bool:
+async def switch_sglang(client: ProbeClient, role: Role, graph_gb: float) -> bool:
     """False if it still holds requests. Raises SwitchError if it refuses.
 
     True means that it has switched, or that its answer was lost, so a probe must show its role.
     """
     fields = {"new_role": role, "decode_cuda_graph_memory_gb": graph_gb}
     try:
-        reply = await visit.post("/pd_role_switch", fields, SWITCH_TIMEOUT_S)
+        reply = await client.post("/pd_role_switch", fields, SWITCH_TIMEOUT_S)
     except CallError as error:
         if error.verdict in ("refused", "misconfigured", "void"):  # The call never reached it.
             raise SwitchError(str(error), is_safe=True) from None

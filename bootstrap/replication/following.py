@@ -14,7 +14,7 @@ from bootstrap.records import Demand, Heartbeat, HeartbeatReply, RoleRequest, Su
 from bootstrap.replication.replicas import Replicas, accepted
 from bootstrap.replication.reporting import DemandReporter
 from bootstrap.replication.view import View
-from bootstrap.roles.advice import Balance
+from bootstrap.roles.reports import Balance
 from bootstrap.running.registry import Registry
 from bootstrap.settings import DirectorySettings
 from bootstrap.specs import WorkerSpec
@@ -155,8 +155,8 @@ class Following:
         return behind
 
     async def set_role(self, worker: Worker, request: RoleRequest) -> None:
-        """A registry that misses this is not told later, when it might undo a newer change."""
-        if request.if_changes is None:  # A native worker then refuses one that comes late, too.
+        """This is not kept for a registry that misses it, since it could undo a later change."""
+        if request.if_changes is None:  # This makes a native worker refuse a delayed copy too.
             request = request.model_copy(update={"if_changes": worker.role_changes})
         path, body = f"/workers/{worker.id}/role", request.model_dump_json().encode()
         try:
@@ -167,14 +167,14 @@ class Following:
             await self.own.set_role(worker, request)  # Only this router lists the worker.
 
     async def _change(self, method: str, worker_id: str, action: str) -> list[str]:
-        """A drain or a native worker's removal is for one boot id, and must spare the next."""
+        """A drain, or a native worker's removal, must not be replayed once the worker restarts."""
         worker = self.workers.get(worker_id)
-        once = worker and (action or worker.capabilities.sends_heartbeats)
-        start = worker.boot_id if worker and once else ""
+        is_for_one_boot = worker and (action or worker.capabilities.sends_heartbeats)
+        boot_id = worker.boot_id if worker and is_for_one_boot else ""
 
         def restarted() -> bool:
-            now = self.workers.get(worker_id)
-            return bool(start and now and now.boot_id not in ("", start))
+            latest = self.workers.get(worker_id)
+            return bool(boot_id and latest and latest.boot_id not in ("", boot_id))
 
         try:
             path = f"/workers/{worker_id}{action}"

@@ -88,7 +88,7 @@ class Replicas:
     async def relay(self, method: str, path: str, body: bytes) -> dict[str, Reply | CallError]:
         """Like `tell`, but once one registry has accepted, a silent one is not waited for.
 
-        A node waits for the reply to its heartbeat, so that wait would let its lease expire.
+        A node sends no heartbeat until its last is answered, so a long wait would end its lease.
         """
         outcomes: dict[str, Reply | CallError] = {}
 

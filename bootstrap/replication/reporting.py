@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from bootstrap.calls import Reply
 from bootstrap.records import Demand, RoleRequest, new_boot_id
 from bootstrap.replication.replicas import Replicas, is_good
-from bootstrap.roles.advice import Balance, DemandReply, DemandReport
+from bootstrap.roles.reports import Balance, DemandReply, DemandReport
 from pdcore.tasks import Tasks
 
 log = logging.getLogger(__name__)

@@ -25,7 +25,7 @@ class View:
         self._checked: set[str] = set()
         """Workers that the router probes itself, though a registry told it of them."""
         self._orphans: set[str] = set()
-        """Of those, the ones that the registry does not list."""
+        """Workers that the router probes itself because the registry has stopped listing them."""
         self._heard: dict[str, Worker] = {}
         """What the registry that we follow has said, settled or not."""
         self._boot_aliases: dict[str, tuple[str, str]] = {}
@@ -84,9 +84,10 @@ class View:
             self._release(worker.id, now)
 
     def _with_steady_boot_id(self, worker: Worker, shown: Worker | None) -> Worker:
-        """Two registries may each have met another pod behind one URL, which is no restart.
+        """Keep an engine's boot id when the router moves from one registry to another.
 
-        The router probed the engine itself between the two, and would have seen a real one.
+        The two may have probed different pods behind one URL. The router probed the engine itself
+        in between, so it would have seen a real restart.
         """
         probed_here = worker.id in self._checked and not worker.capabilities.sends_heartbeats
         if probed_here and shown and shown.routable and shown.boot_id:

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from bootstrap.records import Demand, RoleRequest, Worker
-from bootstrap.roles.advice import Advice, Move, advise, reason_for
+from bootstrap.roles.advice import Move, advise, reason_for
 from bootstrap.roles.cohorts import Cohort, Side, cohorts_of, other
+from bootstrap.roles.reports import Advice
 from bootstrap.roles.shortage import Shortage
-from bootstrap.roles.usage import Usage
+from bootstrap.roles.usage import CohortUsage
 
 Mode = Literal["off", "advise", "on"]
 
@@ -43,9 +44,9 @@ class BalanceRules:
         return self.mode in (None, "on")
 
     def may_move(self, worker: Worker) -> bool:
-        """SGLang is marked by a flag of its own, which only the mode `on` takes as consent."""
-        is_marked = worker.auto_role if worker.capabilities.sends_heartbeats else self.mode == "on"
-        return self.acts and worker.can_change_role and is_marked
+        """A native worker must be `auto`. An SGLang worker is moved only in the mode `on`."""
+        is_allowed = worker.auto_role if worker.capabilities.sends_heartbeats else self.mode == "on"
+        return self.acts and worker.can_change_role and is_allowed
 
 
 class Change(NamedTuple):
@@ -61,7 +62,7 @@ class Balancer:
     def __init__(self, rules: BalanceRules, own_id: str = "") -> None:
         self.rules, self.own_id = rules, own_id
         self.advice: tuple[Advice, ...] = ()
-        self._watched: dict[object, tuple[Usage, Shortage]] = {}
+        self._watched: dict[object, tuple[CohortUsage, Shortage]] = {}
         self._refused_until: dict[str, float] = {}
         self._unseen: dict[str, tuple[Worker, float]] = {}
         """By model: a worker as it was when it was asked to change, and when that was."""
@@ -70,7 +71,7 @@ class Balancer:
     def step(
         self, workers: Mapping[str, Worker], demands: Sequence[Demand], now: float
     ) -> list[Change]:
-        """The changes to begin now, at most one for each model. `demands` has each router's."""
+        """The changes to begin now, at most one for each model. Each router gives a demand."""
         if self.rules.mode == "off":
             return []
         self._forget(workers, now)
@@ -108,14 +109,14 @@ class Balancer:
     def _measure(self, models: list[list[Cohort]], demands: Sequence[Demand], now: float) -> None:
         last, self._stepped_at = self._stepped_at, now
         window, step = self.rules.window, self.rules.step
-        # One sample must not stand for a long stall.
+        # After a stall, one sample must not count for all the time that has passed.
         seconds = min(now - last, 3 * step) if last is not None and now > last else step
         old, self._watched = self._watched, {}
         for cohorts in models:
             own = [demand[cohorts[0].model] for demand in demands if cohorts[0].model in demand]
             size = max(1, sum(len(cohort.active) for cohort in cohorts))
             for cohort in cohorts:
-                usage, shortage = old.get(cohort.key) or (Usage(window), Shortage(window))
+                usage, shortage = old.get(cohort.key) or (CohortUsage(window), Shortage(window))
                 self._watched[cohort.key] = usage, shortage
                 usage.add(cohort, own, len(cohort.active) / size, seconds)
                 shortage.weigh(cohort, usage, seconds, now)
@@ -127,13 +128,13 @@ class Balancer:
         if (role := shortage.role) is None or cohort.changing():
             return None, None
         is_due, donors = shortage.is_due(cohort, now), cohort.ready(other(role))
-        marked = [worker for worker in donors if self.rules.may_move(worker)]
-        willing = [worker for worker in marked if worker.id not in self._refused_until]
+        allowed = [worker for worker in donors if self.rules.may_move(worker)]
+        willing = [worker for worker in allowed if worker.id not in self._refused_until]
         is_awaited = any(w.role == role and w.model in ("", cohort.model) for w in starting)
         votes = [worker.balancer for worker in cohort.active if worker.balancer]
         if is_awaited and role not in shortage.has_had:
             return None, Move(role, is_due, f"A {role} is starting, so none is moved.")
-        if not marked:
+        if not allowed:
             return None, Move(role, is_due, _by_hand(donors, role), is_manual=True)
         if votes and 2 * votes.count(self.own_id) <= len(votes):
             return None, Move(role, is_due, "Another registry makes the changes.")

@@ -3,16 +3,16 @@
 from collections import Counter
 
 from bootstrap.records import CHANGING, Role, Worker
-from bootstrap.roles.advice import Outcome, RoleChange
+from bootstrap.roles.reports import ChangeOutcome, RoleChange
 
 MAX_CHANGES = 20
 
 
 class History:
-    """Give `note` every new record of a worker."""
+    """A bounded list of changes. Call `note` with every new record of a worker."""
 
     def __init__(self) -> None:
-        self.counts: Counter[tuple[Role, Outcome]] = Counter()
+        self.counts: Counter[tuple[Role, ChangeOutcome]] = Counter()
         """By the role that was asked for."""
         self._seen: dict[str, Worker] = {}
         self._open: dict[str, RoleChange] = {}
@@ -24,7 +24,7 @@ class History:
 
     def note(self, worker_id: str, worker: Worker | None, wall: float) -> list[RoleChange]:
         """The changes that this record shows to have ended or begun."""
-        old, news = self._seen.pop(worker_id, None), []
+        old, events = self._seen.pop(worker_id, None), []
         if worker and worker.can_change_role:
             self._seen[worker_id] = worker
         if old is None:
@@ -33,13 +33,13 @@ class History:
         goal = same.next_role if same and same.shown_state == CHANGING else None
         if (change := self._open.get(worker_id)) and change.role != goal:
             has_ended = same is not None and same.role == change.role
-            news.append(self._end(self._open.pop(worker_id), "" if has_ended else _fate(same)))
+            events.append(self._end(self._open.pop(worker_id), "" if has_ended else _fate(same)))
         elif same and same.role != old.role and not change:  # It began and ended between records.
-            news.append(self._end(_change(old, same.role, same.role_reason, wall), ""))
+            events.append(self._end(_change(old, same.role, same.role_reason, wall), ""))
         if same and goal and worker_id not in self._open:
             self._open[worker_id] = _change(same, goal, same.role_reason, wall)
-            news.append(self._open[worker_id])
-        return news
+            events.append(self._open[worker_id])
+        return events
 
     def fail(self, worker: Worker, role: Role, reason: str, problem: str, at: float) -> RoleChange:
         """Record a failure that no record will explain, such as a refusal."""
@@ -47,7 +47,7 @@ class History:
         return self._end(begun or _change(worker, role, reason, at), problem)
 
     def _end(self, change: RoleChange, problem: str) -> RoleChange:
-        outcome: Outcome = "failed" if problem else "done"
+        outcome: ChangeOutcome = "failed" if problem else "done"
         change = change.model_copy(update={"outcome": outcome, "problem": problem})
         self.counts[change.role, outcome] += 1
         self._ended = [*self._ended[1 - MAX_CHANGES :], change]

@@ -4,12 +4,13 @@ import math
 
 from bootstrap.records import Role
 from bootstrap.roles.cohorts import SIDES, Cohort, Side, other
-from bootstrap.roles.usage import Usage
+from bootstrap.roles.usage import CohortUsage
 
 TOLERANCE = 1.1
 """A role is short of workers once it needs this multiple of those that it has."""
 LEAST_GAIN = 0.1
-"""A move's gain is how full the short role is now, less how full the other would then be."""
+"""No move is made for a smaller gain. The gain is how full the short role is now, less how full
+the other would be after the move."""
 
 # These times are in windows.
 PATIENCE = 1 / 30
@@ -20,10 +21,10 @@ LOSS = 1 / 6
 NO_RETURN = 2
 """A change is not undone sooner than this, unless a role has lost all its workers."""
 QUICK_RETURN = 4
-"""A change that is undone within this long of being allowed to doubles `NO_RETURN` and the
-patience. One that is undone later halves them again."""
+"""If a change is undone within this long after `NO_RETURN` has passed, `NO_RETURN` and `PATIENCE`
+double. If it is undone later, they are halved again."""
 CALM = 40
-"""So does this long with no change."""
+"""They are also halved after this long with no change."""
 MOST_DOUBLINGS = 4
 
 
@@ -44,7 +45,7 @@ class Shortage:
         self._no_return_until = self._calm_since = -math.inf
         self._doublings = 0
 
-    def weigh(self, cohort: Cohort, usage: Usage, seconds: float, now: float) -> None:
+    def weigh(self, cohort: Cohort, usage: CohortUsage, seconds: float, now: float) -> None:
         """Take in the last `seconds`. A worker that is changing counts for its next role."""
         self._watch(cohort, now)
         role, gain = _short_role(cohort, usage)
@@ -80,7 +81,7 @@ class Shortage:
         self._no_return_until = now + NO_RETURN * self._window * 2**self._doublings
 
 
-def _short_role(cohort: Cohort, usage: Usage) -> tuple[Side | None, float]:
+def _short_role(cohort: Cohort, usage: CohortUsage) -> tuple[Side | None, float]:
     """The role, and the gain of a move. The other role never gives up its last worker."""
     for side in SIDES:
         has, kept = cohort.count(side), cohort.count(other(side)) - 1

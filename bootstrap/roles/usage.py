@@ -22,13 +22,14 @@ MEMORY, SHORT_MEMORY = 1 / 3, 1 / 10
 """The time constants, in windows, of the averages of use and of fullness."""
 CATCH_UP_WINDOWS = 2
 MOST_GROWTH = 3.0
-"""Workers are needed to clear the queue in `CATCH_UP_WINDOWS`, up to this multiple of the use."""
+"""The need includes workers to clear the queue in `CATCH_UP_WINDOWS`, but that raises it by at most
+this factor."""
 _FASTEST_GAP_WINDOWS = 1000
 """The fastest gap is forgotten over this time, since longer contexts make every step slower."""
 _SHORTEST_GAP_S = 1e-4
 
 
-class Usage:
+class CohortUsage:
     """Moving averages of one cohort's load."""
 
     def __init__(self, window: float) -> None:
@@ -80,7 +81,7 @@ class Usage:
         """The workers of this role that the load fills."""
         if side == "decode":
             return self._means["decode"]
-        # Routers' figures are fresher, but only the prefills' cover routers that tell us nothing.
+        # Routers' figures are fresher, but the prefills' also count routers that send no reports.
         return max(self._means["by routers"], self._means["by prefills"])
 
     @property
@@ -91,7 +92,7 @@ class Usage:
     def needed(self, side: Side) -> float:
         """The workers that would carry this load at the role's target, and clear the queue.
 
-        Whichever role holds the queue up, clearing it takes more of both.
+        A queued request needs a prefill and a decode, so a queue raises the need for both.
         """
         served = self.used("prefill") * self._prefill_rate * CATCH_UP_WINDOWS * self._window
         growth = min(1 + self.queued_tokens / served, MOST_GROWTH) if served else 1.0
@@ -100,7 +101,7 @@ class Usage:
     def _decode_use(
         self, decodes: list[Worker], demands: Sequence[ModelDemand], seconds: float
     ) -> float:
-        """A decode can run out of room, or of speed."""
+        """The decodes that are filled, judged by their room or their speed, whichever is worse."""
         gaps = [gap for w in decodes for each in demands if (gap := each.token_gaps.get(w.id))]
         self.sees_decodes |= bool(gaps) or any(worker.load.total_tokens for worker in decodes)
         by_room = sum(map(_fill, decodes))
@@ -113,7 +114,7 @@ class Usage:
 
 
 class _Slowdown:
-    """How many times slower a cohort's streams are than at their fastest, for being more."""
+    """How many times slower a cohort's streams have become because there are more of them."""
 
     def __init__(self, window: float) -> None:
         self._window, self._gap = window, 0.0
@@ -126,17 +127,18 @@ class _Slowdown:
         self._fastest_gap *= 1 + seconds / (_FASTEST_GAP_WINDOWS * self._window)
         if self._gap <= self._fastest_gap:
             self._fastest_gap, self._streams_then = self._gap, max(1.0, streams)
-        # Twice the streams cannot take over twice the time. More decodes would not cure the rest.
+        # Twice the streams explain at most twice the gap. Any further slowdown has another cause,
+        # which more decodes would not cure.
         most = streams / self._streams_then if streams > 0 else math.inf
         return min(self._gap / max(self._fastest_gap, _SHORTEST_GAP_S), most)
 
 
 def _fill(decode: Worker) -> float:
-    """The share of its KV or of its places that is taken, whichever is larger."""
+    """The share of its KV or of its limit on running requests that is taken, whichever is more."""
     load = decode.load
     of_kv = load.used_tokens / load.total_tokens if load.total_tokens else 0.0
-    of_places = load.running / load.max_running if load.max_running else 0.0
-    return min(1.0, max(0.0, of_kv, of_places))
+    of_requests = load.running / load.max_running if load.max_running else 0.0
+    return min(1.0, max(0.0, of_kv, of_requests))
 
 
 def _prefill_use(queues: Sequence[int], held_tokens: float) -> float:

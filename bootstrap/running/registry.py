@@ -11,9 +11,9 @@ from typing import NamedTuple, Self
 from bootstrap.calls import Caller
 from bootstrap.probing.probes import run_probe
 from bootstrap.records import Demand, Heartbeat, HeartbeatReply, RoleRequest, Worker
-from bootstrap.roles.advice import Balance
+from bootstrap.roles.reports import Balance
 from bootstrap.running.feed import Feed
-from bootstrap.running.roles import Roles
+from bootstrap.running.roles import RoleController
 from bootstrap.running.state_file import StateFile
 from bootstrap.settings import TableSettings
 from bootstrap.specs import Listing, WorkerSpec
@@ -68,7 +68,7 @@ class Registry:
         self._changing = asyncio.Lock()
         self._awaits_discovery = settings.service_discovery
         self._caller, self._tasks = Caller(settings.worker_tls), Tasks()
-        self.roles = Roles(settings, self.table, self.clock, self._caller, self._tasks)
+        self.roles = RoleController(settings, self.table, self.clock, self._caller, self._tasks)
         self._demand = demand
 
     async def __aenter__(self) -> Self:

@@ -7,15 +7,16 @@ from collections.abc import Callable
 
 from bootstrap.calls import Caller
 from bootstrap.probing import switching
+from bootstrap.probing.probe_client import ProbeClient
 from bootstrap.probing.switching import SwitchError
-from bootstrap.probing.visit import Visit
-from bootstrap.records import CHANGING, Demand, RoleRequest, Worker, new_boot_id
-from bootstrap.roles.advice import Balance, DemandReply, DemandReport, RoleChange
+from bootstrap.records import Demand, RoleRequest, Worker, new_boot_id
 from bootstrap.roles.balancer import Balancer, Change
 from bootstrap.roles.history import History
 from bootstrap.roles.refusals import check_change
+from bootstrap.roles.reports import Balance, DemandReply, DemandReport, RoleChange
+from bootstrap.running.switch_runner import SwitchRunner
 from bootstrap.settings import TableSettings
-from bootstrap.state.entries import Switch
+from bootstrap.state.entries import RoleSwitch
 from bootstrap.state.probe_results import Probe
 from bootstrap.state.table import Table
 from pdcore.errors import ApiError
@@ -25,18 +26,13 @@ log = logging.getLogger(__name__)
 
 MAX_ROUTERS = 1000
 REPORT_S = 3.0
-"""A router's report stands for this long, or for three of the balancer's steps."""
-DRAIN_S = 900.0
-"""The longest wait for SGLang's requests to end. After that it serves on in its old role."""
-SHOW_S = 60.0
-"""The longest wait for a probe to find it in its new role."""
-LONGEST_POLL_S = 1.0
+"""A router's report counts for this long, or for three of the balancer's steps if that is more."""
 ADVICE_WINDOWS = 20
-"""A model's advice is logged at most once in this time."""
+"""A model's advice is logged at most once in this many windows."""
 
 
-class Roles:
-    """The registry's part in roles. Its work runs in `tasks`, which the registry closes."""
+class RoleController:
+    """One registry's balancer and history. Its work runs in `tasks`, which the registry closes."""
 
     def __init__(
         self,
@@ -78,7 +74,7 @@ class Roles:
         if worker.capabilities.sends_heartbeats:
             # Its record may be a moment old, so the worker itself says what role it has.
             if worker.can_change_role:
-                await switching.ask_native(self._visit(worker), request)
+                await switching.ask_native(self._client_for(worker), request)
         elif request.role not in (worker.role, worker.next_role):
             self._begin_switch(Change(worker, request))
 
@@ -119,18 +115,19 @@ class Roles:
 
     def _begin_switch(self, change: Change) -> None:
         worker, request = change
-        switch = Switch(request.role, request.reason)
+        switch = RoleSwitch(request.role, request.reason)
         self._table.set_switch(worker.id, switch, self._clock())
         self._tasks.start(self._switch(change, switch), f"the role of {worker.url}")
 
-    async def _switch(self, change: Change, switch: Switch) -> None:
+    async def _switch(self, change: Change, switch: RoleSwitch) -> None:
         """SGLang can switch only while it is idle, so it gets no traffic until it has."""
         worker_id, table = change.worker.id, self._table
+        runner = SwitchRunner(change.worker, switch, table, self._clock, self.balancer.rules.step)
         try:
-            await self._drain_and_switch(change.worker, switch)
+            await runner.run(self._client_for(change.worker))
         except SwitchError as error:
             kept_out = "" if error.is_safe else "; it gets no traffic until it restarts"
-            if self._is_changing(change.worker, switch):  # Otherwise its record has said why.
+            if runner.is_under_way:  # Otherwise the worker's record already shows why it ended.
                 self._fail(change, f"{error}{kept_out}")
                 if kept_out:
                     table.drain(worker_id, self._clock())
@@ -142,59 +139,16 @@ class Roles:
         if (worker := table.workers.get(worker_id)) is None or worker.role != switch.role:
             self.balancer.refused(change, self._clock())
 
-    async def _drain_and_switch(self, worker: Worker, switch: Switch) -> None:
-        """Returns early if the worker dies, restarts or is drained for good. Raises SwitchError."""
-        visit, deadline = self._visit(worker), self._clock() + DRAIN_S
-        graph_gb = switching.graph_gb_for(worker, self._table.workers.values())
-        had_peer = self._has_peer(worker)
-        # The first pause lets routers hear of the drain, and their last requests arrive.
-        while await self._is_still_changing(worker, switch):
-            if had_peer and not self._has_peer(worker):
-                raise SwitchError(f"it has since become the last {worker.role}", is_safe=True)
-            if await switching.is_idle_or_switched(visit, switch.role):
-                switch.is_called = True
-                if await switching.switch_sglang(visit, switch.role, graph_gb):
-                    await self._await_new_role(worker, switch)
-                    return
-                switch.is_called = False
-            if self._clock() > deadline:
-                raise SwitchError(f"it still held requests after {DRAIN_S:g} s", is_safe=True)
-
-    def _has_peer(self, worker: Worker) -> bool:
-        """Whether another ready worker can do its present job."""
-        others = (w for w in self._table.workers.values() if w.routable and w.id != worker.id)
-        return any(
-            (w.model, w.role) == (worker.model, worker.role) and w.pairs_with(worker)
-            for w in others
-        )
-
-    async def _await_new_role(self, worker: Worker, switch: Switch) -> None:
-        self._table.identify_again(worker.id, self._clock())
-        deadline = self._clock() + SHOW_S
-        while await self._is_still_changing(worker, switch):
-            if self._clock() > deadline:
-                raise SwitchError("it was told to switch, but shows no new role", is_safe=False)
-
-    async def _is_still_changing(self, worker: Worker, switch: Switch) -> bool:
-        """Pauses first."""
-        await asyncio.sleep(min(self.balancer.rules.step, LONGEST_POLL_S))
-        return self._is_changing(worker, switch)
-
-    def _is_changing(self, worker: Worker, switch: Switch) -> bool:
-        now = self._table.workers.get(worker.id)
-        is_same = now and now.boot_id == worker.boot_id and now.shown_state == CHANGING
-        return bool(is_same) and self._table.switch_of(worker.id) is switch
-
     def _fail(self, change: Change, problem: str) -> None:
         worker, request = change
         self.balancer.refused(change, self._clock())
         _log(self.history.fail(worker, request.role, request.reason, problem, time.time()))
 
-    def _visit(self, worker: Worker) -> Visit:
+    def _client_for(self, worker: Worker) -> ProbeClient:
         spec, timeout = self._table.spec_of(worker.id), self._settings.health_check_timeout_secs
         native = worker.capabilities.takes_cluster_token
         probe = Probe(worker.id, spec, self._clock(), timeout, native=native)
-        return Visit(probe, self._settings, self._caller, timeout)
+        return ProbeClient(probe, self._settings, self._caller, timeout)
 
 
 def _log(change: RoleChange) -> None:

@@ -16,7 +16,7 @@ _BY_PRECEDENCE: tuple[Source, ...] = typing.get_args(Source)
 
 
 @dataclass(slots=True, eq=False)
-class Switch:
+class RoleSwitch:
     """Keeps traffic from a third-party worker until a probe finds it in this role."""
 
     role: Role
@@ -42,7 +42,7 @@ class Entry:
         """A drain was requested for this boot id."""
         self.deleted = False
         """An operator has removed this boot id, so its heartbeats must not bring it back."""
-        self.switch: Switch | None = None
+        self.switch: RoleSwitch | None = None
         self.leader: Entry | None = None
         self.followers: dict[int, Entry] = {}
         """By node rank."""

@@ -11,7 +11,7 @@ ASSUMED = "dialect_assumed"
 """In a worker's metadata: the engine did not report its KV connector, so it was guessed."""
 
 
-class Aliases:
+class UrlAliases:
     """Native workers that are listed under another URL than the one that they advertise."""
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
@@ -66,7 +66,7 @@ class Groups:
     def __init__(self, find: Callable[[str], Entry | None]) -> None:
         self._find = find
         self._deduced: dict[Entry, Entry] = {}
-        """Each follower's leader, where only one was possible. A later worker changes none."""
+        """Each follower's leader, where only one was possible. Later workers do not change it."""
 
     def regroup(self, entries: Collection[Entry]) -> set[Entry]:
         """Give each follower its leader. Returns the entries whose records may have changed."""
@@ -92,7 +92,7 @@ class Groups:
         return touched | leaders | set(followers) | _share_dialects(entries)
 
     def _deduce(self, role: Role | None, stubs: list[Entry], entries: Collection[Entry]) -> None:
-        """A stub names no leader, so it can belong only to the one worker that lacks a node."""
+        """Attach followers that name no leader, if exactly one worker lacks a node."""
         short, unknown = [], False
         for entry in entries:
             if entry.lease or entry.is_follower:

@@ -7,7 +7,7 @@ from pdcore.errors import Cause, Incident
 LEASE_S = 2.0
 """A leader that is silent for this long is suspect, and is probed."""
 PROBE_S = 2.5
-"""If it does not answer within this, it is dead."""
+"""A suspect leader that does not answer its probe within this time is dead."""
 POLL_S = 0.5
 """How often a worker that sends no heartbeats is asked for one."""
 _TIMER_SLACK_S = 0.05
@@ -145,7 +145,7 @@ class Lease:
         self.ended = False
         """It has said that it stopped or failed, and nothing undoes that."""
         self.lost: Incident | None = None
-        """Why a probe found it dead. Hearing from it again undoes that."""
+        """Why a probe found it dead. A later heartbeat clears this."""
         self._sequences: dict[int, int] = {}
         self._leader_has_blamed = False
         self._may_straggle = False

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 
 from bootstrap.records import HEARTBEAT_INTERVAL_S, Heartbeat, HeartbeatReply, Worker, wall_time
 from bootstrap.specs import Listing, Source, WorkerSpec
-from bootstrap.state.entries import Entry, Switch, wrong_role
-from bootstrap.state.groups import Aliases, Groups
+from bootstrap.state.entries import Entry, RoleSwitch, wrong_role
+from bootstrap.state.groups import Groups, UrlAliases
 from bootstrap.state.incidents import Incidents
 from bootstrap.state.leases import LEASE_S, POLL_S, PROBE_S, Lease, worker_of
 from bootstrap.state.lost_models import LostModels
@@ -25,7 +25,7 @@ from pdcore.errors import ApiError, Cause, Incident
 FORGET_STOPPED_S = 10.0
 """How long a worker that left as planned stays listed."""
 RELAXED_FROM = 200
-"""With more addresses than this, leaders beat half as often and followers less often still."""
+"""With more addresses than this, leaders send half the heartbeats and followers a quarter."""
 
 
 def not_found(worker_id: str) -> ApiError:
@@ -46,7 +46,7 @@ class Table:
         self._rules, self._wall = rules, wall
         self._entries: dict[str, Entry] = {}
         self._schedule = Schedule()
-        self._aliases = Aliases(self._entries)
+        self._aliases = UrlAliases(self._entries)
         self._groups = Groups(lambda url: self._aliases.find(Endpoint.parse(url).worker_id))
         self._regroup = False
         self._forget_at: dict[str, float] = {}
@@ -175,10 +175,10 @@ class Table:
             self._schedule.hurry(entry.id, now)
         self._publish(entry, now)
 
-    def switch_of(self, worker_id: str) -> Switch | None:
+    def switch_of(self, worker_id: str) -> RoleSwitch | None:
         return entry.switch if (entry := self._entries.get(worker_id)) else None
 
-    def set_switch(self, worker_id: str, switch: Switch | None, now: float) -> None:
+    def set_switch(self, worker_id: str, switch: RoleSwitch | None, now: float) -> None:
         self._entries[worker_id].switch = switch
         self._publish(self._entries[worker_id], now)
 
@@ -190,7 +190,7 @@ class Table:
             entry.health.relist()
 
     def suspect(self, worker_id: str, now: float, incident: Incident | None = None) -> None:
-        """Someone saw the worker fail: probe it at the next tick, or believe its own incident."""
+        """A request failed on the worker, so probe it soon. Its own incident ends it at once."""
         if (entry := self._entries.get(worker_id)) is None:
             return
         lease = entry.lease

@@ -29,7 +29,7 @@ class Reloader(Collector):
     """Keeps a service's secrets and sections up to date while its `async with` block runs.
 
     A thread compares the files' bytes, which also sees a swapped symlink, and parses them. Only
-    the result reaches the loop. A reload changes everything that it can, or nothing.
+    the result reaches the loop. A reload is applied whole or not at all.
     """
 
     def __init__(self, sources: Sources[Any], first: Reading[Any]) -> None:

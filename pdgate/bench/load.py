@@ -16,7 +16,7 @@ from pdgate.bench.workload import Workload
 
 _PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
 _MAX_OPEN = 50_000
-"""The most connections that one address has local ports for."""
+"""More connections to one address than this would use up the local ports."""
 _IDLE_S = 2.0
 """Many servers close an idle socket after 5 s, and reusing it then would fail a request."""
 _MODELS_TIMEOUT_S = 30

@@ -18,7 +18,7 @@ const fullness = ({ load }) => (load.total_tokens ? load.used_tokens / load.tota
 const detail = (title, text) =>
   text && el("details", "", el("summary", "faint", title), el("pre", "", text));
 
-// A planned stop is "dead" on the wire, and a change of role "starting", for older releases' sake.
+// For older releases, a planned stop is sent as "dead" and a change of role as "starting".
 function stateOf({ state, reason, incident, next_role: nextRole }) {
   if (state === "starting" && nextRole) return "changing";
   return state === "dead" && !incident && reason === "stopped" ? "stopped" : state;
@@ -142,7 +142,7 @@ function modelNotes(status, serving) {
     .map(([note, models]) => `${some(models.map(nameOf))}: ${note}`);
 }
 
-function doubts(status, workers) {
+function warnings(status, workers) {
   const settling = "The registry has just started, and may not know every worker yet.";
   const unsure = groupBy(workers.filter((worker) => toneOf(worker) === "doubt"), labelOf);
   const broken = status.links.filter((link) => link.state === "broken");
@@ -169,7 +169,7 @@ function faults(status, workers, bad) {
     ["unserved", "notices", notices("bad", modelNotes(status, false))],
     ["workers", "cards", cards],
     ["more", "notices", [detail(`and ${more.length} more with faults`, more.join("\n"))]],
-    ["doubts", "notices", notices("doubt", doubts(status, workers))],
+    ["doubts", "notices", notices("doubt", warnings(status, workers))],
   ];
   return blocks.filter(([, , children]) => children.some(Boolean))
     .map(([key, className, children]) => keyed(key, el("div", className, ...children)));
@@ -231,7 +231,7 @@ function linksCard(links) {
     links.length > rows.length && el("p", "faint", `and ${links.length - rows.length} more`));
 }
 
-// The whole
+// The banner and the whole page
 
 function verdict(status, workers) {
   const unserved = status.models.filter((model) => !model.serving).map(nameOf);

@@ -8,12 +8,12 @@ from aiohttp import web
 
 from bootstrap.calls import Caller
 from bootstrap.client import Heartbeats
+from bootstrap.probing.probe_client import ProbeClient
 from bootstrap.probing.switching import SwitchError, switch_sglang
-from bootstrap.probing.visit import Visit
 from bootstrap.records import ModelDemand
 from bootstrap.replication import replicas
-from bootstrap.roles.advice import Advice, Balance, DemandReply, Need
-from bootstrap.running import roles
+from bootstrap.roles.reports import Advice, Balance, DemandReply, Need
+from bootstrap.running import switch_runner
 from bootstrap.settings import TableSettings
 from bootstrap.specs import WorkerSpec
 from bootstrap.state.probe_results import Probe
@@ -242,7 +242,7 @@ async def test_an_engine_that_does_not_show_its_load_is_not_taken_for_idle(start
 async def test_after_a_failed_switch_it_serves_on_only_if_sglang_says_that_is_safe(
     start, monkeypatch, refusal, state, said
 ):
-    monkeypatch.setattr(roles, "DRAIN_S", 0.3)
+    monkeypatch.setattr(switch_runner, "DRAIN_S", 0.3)
     monkeypatch.setattr(role, "UNSEEN_S", 0.5)
     engine = await start(Sglang("decode"))
     engine.refusal = refusal
@@ -280,9 +280,9 @@ async def test_an_engine_whose_answer_to_a_switch_is_lost_serves_in_its_new_role
 async def test_a_switch_that_fails_its_tls_handshake_never_reached_the_engine(start):
     spec = WorkerSpec(url=(await start(Sglang("decode"))).url.replace("http:", "https:"))
     async with Caller() as caller:
-        visit = Visit(Probe(spec.id, spec, 0, 30), TableSettings(), caller, 30)
+        client = ProbeClient(Probe(spec.id, spec, 0, 30), TableSettings(), caller, 30)
         with pytest.raises(SwitchError, match="TLS failed") as raised:
-            await switch_sglang(visit, "prefill", 0)
+            await switch_sglang(client, "prefill", 0)
     assert raised.value.is_safe
 
 

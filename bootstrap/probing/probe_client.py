@@ -14,14 +14,14 @@ ABSENT = (404, 405, 501)
 """The statuses of a route that the engine does not have."""
 
 
-class Concluded(Exception):
+class EarlyResult(Exception):
     """Ends a probe early, because an answer has already decided its result."""
 
     def __init__(self, verdict: Verdict, reason: str = "", beat: Heartbeat | None = None) -> None:
         self.result = ProbeResult(verdict, reason, heartbeat=beat)
 
 
-class Visit:
+class ProbeClient:
     """Calls the address that a probe is for."""
 
     def __init__(
@@ -62,14 +62,14 @@ class Visit:
         return reply.status if (reply := await self.try_get(path)) else None
 
     async def get_first(self, *paths: str) -> Reply:
-        """The answer of the first of these routes that exists. Raises Concluded for a bad key."""
+        """The answer of the first of these routes that exists. Raises EarlyResult for a bad key."""
         for path in paths:
             reply = await self.get(path)
             if reply.headers.get("WWW-Authenticate") == CLUSTER_CHALLENGE:
                 reply = await self._get_with_token(path)
             if reply.status in (401, 403):
                 fix = 'post it with "api_key", or set --worker-api-key'
-                raise Concluded("misconfigured", f"GET {path}: status {reply.status}; {fix}")
+                raise EarlyResult("misconfigured", f"GET {path}: status {reply.status}; {fix}")
             if reply.status not in ABSENT:
                 break
         return reply
@@ -79,7 +79,7 @@ class Visit:
         self._headers = bearer(self.settings.cluster_token)
         reply = await self.get(path)
         if reply.status == 401:
-            raise Concluded("misconfigured", "it wants another --cluster-token than ours")
+            raise EarlyResult("misconfigured", "it wants another --cluster-token than ours")
         return reply
 
     async def _call(
