@@ -67,6 +67,11 @@ def failure(kind: Kind, owner: Owner, status: int, code: str, message: str) -> F
     return Failure(kind, owner, ApiError(status, code, message))
 
 
+def internal_error() -> ApiError:
+    """What a client is told of an exception that the router has logged."""
+    return ApiError(500, "internal_error", "internal error; see the log", owner="router")
+
+
 _BREAKS = {
     "unreachable": (Kind.UNREACHABLE, "unreachable"),
     "stale": (Kind.STALE, "connection_lost"),

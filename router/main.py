@@ -278,7 +278,7 @@ async def run(settings: RouterSettings) -> int:
 @contextlib.asynccontextmanager
 async def _only_while(vital: list[asyncio.Task[None]]) -> AsyncIterator[None]:
     """Cancel the block and raise FatalError if one of these tasks ends."""
-    limit = asyncio.timeout(None)
+    limit = asyncio.timeout(None)  # a timeout tells its own cancellation from the caller's
 
     def interrupt(_: object) -> None:
         if is_inside and not limit.expired():

@@ -53,7 +53,7 @@ class Dispatcher:
         rethink: bool = True,
         bookings: Bookings | None = None,
     ) -> None:
-        """Without `bookings`, as in release 0.1.0, its own scheduler tells `suspect` of failures."""
+        """Callers of release 0.1.0 give no `bookings`. `suspect` is used only in that case."""
         self._deps, self._fleet, self._rules = deps, deps.placer.fleet, rules
         self._bookings = bookings or LocalBookings(deps.placer, deps.deadlines, rules, suspect)
         self._resume_rules = resume.ResumeRules(resume_from_text, rethink)
@@ -127,14 +127,19 @@ class Dispatcher:
                 return answer
 
     def _attempt(self, deps: AttemptDeps, call: Call, body: Body, booking: Placement) -> Attempt:
-        if self._cut_by:
+        """If this raises, it has released the booking. Otherwise `_run` does."""
+        try:
+            if self._cut_by:
+                raise self._cut_by
+            decode = self._fleet.targets[booking.decode_id][0].worker
+            if call.misnamed and decode.capabilities.refuses_other_names:
+                body = body.edited({}, ["model"])
+            generates = api_of(body).task == "generate"
+            dialect = DIALECTS.get(decode.dialect, PLAIN) if generates else PLAIN
+            attempt = Attempt(deps, call, body, booking, dialect)
+        except BaseException:
             self._bookings.release(booking, None)
-            raise self._cut_by
-        decode = self._fleet.targets[booking.decode_id][0].worker
-        if call.misnamed and decode.capabilities.refuses_other_names:
-            body = body.edited({}, ["model"])
-        dialect = DIALECTS.get(decode.dialect, PLAIN) if api_of(body).task == "generate" else PLAIN
-        attempt = Attempt(deps, call, body, booking, dialect)
+            raise
         attempt.on_prefilled = self._bookings.prefilled
         return attempt
 

@@ -15,6 +15,7 @@ from router.dialects.base import Dialect, Legs, are_at_least, link_failure, mess
 from router.dialects.request_names import AFTER_STREAM_S, EARLY_ABORT_S, RequestNames
 from router.failures import Failure, Kind, LegRole, failure
 from router.request.bodies import Body
+from router.request.ids import LONGEST_ID_BYTES
 from router.stream.events import Splitter, data_of, fields_of, outcomes_of, value_of
 
 Scores = dict[str, list[object]]
@@ -141,11 +142,12 @@ class SGLang(Dialect):
     def _name_legs(self, attempt: Legs, workers: dict[LegRole, Worker]) -> dict[LegRole, str]:
         """Each leg gets the client's `rid` if that is safe, so that an abort at the engine hits it.
 
-        Otherwise it gets a name that is new for this attempt.
+        Otherwise it gets a name that is new for this attempt, and the router writes the `rid` into
+        each event of the reply. A very long `rid` is ignored, since that would stall other streams.
         """
         names = dict.fromkeys(workers, f"{attempt.room:032x}")
         claimed: dict[LegRole, tuple[str, str]] = {}
-        if attempt.body.asks_for("rid"):
+        if attempt.body.asks_for("rid") and len(attempt.body.fields["rid"]) <= LONGEST_ID_BYTES:
             with contextlib.suppress(ApiError):  # a rid that is no string is only echoed
                 rid = attempt.body.get("rid", str, "")
                 for role, worker in workers.items():

@@ -90,7 +90,7 @@ class Channel(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._partial += data
-        if b"\n" not in data:  # a long message is so searched only once
+        if b"\n" not in data:  # so that a long message is not searched again at each read
             return
         *lines, self._partial = self._partial.split(b"\n")
         for line in lines:

@@ -42,7 +42,7 @@ FROZEN_S, START_S, STOP_S = 10.0, 120.0, 5.0
 """An edge is killed if it takes this long to answer a ping, to start, or to stop."""
 RESTART_EVERY_S = 1.0
 CATCH_UP_S = 3 * LAGGING_S
-"""This is enough for the round that is under way and for the next."""
+"""The deadline of `catch_up`. It allows for the round of pings under way, and for the next."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from pdcore.auth import key_refusal
 from pdcore.errors import ApiError
 from pdcore.tasks import Tasks
 from router.attempt.bookings import LocalBookings, Retries
+from router.failures import internal_error
 from router.metrics import Tallies
 from router.placement.requests import Placement
 from router.processes import messages as m
@@ -209,8 +210,7 @@ class EdgeRequests:
             answer = m.Answer(step.question, error=m.Error.of(error))
         except Exception:
             log.exception("a request failed", extra=call.log_fields())
-            failed = ApiError(500, "internal_error", "internal error; see the log", owner="router")
-            answer = m.Answer(step.question, error=m.Error.of(failed))
+            answer = m.Answer(step.question, error=m.Error.of(internal_error()))
         self._questions.pop(step.question, None)
         self._tell_spent(call)
         self._send(answer)

@@ -33,10 +33,13 @@ class Setback(NamedTuple):
     code: str
     owner: str
     message: str
+    """Empty unless the words are the router's own, since a worker's may quote the prompt."""
 
     @classmethod
     def of(cls, error: ApiError) -> "Setback":
-        return cls(error.status, error.code, error.owner or "router", error.message)
+        owner = error.owner or "router"
+        is_own = error.status >= 500 and owner == "router" and error.incident is None
+        return cls(error.status, error.code, owner, error.message if is_own else "")
 
 
 @dataclass(slots=True)

@@ -18,12 +18,14 @@ from router.client_apis import CLIENT_APIS
 from router.client_apis.base import ClientApi
 from router.client_apis.relayed import api_of
 from router.client_apis.translation.context import within_context, without_refused_limit
+from router.failures import internal_error
 from router.metrics import Tallies
 from router.placement.fleet import Fleet
 from router.placement.prefixes import Prompt
 from router.request.bodies import Body
 from router.request.calls import CLIENT_LEFT, Answer, Call
 from router.request.headers import forwarded, header_lines, kept_back
+from router.request.ids import rid_of, routing_key_of
 from router.request.scanning import SLICE_BYTES
 from router.server import accounting
 from router.server.access import cors_headers, require_key, require_tenant
@@ -31,7 +33,7 @@ from router.server.admission import Admission
 from router.server.batches import Batch
 from router.server.fanout import serve_split
 from router.server.models import Models, Registered
-from router.server.open_calls import OpenCall, rid_of, routing_key_of
+from router.server.open_calls import OpenCall
 from router.server.prompts import prompt_of
 from router.server.quotas import LocalQuotas, Quotas
 from router.server.reading import LargeBodies
@@ -68,10 +70,10 @@ class Edge:
         self._recorder, self._large_bodies = recorder, LargeBodies()
         self.tenants, self.models = Tenants(), Models(fleet, directory, settings.any_model_name)
         self.open_requests = 0
-        """This process's own, for programs that embed a router."""
+        """The requests that are open in this process. Release 0.1.0 offered this count."""
         self.draining = False
         self.keeps_connection: Callable[[web.BaseRequest], bool] | None = None
-        """This is asked about each request, whose connection is otherwise closed after it."""
+        """If this returns False for a request, its connection is closed after the reply."""
 
     def attach(self, server: web.Server) -> None:
         """Take generation requests ahead of aiohttp's routing, which is a tenth of their cost."""
@@ -115,8 +117,7 @@ class Edge:
             reply.fail(failed := call.ending)
         except Exception:
             log.exception("a request failed", extra=call.log_fields())
-            message = "internal error; see the log"
-            reply.fail(failed := ApiError(500, "internal_error", message, owner="router"))
+            reply.fail(failed := internal_error())
         finally:
             self.open_requests -= 1
             reply.close()

@@ -12,6 +12,7 @@ from router.tenants.table import Tenant
 _NO_MODEL = ("", "default", "unknown")
 """SGLang's clients and routers send these when no model was named."""
 _MOST_LISTED = 8
+_LONGEST_QUOTED = 200
 
 
 class Registered(Protocol):
@@ -40,8 +41,10 @@ class Models:
         if asked in fleet.pools or asked in self.aliases.by_name:
             return asked
         # A model whose workers crashed is down, and not unknown. Clients retry only the former.
-        if not fleet.pools or any(asked in worker.names for worker in self._directory.lost):
+        if any(asked in worker.names for worker in self._directory.lost):
             raise fleet.unserved(asked, self._directory.lost)
+        if not fleet.pools:
+            raise fleet.unserved(asked[:_LONGEST_QUOTED], self._directory.lost)
         bases, is_open = fleet.base_models, asked in _NO_MODEL or self._any_name
         if len(bases) == 1 and is_open and (not tenant or tenant.may_use(bases[0])):
             return bases[0]
@@ -80,5 +83,5 @@ def _not_served(asked: str, names: Iterable[str]) -> ApiError:
     listed = ", ".join(map(repr, sorted(names)[:_MOST_LISTED])) or "no model"
     if asked in _NO_MODEL:
         return bad_request(f"model: name one of {listed}", "model")
-    message = f"model: {asked[:200]!r} is not served here; there is {listed}"
+    message = f"model: {asked[:_LONGEST_QUOTED]!r} is not served here; there is {listed}"
     return ApiError(404, "model_not_found", message, param="model")

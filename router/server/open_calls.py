@@ -2,18 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass
-from hashlib import sha256
 from typing import NamedTuple
 
 from pdcore.errors import ApiError
-from router.request.bodies import Body
 from router.request.calls import Call
 from router.request.meter import Tokens
 from router.tenants.aliases import Alias
 from router.tenants.table import Tenant
-
-LONGEST_KEY = 1024
-"""The most characters that are kept of a name from a body, which may go to another process."""
 
 Usage = tuple[Tokens, float | None]
 """What a request has used, and the seconds to its first token if it was streamed."""
@@ -55,20 +50,3 @@ class OpenCall(Call):
 
     def usage(self) -> Usage | None:
         return (self.meter.total(), self.meter.first_token) if self.meter else None
-
-
-def rid_of(body: Body) -> str:
-    """The body's `rid`, or "" if /abort_request could not name it. The body keeps it either way."""
-    raw = body.fields.get("rid")
-    # JSON spells a character in at most 12 bytes, so anything longer need not be decoded.
-    if raw is None or len(raw) > 12 * LONGEST_KEY + 2 or memoryview(raw)[0] != ord('"'):
-        return ""
-    rid = body.get("rid", str, "")
-    return rid if len(rid) <= LONGEST_KEY else ""
-
-
-def routing_key_of(conversation: str) -> str:
-    """A long id is hashed and not cut, so that ids which start alike still spread."""
-    if len(conversation) <= LONGEST_KEY:
-        return conversation
-    return sha256(conversation.encode(errors="replace")).hexdigest()

@@ -17,9 +17,9 @@ from pdcore.errors import ApiError, bad_request
 from pdcore.serving import json_response
 from router.client_apis import CLIENT_APIS
 from router.placement.placer import Placer
+from router.request.ids import LONGEST_ID
 from router.server.access import cors_headers, require_key, require_tenant
 from router.server.edge import Edge
-from router.server.open_calls import LONGEST_KEY
 from router.settings import RouterSettings
 from router.tenants.table import Tenant
 from router.upstream import Leg, Upstreams
@@ -30,7 +30,7 @@ _FLUSH_PATHS = {"vllm-nixl": "/reset_prefix_cache", "vllm-mooncake": "/reset_pre
 
 
 class _Abort(BaseModel):
-    rid: str = Field(default="", max_length=LONGEST_KEY)
+    rid: str = Field(default="", max_length=LONGEST_ID)
     abort_all: bool = False
 
 
@@ -173,7 +173,7 @@ class Routes:
         loads = [
             {
                 "worker": targets[0].worker.url,
-                "load": sum(s.queued + s.held + s.others.queued + s.others.held for s in targets),
+                "load": sum(t.queued + t.held + t.others.queued + t.others.held for t in targets),
                 "requests": sum(target.load for target in targets),
             }
             for targets in self.placer.fleet.targets.values()

@@ -83,8 +83,7 @@ def _problem(setback: Setback | None) -> Problem | None:
     if setback is None:
         return None
     status, code, owner, message = setback
-    message = text(message) if status >= 500 and owner == "router" else ""
-    return Problem(status=status, code=text(code, 64), owner=owner, message=message)
+    return Problem(status=status, code=text(code, 64), owner=owner, message=text(message))
 
 
 def log_fields(timeline: Timeline, arrived: float, now: float) -> dict[str, object]:

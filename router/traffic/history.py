@@ -57,8 +57,8 @@ def _seconds(record: RequestRecord) -> float:
 
 
 def _kind(record: RequestRecord) -> str:
-    has_failed = any(attempt.failure for attempt in record.attempts)
-    return trouble_of(record.status, len(record.attempts), has_failed) or "slow"
+    was_retried = len(record.attempts) > 1 and any(attempt.failure for attempt in record.attempts)
+    return trouble_of(record.status, was_retried) or "slow"
 
 
 class Traffic:

@@ -90,8 +90,8 @@ class Recorder:
                 group.wait_s, group.longest_wait = first_token - arrived, request
         if now - arrived > group.total_s:
             group.total_s, group.longest = now - arrived, request
-        has_failed = any(attempt.setback for attempt in attempts)
-        if trouble := trouble_of(setback.status if setback else 200, len(attempts), has_failed):
+        was_retried = len(attempts) > 1 and any(attempt.setback for attempt in attempts)
+        if trouble := trouble_of(setback.status if setback else 200, was_retried):
             sums.errors += trouble == "failed"
             sums.refusals += trouble == "refused"
             self._keep(trouble, request)
@@ -110,13 +110,19 @@ class Recorder:
         while True:
             # Summaries end on whole seconds, so that none straddles two of the charts' points.
             await asyncio.sleep(1.001 - time.time() % 1)
-            try:
-                self.flush()
-            except Exception:  # If this loop ended, the charts would show a router with no traffic.
-                log.exception("a summary of traffic was lost")
+            self.flush()
 
     def flush(self) -> None:
-        """Publish now what has ended since the last summary."""
+        """Publish now what has ended since the last summary.
+
+        It never raises, since that would stop the charts, or an edge's answer to a ping.
+        """
+        try:
+            self._publish_summary()
+        except Exception:
+            log.exception("a summary of traffic was lost")
+
+    def _publish_summary(self) -> None:
         groups, notable, since = self._groups, self._notable, self._since
         self._groups, self._notable, self._since = {}, {}, time.time()
         if not groups:

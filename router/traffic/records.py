@@ -8,13 +8,13 @@ from router.request.calls import CLIENT_LEFT
 Trouble = Literal["failed", "refused", "retried"]
 
 
-def trouble_of(status: int, attempts: int, has_failed_attempt: bool) -> Trouble | None:
+def trouble_of(status: int, was_retried: bool) -> Trouble | None:
     """What makes a request worth keeping, apart from being slow."""
     if status >= 500:
         return "failed"
     if status >= 400 and status != CLIENT_LEFT:
         return "refused"
-    return "retried" if attempts > 1 and has_failed_attempt else None
+    return "retried" if was_retried else None
 
 
 class Phase(Record):
@@ -33,7 +33,7 @@ class Problem(Record):
     code: str
     owner: str
     message: str
-    """Empty unless the router itself failed, since a worker's message may quote the prompt."""
+    """Empty unless the words are the router's own, since a worker's may quote the prompt."""
 
 
 class AttemptRecord(Record):

@@ -9,6 +9,7 @@ import pytest
 
 from pdcore.errors import FatalError
 from router.main import running_router
+from router.upstream import Upstreams
 from testing.waiting import until
 from tests.router.puppets import hold
 
@@ -111,3 +112,23 @@ async def test_waiting_for_a_model_ends_with_the_reason():
     async with running_router() as router:
         with pytest.raises(FatalError, match="no worker can serve"):
             await router.ready(timeout=0)
+
+
+async def test_the_block_is_interrupted_if_the_router_can_no_longer_keep_deadlines(monkeypatch):
+    with pytest.raises(FatalError, match="stopped after an internal error"):
+        async with asyncio.timeout(60), running_router():
+            monkeypatch.setattr(Upstreams, "sweep", lambda upstreams, now: 1 / 0)
+            await asyncio.Event().wait()
+
+
+async def test_a_timeout_of_the_programs_own_is_not_taken_for_a_fault_of_the_router():
+    with pytest.raises(TimeoutError):
+        async with running_router(), asyncio.timeout(0):
+            await asyncio.Event().wait()
+
+
+async def test_a_router_with_no_workers_repeats_only_the_start_of_a_huge_model_name(stage):
+    async with running_router() as router:
+        stage.url = router.url
+        call = await stage.ask(model="m" * 2**20)
+    assert call.error["code"] == "no_worker_available" and len(call.raw) < 2**10

@@ -86,3 +86,9 @@ async def test_an_older_release_gets_an_ipv6_bootstrap_host_in_brackets(stage):
     await stage.start(layout="")
     await stage.ask()
     assert [leg.body["bootstrap_host"] for leg in stage.legs] == ["[::1]", "[::1]"]
+
+
+async def test_a_huge_rid_is_not_copied_into_every_event(stage):
+    await stage.start(layout="B")
+    call = await stage.ask(stream=True, rid="r" * 2**20)
+    assert call.text == "ok" and len(call.raw) < 2**10

@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from pdcore.errors import ApiError
+from pdcore.errors import ApiError, Cause, Incident
 from router.request.calls import Call
-from router.request.timeline import AttemptTimes
+from router.request.timeline import AttemptTimes, Setback
 from router.scheduler.shares import Share
 from router.settings import RouterSettings
 from router.traffic import history
@@ -63,6 +63,13 @@ def test_the_charts_speak_for_every_process_and_can_be_filtered():
     assert figures.first_token.median == pytest.approx(0.5, rel=0.052)
     assert figures.first_token.p95 == pytest.approx(0.95, rel=0.052)
     assert figures.queue.median == pytest.approx(0.25, rel=0.052)
+
+
+def test_the_routers_own_error_is_not_kept_if_it_quotes_a_workers_crash():
+    cause = Cause(kind="exception", error="it quotes the prompt")
+    incident = Incident(worker="http://w:1", boot_id="1", at=0, cause=cause)
+    error = ApiError(503, "no_worker_available", str(cause), owner="router", incident=incident)
+    assert Setback.of(error) == (503, "no_worker_available", "router", "")
 
 
 def test_a_flood_of_refusals_and_names_pushes_nothing_out_and_is_bounded():

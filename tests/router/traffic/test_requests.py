@@ -55,9 +55,21 @@ async def test_a_retry_shows_in_the_header_the_log_and_the_command(stage, capsys
     assert code == 0 and "a/b" in listed and "retried" in listed
     code, shown = await command("--request", "a/b")
     assert code == 0 and f"-> {second['decode']}" in shown and "Lost to failed attempts" in shown
-    assert f"<b>\\x1b[31m{SECRET}" in shown
+    assert "decode_failed (decode)" in shown and SECRET not in shown + listed
     code, refusal = await command("--request", "other")
     assert code == 2 and "no record of request 'other'" in refusal
+
+
+@pytest.mark.parametrize("status", [400, 500])
+async def test_kept_requests_hold_no_text_of_a_workers_error(stage, status):
+    await stage.start("--disable-retries", layout="B")
+    stage.script("null", lambda leg: leg.refuse(status, SECRET))
+    assert SECRET in (await stage.ask()).error["message"]
+
+    listed = await stage.router.get("/requests")
+
+    assert [each["status"] for each in listed.json()["requests"]] == [status]
+    assert SECRET not in listed.text
 
 
 async def test_only_operators_may_read_the_traffic(stage, services, tmp_path):
