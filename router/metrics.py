@@ -222,10 +222,8 @@ class Metrics(Tallies, Collector):
             "worker",
             "role",
         )
-        held, counts = (
-            _gauge("requests_held", "Waiting for a prefill.", "model"),
-            self.held_requests(),
-        )
+        held = _gauge("requests_held", "Waiting for a prefill.", "model")
+        counts = self.held_requests()
         for model in fleet.base_models:
             held.add_metric([model], counts.get(model, 0))
         for targets in fleet.targets.values():

@@ -58,7 +58,8 @@ class Dispatcher:
         self._bookings = bookings or LocalBookings(deps.placer, deps.deadlines, rules, suspect)
         self._resume_rules = resume.ResumeRules(resume_from_text, rethink)
         self._live: dict[Attempt, Progress | None] = {}
-        self._marks: dict[Attempt, tuple[int, float]] = {}  # a stream's events, and when
+        # How many events each stream had when it was last measured, and the time of that.
+        self._measured: dict[Attempt, tuple[int, float]] = {}
         self._lingering: deque[tuple[float, Leg]] = deque()
         self._cut_by: ApiError | None = None
 
@@ -85,7 +86,7 @@ class Dispatcher:
             return await self._recover(attempt, first, retries, request, body, sink, progress)
 
     def _after_wait(self, waited: float) -> AttemptDeps:
-        """What a first attempt uses, with its wait taken off the deadline of its first token."""
+        """Shorten a first attempt's first-token deadline by the time for which it was held."""
         limits = self._deps.deadlines
         if waited < limits.first_token_s / 100:
             return self._deps
@@ -221,14 +222,14 @@ class Dispatcher:
 
     def _measure_streams(self, now: float) -> list[tuple[Placement, float]]:
         """A slow decode's streams take long to end, so they are measured while they run."""
-        before, self._marks, gaps = self._marks, {}, []
+        before, self._measured, gaps = self._measured, {}, []
         for attempt, progress in self._live.items():
             if progress and attempt.has_token:
-                events, since = mark = before.get(attempt) or (progress.events, now)
+                events, since = last = before.get(attempt) or (progress.events, now)
                 if (new := (progress.events - events) // attempt.call.unsplit) >= FEWEST_GAPS:
                     gaps.append((attempt.booking, (now - since) / new))
-                    mark = progress.events, now
-                self._marks[attempt] = mark
+                    last = progress.events, now
+                self._measured[attempt] = last
         return gaps
 
 

@@ -23,7 +23,7 @@ from router.placement.requests import Placement
 from router.request.bodies import Body, Parts
 from router.request.calls import Call, Sink
 from router.request.headers import header_lines, returned
-from router.request.timeline import AttemptTimes, Setback
+from router.request.timeline import AttemptTimes, ErrorSummary
 from router.stream.events import MalformedReply, Splitter, Usage, as_event, data_of, outcomes_of
 from router.stream.progress import Progress
 from router.stream.relay import Amend, Relay
@@ -116,7 +116,7 @@ class Attempt:
 
     def send_decode(self, parts: Parts, headers: Mapping[str, str] | None = None) -> None:
         on_data = self._relay.feed if self._relay else None
-        self._times.is_in_turn = self._times.prefilled > 0
+        self._times.is_sequential = self._times.prefilled > 0
         self._send("decode", Leg(self._decode_ended, on_data), parts, headers)
 
     async def prefill_reply(self) -> bytes:
@@ -190,10 +190,10 @@ class Attempt:
         except MalformedReply as problem:
             role: LegRole = "decode" if "decode" in self._legs else "prefill"
             failed = broken_leg(role, self._worker(role).url, "garbled", str(problem))
-            self._times.setback = Setback.of(failed.error)
+            self._times.error = ErrorSummary.of(failed.error)
             raise failed from None
         except Failure as raised:
-            self._times.setback = Setback.of(raised.error)
+            self._times.error = ErrorSummary.of(raised.error)
             raise
         self._on_abandon = None
         return answer
@@ -343,17 +343,16 @@ class Attempt:
     def _pass_on_headers(self) -> None:
         if (leg := self._legs.get("decode")) is None:
             return
-        if told := leg.headers.get(_TIMING):
-            self.call.timeline.hear(self._times, told, 0.0 if self._relay else monotonic())
+        if timing := leg.headers.get(_TIMING):
+            answered_at = 0.0 if self._relay else monotonic()
+            self.call.timeline.read_worker_times(self._times, timing, answered_at)
         if not leg.headers.keys() <= USUAL_HEADERS:
             self.call.reply_headers = header_lines(returned(leg.headers))
 
     def _result(self) -> tuple[bytes, Usage | None]:
         if relay := self._relay:
             tail = relay.tail()
-            if (
-                self.amends
-            ):  # after a resume from text, only the amended usage is the whole answer's
+            if self.amends:  # after a resume from text, only the amended usage covers the answer
                 relay.usage = _usage_in(tail) or relay.usage
             return tail, relay.usage
         reply, usage = self._reply
@@ -368,8 +367,8 @@ class Attempt:
             (relay.usage, relay.progress.events - before) if relay else (self._reply[1], 0)
         )
         is_answered = self._state.stage is ANSWERED
-        if self._state.stage is FAILED and self._state.failure and not times.setback:
-            times.setback = Setback.of(self._state.failure.error)  # it failed before `run`
+        if self._state.stage is FAILED and self._state.failure and not times.error:
+            times.error = ErrorSummary.of(self._state.failure.error)  # it failed before `run`
         times.end(monotonic(), relay.heard_at if relay else 0.0, resumes=before > 0)
         last_event = is_answered and relay is not None
         self.call.timeline.count(times, usage if is_answered else None, before, events + last_event)

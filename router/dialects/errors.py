@@ -96,7 +96,7 @@ def read_failure(role: LegRole, url: str, status: int, body: bytes) -> Failure:
         return Failure(Kind.FINAL, "client", error)
     is_full = status == 429 or (status == 503 and _FULL.search(message[:200]))
     kind = _KINDS.get(code, Kind.BUSY if is_full else Kind.FAILED)
-    # The worker that reports an expired room is the one that came, so it is not to blame.
+    # The worker that reports an expired room did get its leg, so it is not to blame.
     owner: Any = "link" if code == "room_expired" else fields.get("owner")
     error = ApiError(
         status if status == 429 or 500 <= status < 600 else 502,

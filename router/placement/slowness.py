@@ -6,7 +6,7 @@ from router.placement.targets import Pool, Target
 
 SLOW, RECOVERED = 2.0, 1.5
 """A worker is slow once it takes twice as long as its median peer, and until it takes under 1.5."""
-FEWEST_SAMPLES = 3
+FEWEST_TO_COMPARE = 3
 FEWEST_GAPS = 4
 """The tokens over which a stream's pace is measured."""
 SHORTEST_GAP_S = 0.002
@@ -29,15 +29,15 @@ def note_gap(target: Target, seconds: float) -> None:
 def review(pool: Pool, now: float, turn: int) -> None:
     """Compare each worker with the others of its role. `turn` counts the placements so far."""
     for peers in (pool.prefills, pool.decodes, pool.wholes):
-        speeds = [t.speed for t in peers if t.prefill_samples >= FEWEST_SAMPLES]
-        gaps = [t.gap_s for t in peers if t.gap_samples >= FEWEST_SAMPLES]
+        speeds = [t.speed for t in peers if t.prefill_samples >= FEWEST_TO_COMPARE]
+        gaps = [t.gap_s for t in peers if t.gap_samples >= FEWEST_TO_COMPARE]
         usual_speed = median_high(speeds) if speeds else 0.0
         usual_gap = median_low(gaps) if gaps else 0.0
         for target in peers:
-            if target.prefill_samples >= FEWEST_SAMPLES:
+            if target.prefill_samples >= FEWEST_TO_COMPARE:
                 ratio = usual_speed / target.speed if target.speed < 1 else 1.0
                 target.prefill_lag = _lag(ratio, target.prefill_lag)
-            if target.gap_samples >= FEWEST_SAMPLES:
+            if target.gap_samples >= FEWEST_TO_COMPARE:
                 target.decode_lag = _lag(target.gap_s / usual_gap, target.decode_lag)
             is_avoided = target.speed < 1 or target.is_slow
             is_overdue = now - target.booked_at > TRIAL_S and turn - target.turn > TRIAL_TURNS

@@ -10,16 +10,15 @@ from pdcore.errors import Owner
 from router.placement.breaker import Breaker
 from router.placement.prefixes import PrefixIndex
 from router.placement.requests import Placement
-from router.placement.timing import LARGEST_GROUP, Timing
-from router.placement.timing import Pace as Pace
+from router.placement.timing import LARGEST_GROUP, Pace, Timing
 
 NEARLY = 0.9
 """Limits within this share of each other count as equal, since tokens are only estimated."""
-_TELLING = 0.75
-"""A wait shows in a prompt's time if the work ahead of it takes this share of its own."""
+_NOTICEABLE_WAIT = 0.75
+"""A prompt is noticeably delayed if the work ahead of it takes this share of its own time."""
 _JITTER_S = 0.02
 """A prefill that takes less than this is never late, since a busy router errs by as much."""
-_SHORTEST_TELLING_TOKENS = 256
+_FEWEST_TOKENS_TO_ESTIMATE = 256
 """A rate learnt from shorter prompts is mostly a batch's fixed cost, so no estimate rests on it."""
 _ESTIMATE_HALF_LIFE_S = 120.0
 """Estimates that keep a worker busy halve in this time, so that a wrong rate cannot throttle it."""
@@ -61,7 +60,7 @@ class Target:
     line: dict["Booking", None] = field(default_factory=dict)
     """The bookings that are yet to be computed and whose end is seen or estimated, in order."""
     in_line: int = 0
-    """Their part of `queued`."""
+    """The tokens of `queued` that belong to the bookings in `line`."""
     estimates: int = 0
     """How many of the line's prompts have an estimated end."""
     estimated_since: float = 0.0
@@ -136,7 +135,7 @@ class Target:
             return 1
         # On a worker with several lanes, the first in line began before the last one ended.
         ahead_s -= max(0.0, self.busy_since - next(iter(self.line)).sent_at)
-        return len(self.line) + 1 if ahead_s >= own_s * _TELLING else 0
+        return len(self.line) + 1 if ahead_s >= own_s * _NOTICEABLE_WAIT else 0
 
     def join_line(self, booking: "Booking", now: float, timing: Timing) -> None:
         booking.sent_at, booking.lane = now, self.lane_for(booking.work, now, timing)
@@ -147,7 +146,7 @@ class Target:
 
     def join_line_unseen(self, booking: "Booking", now: float, pool: "Pool") -> None:
         """Give an estimated time to a prompt whose end will not be seen, if a rate is known."""
-        if not pool.rate or pool.timing.typical < _SHORTEST_TELLING_TOKENS:
+        if not pool.rate or pool.timing.typical < _FEWEST_TOKENS_TO_ESTIMATE:
             return
         if not self.line:
             self.busy_since = now
@@ -322,7 +321,7 @@ class Pool:
             # Earlier prompts were there until the last one ended, or still are if it overtook one.
             ahead_until = now if first and first.id < booking.id else target.busy_since
             ahead_s = ahead_until - booking.sent_at
-            shows_lanes = ahead_s > _TELLING * timing.own_s(booking.work)
+            shows_lanes = ahead_s > _NOTICEABLE_WAIT * timing.own_s(booking.work)
             timing.add(booking.work, seconds, booking.lane if shows_lanes else 0, was_alone)
         self.learn(target, booking.work, min(seconds, now - target.busy_since))
         timing.ended_at = target.busy_since = now

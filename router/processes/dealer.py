@@ -19,7 +19,7 @@ UNEVEN = 1.1
 
 
 class Dealer:
-    """Starts at once, and owns the listener. `children` is read at each use."""
+    """It accepts at once, and closes the listener. The caller keeps `children` up to date."""
 
     def __init__(self, listener: socket.socket, children: Sequence[Child]) -> None:
         self._listener, self._children = listener, children
@@ -65,7 +65,7 @@ class Dealer:
         for _ in range(MOST_AT_ONCE):
             try:
                 connection, _ = self._listener.accept()
-            except OSError as error:  # mostly that none is left
+            except OSError as error:  # usually BlockingIOError, since no connection is left
                 if error.errno in OWN_LIMITS:
                     self._pause()
                 return

@@ -1,4 +1,4 @@
-"""An edge process. It serves the connections that its parent gives it, until the parent lets go."""
+"""An edge process. It serves the connections that its parent gives it, until their channel ends."""
 
 import asyncio
 import contextlib
@@ -71,7 +71,7 @@ class EdgeProcess:
             RemoteBookings(questions, channel),
         )
         dispatcher = self._workers.dispatcher
-        self._recorder = Recorder(settings, lambda data: channel.send(m.Traffic(data)))
+        self._recorder = Recorder(settings, lambda data: channel.send(m.TrafficSummary(data)))
         self._edge = Edge(
             settings, self, self._fleet, quotas, dispatcher, self._tallies, tasks, self._recorder
         )
@@ -118,7 +118,10 @@ class EdgeProcess:
         return app
 
     def _keeps_connection(self, request: web.BaseRequest) -> bool:
-        """Refused requests do not wait for the parent, but a client that reconnects has to."""
+        """Close connections while the parent is behind, so that clients must wait for it.
+
+        A refused request does not wait for the parent, and a flood of them would fill the channel.
+        """
         return self._clients.keeps(request) and not self._channel.is_backed_up
 
     def _handle(self, message: m.Message) -> None:

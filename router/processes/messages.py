@@ -13,7 +13,7 @@ from pdcore.errors import ApiError, Incident, Owner
 from router.failures import Failure, Kind, Lack, LegRole
 from router.metrics import Counts
 from router.placement.requests import Placement, PlacementRequest
-from router.server.open_calls import Paid, Usage
+from router.server.open_calls import Paid, UsageReport
 from router.tenants.sections import Sections
 
 LONGEST_TEXT = 8192
@@ -25,7 +25,7 @@ class Message(Struct, tag=True, array_like=True, gc=False):
 
 
 class Error(Struct, array_like=True):
-    """An ApiError."""
+    """An ApiError, in a form that can be sent."""
 
     status: int
     code: Any
@@ -46,7 +46,7 @@ class Error(Struct, array_like=True):
 
 
 class Failed(Struct, array_like=True):
-    """A Failure."""
+    """A Failure, in a form that can be sent."""
 
     kind: Kind
     owner: Owner
@@ -112,7 +112,7 @@ class Close(Message):
     status: int
     owner: str
     seconds: float
-    usage: Usage | None
+    usage: UsageReport | None
 
 
 # From an edge: questions, each of which gets an `Answer` unless its call is ended.
@@ -134,7 +134,7 @@ class BookAgain(Message):
     question: int
     request: PlacementRequest
     retries: int
-    """Names the sample, in all its retries."""
+    """A number that is the same in all the retries of one sample."""
     is_heavy: bool
     last: Placement
     room: int
@@ -165,7 +165,7 @@ class Release(Message):
 class Settle(Message):
     retries: int
     succeeded: bool
-    """False also ends the retries."""
+    """False means that the sample has ended, so the parent forgets its retries."""
 
 
 # From an edge: news of the process.
@@ -180,7 +180,7 @@ class Connections(Message):
     change: int
 
 
-class Traffic(Message):
+class TrafficSummary(Message):
     data: bytes
 
 
@@ -247,5 +247,5 @@ class Ping(Message):
 Step = Open | Hold | Pay | Enter | Leave | PassOver | Confirm | Book | BookAgain
 """These take effect in order, so one that has to wait holds back the later ones of its call."""
 AboutRequests = Step | Close | Withdraw | Prefilled | Decoded | Release | Settle
-ToParent = AboutRequests | PathChanged | Connections | Traffic | Pong
+ToParent = AboutRequests | PathChanged | Connections | TrafficSummary | Pong
 ToEdge = Answer | End | Spent | Configure | WorkerChanged | Overview | CutShort | Ping

@@ -55,7 +55,7 @@ class Hooks:
 
 
 class EdgeProcesses:
-    """Tell it of every change. The processes run inside `running`."""
+    """Passes changes of workers and keys on to the edges, which run inside `running`."""
 
     _dealer: Dealer
     _server: web.Server
@@ -131,7 +131,7 @@ class EdgeProcesses:
         await self.catch_up()
 
     def middleware(self) -> Middleware:
-        """Makes the edges agree with what the parent's routes say."""
+        """Updates the edges before each of the parent's replies, so that the two never disagree."""
 
         @web.middleware
         async def in_step(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -179,7 +179,7 @@ class EdgeProcesses:
             m.Pong: partial(self._pong, child),
             m.PathChanged: partial(self._path_changed, child),
             m.Connections: partial(_count_connections, child),
-            m.Traffic: lambda message: self._hooks.on_traffic(message.data),
+            m.TrafficSummary: lambda message: self._hooks.on_traffic(message.data),
         }
         for message in (self._configuration(), *self._workers.values(), self._overview):
             child.channel.send(message)
@@ -309,7 +309,7 @@ class EdgeProcesses:
                 end, note = receive_socket(child.sockets)
                 protocol = partial(TunnelEnd, self._server, note)
                 self._tasks.start(loop.connect_accepted_socket(protocol, end), "a new tunnel")
-        except OSError as error:  # mostly that none is left
+        except OSError as error:  # usually BlockingIOError, since no socket is left
             if error.errno in OWN_LIMITS:
                 shed(self._server)
                 loop.remove_reader(child.sockets)

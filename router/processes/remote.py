@@ -20,7 +20,7 @@ from router.server.open_calls import OpenCall, Paid
 from router.tenants.table import LONGEST_NAME
 
 GAPS_EACH = 8
-"""The most streams of one decode whose pace a sweep reports. More would add little."""
+"""A sweep reports the pace of at most this many streams of one decode. More would add little."""
 LATE_S = 1.0
 """The parent enforces a request's deadline. If it has not done so this much later, it is stuck."""
 

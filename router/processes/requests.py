@@ -1,4 +1,4 @@
-"""The parent's side of an edge's requests, which takes their steps with the real quotas."""
+"""The parent's side of an edge's requests. It applies their steps to the quotas and bookings."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from router.failures import internal_error
 from router.metrics import Tallies
 from router.placement.requests import Placement
 from router.processes import messages as m
-from router.server.open_calls import OpenCall, Usage
+from router.server.open_calls import OpenCall, UsageReport
 from router.server.quotas import LocalQuotas
 from router.tenants.aliases import Aliases
 from router.tenants.table import Tenants
@@ -42,14 +42,14 @@ class _EdgeCall(OpenCall):
     on_end: Callable[["_EdgeCall", ApiError], None] | None = None
     steps: deque[m.Step] | None = None
     """The steps that `task` has yet to take. None while they can be taken as they come."""
-    reported: Usage | None = None
+    reported: UsageReport | None = None
 
     def end(self, why: ApiError) -> None:
         if self.on_end and not self.ending:
             self.ending = why
             self.on_end(self, why)
 
-    def usage(self) -> Usage | None:
+    def usage(self) -> UsageReport | None:
         return self.reported
 
 

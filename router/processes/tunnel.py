@@ -1,7 +1,7 @@
 """Carries requests that are not for generation from an edge to the parent, which has the routes.
 
-Each client's connection gets a tunnel of its own. The parent so sees the client's address, which
-its admin routes check, and sees the connection close, which is the first sign that a worker died.
+Each client's connection gets a tunnel of its own. That lets the parent see the client's address,
+which admin routes check, and see the connection close, which is the first sign of a dead worker.
 """
 
 import asyncio

@@ -22,11 +22,11 @@ PHASES = {
     "write": "Waiting for the client to read",
     "failed": "Lost to failed attempts",
 }
-Mark = tuple[str, float]
+PhaseEnd = tuple[str, float]
 """A phase, and the time at which it ended. It began when the one before it ended."""
 
 
-class Setback(NamedTuple):
+class ErrorSummary(NamedTuple):
     """Why an attempt or a request failed. The exception itself would keep the body in memory."""
 
     status: int
@@ -36,7 +36,7 @@ class Setback(NamedTuple):
     """Empty unless the words are the router's own, since a worker's may quote the prompt."""
 
     @classmethod
-    def of(cls, error: ApiError) -> "Setback":
+    def of(cls, error: ApiError) -> "ErrorSummary":
         owner = error.owner or "router"
         is_own = error.status >= 500 and owner == "router" and error.incident is None
         return cls(error.status, error.code, owner, error.message if is_own else "")
@@ -53,8 +53,8 @@ class AttemptTimes:
     started: float
     prefilled: float = 0.0
     """When the prefill's leg ended."""
-    is_in_turn: bool = False
-    """The decode's leg was sent only after that, so the prefill's leg held no hand-off."""
+    is_sequential: bool = False
+    """The decode's leg was sent after the prefill's had ended, so the hand-off came later."""
     first_token: float = 0.0
     last_token: float = 0.0
     ended: float = 0.0
@@ -62,8 +62,8 @@ class AttemptTimes:
     paused_s: float = 0.0
     """For how long the decode was not read, because the client was behind."""
     resumes: bool = False
-    told: WorkerTimes | None = None
-    setback: Setback | None = None
+    worker_times: WorkerTimes | None = None
+    error: ErrorSummary | None = None
 
     def unpause(self, now: float) -> None:
         if self.paused_at:
@@ -74,43 +74,43 @@ class AttemptTimes:
         self.last_token = now if self.paused_at else last_token
         self.unpause(now)
 
-    def marks(self, now: float) -> list[Mark]:
+    def phase_ends(self, now: float) -> list[PhaseEnd]:
         end, first = self.ended or now, self.first_token
-        if not first and self.setback:
+        if not first and self.error:
             return [("failed", end)]
-        marks: list[Mark] = []
-        if first and self.told:
-            marks = _told_marks(self.told, self.started, first)
-        elif self.is_in_turn:
-            marks = [("prefill", self.prefilled), ("handoff" if first else "unknown", first or end)]
+        ends: list[PhaseEnd] = []
+        if first and self.worker_times:
+            ends = _worker_phase_ends(self.worker_times, self.started, first)
+        elif self.is_sequential:
+            ends = [("prefill", self.prefilled), ("handoff" if first else "unknown", first or end)]
         else:  # with a whole reply, only the end of the prefill's leg shows when decoding began
             first = first or self.prefilled
-            marks = [("unknown", first or end)]
+            ends = [("unknown", first or end)]
         if first:
-            last = max(self.last_token, first) if self.setback else end
-            marks += [("decode", max(last - self.paused_s, first)), ("write", last)]
-        if self.setback:
-            marks.append(("failed", end))
-        return marks
+            last = max(self.last_token, first) if self.error else end
+            ends += [("decode", max(last - self.paused_s, first)), ("write", last)]
+        if self.error:
+            ends.append(("failed", end))
+        return ends
 
 
-def _told_marks(told: WorkerTimes, started: float, first_token: float) -> list[Mark]:
-    """The worker's phases end at the first token, and what they leave over was spent before."""
-    marks, at = [], first_token
+def _worker_phase_ends(times: WorkerTimes, started: float, first_token: float) -> list[PhaseEnd]:
+    """Count the worker's phases back from the first token. Any earlier time is `dispatch`."""
+    ends, at = [], first_token
     for name, seconds in (
-        ("unknown", told.unknown),
-        ("handoff", told.handoff),
-        ("prefill", told.prefill),
-        ("prefill_queue", told.prefill_queue),
-        ("decode_queue", told.decode_queue),
-        ("link", told.link),
+        ("unknown", times.unknown),
+        ("handoff", times.handoff),
+        ("prefill", times.prefill),
+        ("prefill_queue", times.prefill_queue),
+        ("decode_queue", times.decode_queue),
+        ("link", times.link),
     ):
         if seconds:
-            marks.append((name, at))
+            ends.append((name, at))
             at = at - seconds if at - seconds > started else started
-    marks.append(("dispatch", at))
-    marks.reverse()
-    return marks
+    ends.append(("dispatch", at))
+    ends.reverse()
+    return ends
 
 
 @dataclass(slots=True)
@@ -131,55 +131,58 @@ class Timeline:
         attempt.first_token = now
         self.first_token = self.first_token or now
 
-    def hear(self, attempt: AttemptTimes, header: bytes, answered_at: float = 0.0) -> None:
+    def read_worker_times(
+        self, attempt: AttemptTimes, header: bytes, answered_at: float = 0.0
+    ) -> None:
         """Take in a native worker's own times. For a whole reply, they place its first token."""
-        told = attempt.told = read_times(header)
-        if told and answered_at:
-            self.first_token_came(attempt, max(answered_at - told.decode, attempt.started))
+        times = attempt.worker_times = read_times(header)
+        if times and answered_at:
+            self.first_token_came(attempt, max(answered_at - times.decode, attempt.started))
 
     def count(self, attempt: AttemptTimes, usage: Reported | None, sent: int, events: int) -> None:
         """Add an attempt's tokens. It sent `events`, after `sent` from the attempts before it."""
         if usage:
             events = max(0, (usage.completion_tokens or 0) - sent)
         self.completion_tokens += events
-        if usage and not attempt.setback:
+        if usage and not attempt.error:
             self.prompt_tokens += max(0, usage.prompt_tokens or 0)
             self.cached_tokens += max(0, usage.cached)
-        elif attempt.told and not attempt.setback:
-            self.prompt_tokens += attempt.told.prompt_tokens
-            self.cached_tokens += attempt.told.cached_tokens
+        elif attempt.worker_times and not attempt.error:
+            self.prompt_tokens += attempt.worker_times.prompt_tokens
+            self.cached_tokens += attempt.worker_times.cached_tokens
 
     def critical_path(self) -> list[AttemptTimes]:
         """Samples run side by side, so these are the attempts of the one that ended last.
 
-        One that failed goes before that. While some are open, it is the one with the first token.
+        A sample that failed is chosen ahead of the others. While any attempt is open, the sample
+        that gave the first token is chosen.
         """
         attempts = self.attempts
         if len(attempts) < 2:
             return attempts
         latest = {each.sample: each for each in attempts}.values()
-        last = max(latest, key=lambda each: (each.setback is not None, each.ended))
+        last = max(latest, key=lambda each: (each.error is not None, each.ended))
         if not all(each.ended for each in attempts):
             last = next((each for each in attempts if each.first_token == self.first_token), last)
         return [each for each in attempts if each.sample == last.sample]
 
-    def marks(self, now: float) -> list[Mark]:
+    def phase_ends(self, now: float) -> list[PhaseEnd]:
         """The request's phases from its arrival until `now`, with no gap and no overlap."""
         path = self.critical_path()
         if not path:
             return [("read", self.read_at), ("queue", now)] if self.read_at else [("read", now)]
-        marks, between = [("read", self.read_at)], "queue"
+        ends, between = [("read", self.read_at)], "queue"
         for attempt in path:
-            marks.append((between, attempt.started))
-            marks += attempt.marks(now)
+            ends.append((between, attempt.started))
+            ends += attempt.phase_ends(now)
             between = "failed"
-        marks.append(("failed" if path[-1].setback else "write", now))
-        return marks
+        ends.append(("failed" if path[-1].error else "write", now))
+        return ends
 
     def phases(self, arrived: float, now: float) -> dict[str, float]:
         """The seconds in each phase, which add up to the request's own."""
         spent: dict[str, float] = {}
-        for name, end in self.marks(now):
+        for name, end in self.phase_ends(now):
             if end > arrived:
                 spent[name] = spent.get(name, 0.0) + end - arrived
                 arrived = end
@@ -192,7 +195,7 @@ class Timeline:
         """
         spent: dict[str, int] = {}
         total = 0
-        for name, end in self.marks(now):
+        for name, end in self.phase_ends(now):
             if (at := int((end - arrived) * 1000)) > total:
                 spent[name], total = spent.get(name, 0) + at - total, at
         line = "server-timing: "

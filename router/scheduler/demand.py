@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from bootstrap.records import Demand, ModelDemand
 from router.placement.fleet import Fleet
-from router.placement.slowness import FEWEST_SAMPLES
+from router.placement.slowness import FEWEST_TO_COMPARE
 from router.placement.targets import Pool
 
 
@@ -34,6 +34,6 @@ def _of_pool(pool: Pool, held_requests: int, held_tokens: int) -> ModelDemand:
         token_gaps={
             target.worker.id: target.gap_s
             for target in pool.decodes
-            if target.bookings and target.gap_samples >= FEWEST_SAMPLES and not target.is_slow
+            if target.bookings and target.gap_samples >= FEWEST_TO_COMPARE and not target.is_slow
         },
     )

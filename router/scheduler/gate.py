@@ -1,4 +1,4 @@
-"""Whether one of a model's workers is about to need a prompt. In doubt, the answer is yes."""
+"""Whether one of a model's workers is about to need a prompt. If unsure, the answer is yes."""
 
 import math
 

@@ -11,7 +11,7 @@ STALL_PATIENCE_S = 10.0
 """That number doubles with each such period in which the decode takes none of them."""
 
 
-def reach(fleet: Fleet, pool: Pool, request: PlacementRequest, now: float) -> list[Target]:
+def usable_targets(fleet: Fleet, pool: Pool, request: PlacementRequest, now: float) -> list[Target]:
     """The targets that could compute the prompt. If none suits it, placement tries them all."""
     too_small = unfit(pool, request, now) if may_not_fit(pool, request, now) else None
     is_mixed = len(pool.partners) > 1 or (pool.wholes and pool.prefills)

@@ -9,7 +9,7 @@ from router.placement.requests import Placement, PlacementRequest
 from router.placement.targets import Pool, Target
 from router.scheduler.fair_queue import FairQueue, Group, Waiter
 from router.scheduler.gate import wait_for_room
-from router.scheduler.reach import STALL_PATIENCE_S, not_backed_up, reach
+from router.scheduler.reach import STALL_PATIENCE_S, not_backed_up, usable_targets
 from router.scheduler.shares import Share
 
 AGEING = 5.0
@@ -51,7 +51,7 @@ class Scheduler:
         base = pool.base
         queue = self._queues.get(base.name)
         is_first = not (queue and queue.count)
-        targets = reach(placer.fleet, pool, request, now)
+        targets = usable_targets(placer.fleet, pool, request, now)
         if is_first and not _wait(pool, targets, request, request.prompt.tokens, 0, now):
             return placer.place(request, now)
         if placer.needs_no_prefill(pool, request, now):
@@ -107,7 +107,7 @@ class Scheduler:
             if (waiter := queue.first(blocked)) is None:
                 return soonest
             if pool and (own := fleet.pools.get(waiter.request.model)):
-                targets = reach(fleet, own, waiter.request, now)
+                targets = usable_targets(fleet, own, waiter.request, now)
                 free = [target for target in targets if target not in kept] if kept else targets
                 wait, behind = math.inf, queue.tokens - waiter.tokens
                 if free or not targets:
@@ -137,7 +137,7 @@ def _wait(
     behind: int,
     now: float,
 ) -> float:
-    """As `wait_for_room`, but only a target whose decode can take the request counts."""
+    """Like `wait_for_room`, but only a target whose decode can take the request counts."""
     if pool.base.has_stalled and targets:
         targets = not_backed_up(pool, targets, request, now)
         if not targets:

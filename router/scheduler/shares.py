@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 PASSED_OVER = 19
-"""For this much that the highest level gets, the lower ones that wait get 1 between them."""
+"""The highest level gets this many times as much as all the lower levels that wait."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class Arrears:
         return self._owed.get(level, 0.0) >= amount * PASSED_OVER
 
     def served(self, level: int, amount: int, waiting: Collection[int]) -> None:
-        """Record what a level was given. `waiting` are the levels with waiters, it included."""
+        """Record what a level was given. `waiting` are all the levels that have waiters."""
         if len(waiting) < 2:
             return
         if level != max(waiting):

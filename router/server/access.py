@@ -44,7 +44,7 @@ def operators_only(settings: RouterSettings, tenants: Tenants) -> Middleware:
             if tenants.with_key(keys_of(request)):
                 message = "this route is for the cluster's operators, and that key is a tenant's"
                 raise ApiError(403, "not_an_operator", message)
-            # With neither secret, these routes would let anyone read who simply sends no key.
+            # With neither secret set, a tenant could read these routes by leaving out its key.
             if not (settings.cluster_token or settings.api_key):
                 require_admin(request, None)
         return await handler(request)

@@ -24,8 +24,8 @@ def over_share() -> ApiError:
 class Admission:
     """Makes requests wait as `Places` decides. A request's `weight` is its number of samples.
 
-    When there is no room for a request, one of a tenant that is further over its share is refused
-    in its stead, if there is one that no worker has been sent.
+    When there is no room for a request, it replaces one whose tenant is further over its share.
+    Only a request that has not reached a worker is replaced.
     """
 
     def __init__(

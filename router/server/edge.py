@@ -133,8 +133,8 @@ class Edge:
                 named = {"x-request-id": headers[name]}
                 break
         needs_key = self.tenants.are_listed or settings.api_key
-        vouched = "Origin" in headers and bool(needs_key or cors_headers(request, settings))
-        dropped, token = kept_back(headers, vouched), settings.cluster_token
+        is_site_allowed = "Origin" in headers and bool(needs_key or cors_headers(request, settings))
+        dropped, token = kept_back(headers, is_site_allowed), settings.cluster_token
         given = headers.get("Authorization")
         key_is_ours = needs_key or (token and presents(request, token, settings.read_only_token))
         if "x-api-key" in headers:
@@ -188,7 +188,7 @@ class Edge:
             named = asked.body.get("model", str, "")
             call.model = self.models.name_for(named, call.tenant)
             if call.tenant or call.model in self.models.aliases.by_name:
-                await self._serve_by_rules(asked.body, request.headers, call, reply)
+                await self._serve_tenant_or_alias(asked.body, request.headers, call, reply)
             else:
                 call.misnamed = named not in ("", call.model)
                 if self._settings.access_log:
@@ -204,10 +204,10 @@ class Edge:
                 await self._quotas.confirm(call)
             raise
 
-    async def _serve_by_rules(
+    async def _serve_tenant_or_alias(
         self, body: Body, headers: Mapping[str, str], call: OpenCall, reply: Reply
     ) -> None:
-        """Serve a tenant's request, or one for an alias, whose next model takes over if need be."""
+        """Apply the tenant's rules. If an alias's model is down, its next model takes over."""
         spares: list[str] = []
         if alias := self.models.aliases.by_name.get(call.model):
             call.alias, call.model = alias, ""

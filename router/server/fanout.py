@@ -19,7 +19,7 @@ The next wave follows when every sample has a token, or after a pause. So worker
 prompt that is too long before they are sent many copies of it.
 """
 FIRST_PAUSE_S, LATER_PAUSE_S = 1.0, 0.1
-"""The pauses, for each BYTES_AT_ONCE in a wave. A refusal would mostly come in the first."""
+"""The pause for each BYTES_AT_ONCE in a wave. The first is longer, as most refusals come then."""
 
 
 class _Sample(SampleSink):

@@ -10,7 +10,7 @@ from router.request.meter import Tokens
 from router.tenants.aliases import Alias
 from router.tenants.table import Tenant
 
-Usage = tuple[Tokens, float | None]
+UsageReport = tuple[Tokens, float | None]
 """What a request has used, and the seconds to its first token if it was streamed."""
 
 
@@ -48,5 +48,5 @@ class OpenCall(Call):
             self.ending = why
             self.task.cancel()
 
-    def usage(self) -> Usage | None:
+    def usage(self) -> UsageReport | None:
         return (self.meter.total(), self.meter.first_token) if self.meter else None

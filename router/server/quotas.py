@@ -25,13 +25,13 @@ class Quotas(Protocol):
         """Wait until the steps so far have been granted. Call this before costly work."""
 
     def hold(self, call: OpenCall, size: int) -> None:
-        """So many more bytes of the body have arrived."""
+        """Count `size` more bytes of the body, which have just arrived."""
 
     def pay(self, call: OpenCall, paid: Paid) -> None:
         """Take the request's cost from its tenant's limits."""
 
     def enter(self, call: OpenCall, weight: int) -> bool:
-        """Take running places for so many samples. If it returns False, call `wait`."""
+        """Take running places for `weight` samples. If it returns False, call `wait`."""
 
     async def wait(self, call: OpenCall, weight: int) -> None: ...
 

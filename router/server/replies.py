@@ -48,19 +48,9 @@ class Reply:
     """No status is written until there is something to send with it."""
 
     __slots__ = (
-        *("_booking", "_chunked", "_headers", "_request", "_resumes", "_tasks", "_timeout"),
-        *(
-            "_api",
-            "_call",
-            "_heartbeat",
-            "ended",
-            "_transport",
-            "keep_alive",
-            "limit_headers",
-            "started",
-            "too_slow",
-            "translator",
-        ),
+        *("_api", "_booking", "_call", "_chunked", "_headers", "_heartbeat", "_request"),
+        *("_resumes", "_tasks", "_timeout", "_transport", "ended", "keep_alive", "limit_headers"),
+        *("started", "too_slow", "translator"),
     )
 
     def __init__(

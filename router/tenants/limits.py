@@ -71,10 +71,8 @@ class Limits:
 
     def check(self, samples: int, tokens: int, now: float) -> None:
         """Raises a 429 that names the limit with the longest wait."""
-        for_request, for_tokens = (
-            self._requests.wait_for(1, now),
-            self._tokens.wait_for(tokens, now),
-        )
+        for_request = self._requests.wait_for(1, now)
+        for_tokens = self._tokens.wait_for(tokens, now)
         if for_tokens > for_request:
             raise _over(f"{self._tokens.per_minute} tokens a minute", for_tokens)
         if for_request:

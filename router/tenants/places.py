@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from router.scheduler.shares import Arrears, Share
 
-Waiter = TypeVar("Waiter", bound=Hashable)
+T = TypeVar("T", bound=Hashable)
 
 
 class Holdings:
@@ -38,7 +38,7 @@ class Holdings:
         return sorted(over, key=loads.__getitem__, reverse=True)
 
 
-class Places(Generic[Waiter]):
+class Places(Generic[T]):
     """The running places, the rate at which they are given out, and the queue for them.
 
     A free place goes to the highest priority, and then to the tenant that runs least for its
@@ -51,7 +51,7 @@ class Places(Generic[Waiter]):
         self._claimed = Holdings()  # running or waiting
         self._most_running, self._per_second = most_running, per_second
         self._credit, self._credited_at = max(1.0, per_second or 0), now
-        self._lanes: dict[Share, OrderedDict[Waiter, int]] = {}  # least recently served first
+        self._lanes: dict[Share, OrderedDict[T, int]] = {}  # least recently served first
         self._arrears = Arrears()
 
     def enter(self, share: Share, samples: int, now: float) -> bool:
@@ -65,16 +65,16 @@ class Places(Generic[Waiter]):
         self.running.add(share, -samples)
         self._claimed.add(share, -samples)
 
-    def join(self, waiter: Waiter, share: Share, samples: int) -> None:
+    def join(self, waiter: T, share: Share, samples: int) -> None:
         self._lanes.setdefault(share, OrderedDict())[waiter] = samples
         self._claimed.add(share, samples)
         self.queued += 1
 
-    def withdraw(self, waiter: Waiter, share: Share) -> None:
+    def withdraw(self, waiter: T, share: Share) -> None:
         """Leave the queue without a place."""
         self._claimed.add(share, -self._dequeue(waiter, share))
 
-    def next(self, now: float) -> Waiter | None:
+    def next(self, now: float) -> T | None:
         """Give a place to the waiter whose turn it is. None may pass one that does not fit."""
         if not self._lanes:
             return None
@@ -98,7 +98,7 @@ class Places(Generic[Waiter]):
         """The tenants that must be refused before this request is, in that order."""
         return self._claimed.further_over(share, samples)
 
-    def withdraw_last(self, name: str) -> Waiter | None:
+    def withdraw_last(self, name: str) -> T | None:
         """Take out of the queue the request of this tenant that would be served last."""
         shares = (share for share in self._lanes if share.name == name)
         if (share := min(shares, key=lambda share: share.priority, default=None)) is None:
@@ -134,7 +134,7 @@ class Places(Generic[Waiter]):
         rate = self._per_second or 0
         return min(max(1.0, rate), self._credit + (now - self._credited_at) * rate)
 
-    def _dequeue(self, waiter: Waiter, share: Share) -> int:
+    def _dequeue(self, waiter: T, share: Share) -> int:
         samples = self._lanes[share].pop(waiter)
         self.queued -= 1
         if not self._lanes[share]:

@@ -29,7 +29,7 @@ def _check_key(key: SecretStr) -> SecretStr:
     return key
 
 
-Name = Annotated[str, Field(min_length=1, max_length=500)]
+_Name = Annotated[str, Field(min_length=1, max_length=500)]
 Limit = Annotated[int, Field(ge=1, le=10**15)]
 
 
@@ -44,7 +44,7 @@ class TenantConfig(BaseModel):
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
     max_concurrent: Limit | None = None
-    models: list[Name] | None = None
+    models: list[_Name] | None = None
     private_cache: bool = False
 
 
@@ -73,12 +73,12 @@ def _check_aliases(aliases: dict[str, dict[str, float]]) -> dict[str, dict[str, 
 
 
 _Weight = Annotated[float, Field(ge=0, le=10**9)]
-_Split = Annotated[dict[Name, _Weight], Field(max_length=64), AfterValidator(_check_split)]
+_Split = Annotated[dict[_Name, _Weight], Field(max_length=64), AfterValidator(_check_split)]
 
 TenantsSection = Annotated[
-    dict[Name, TenantConfig], Field(max_length=MOST_TENANTS), AfterValidator(_check_tenants)
+    dict[_Name, TenantConfig], Field(max_length=MOST_TENANTS), AfterValidator(_check_tenants)
 ]
-ModelsSection = Annotated[dict[Name, _Split], AfterValidator(_check_aliases)]
+ModelsSection = Annotated[dict[_Name, _Split], AfterValidator(_check_aliases)]
 
 
 class Sections(BaseModel):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from router.request.timeline import PHASES, AttemptTimes, Setback, Timeline
+from router.request.timeline import PHASES, AttemptTimes, ErrorSummary, Timeline
 from router.traffic.records import AttemptRecord, Phase, Problem, RequestRecord
 
 MOST_ATTEMPTS = 16
@@ -20,12 +20,12 @@ class Finished(NamedTuple):
     tenant: str
     arrived: float
     ended: float
-    setback: Setback | None
+    error: ErrorSummary | None
     timeline: Timeline
 
 
-def text(value: str, longest: int = LONGEST_MESSAGE) -> str:
-    """A header's stray bytes arrive as surrogates, which JSON and protobuf cannot carry."""
+def safe_text(value: str, longest: int = LONGEST_MESSAGE) -> str:
+    """Cut it, and replace a header's stray bytes, which JSON and protobuf cannot carry."""
     return value[:longest].encode(errors="replace").decode()
 
 
@@ -37,10 +37,10 @@ def record_of(request: Finished, ended_at: float, slow_s: float) -> RequestRecor
         trace_id=request.trace_id,
         ended_at=ended_at,
         route=request.route,
-        model=text(request.model),
-        tenant=text(request.tenant),
-        status=request.setback.status if request.setback else 200,
-        failure=_problem(request.setback),
+        model=safe_text(request.model),
+        tenant=safe_text(request.tenant),
+        status=request.error.status if request.error else 200,
+        failure=_problem(request.error),
         seconds=round(request.ended - arrived, _DIGITS),
         first_token=round(timeline.first_token - arrived, _DIGITS)
         if timeline.first_token
@@ -60,7 +60,7 @@ def _attempts(timeline: Timeline) -> list[AttemptTimes]:
 
 def _phases(request: Finished) -> tuple[Phase, ...]:
     phases, start = [], request.arrived
-    for name, end in request.timeline.marks(request.ended):
+    for name, end in request.timeline.phase_ends(request.ended):
         if end > start:
             offset, seconds = round(start - request.arrived, _DIGITS), round(end - start, _DIGITS)
             phases.append(Phase(name=name, meaning=PHASES[name], start=offset, seconds=seconds))
@@ -75,15 +75,15 @@ def _attempt(attempt: AttemptTimes, arrived: float) -> AttemptRecord:
         start=round(attempt.started - arrived, _DIGITS),
         seconds=round(max(0, attempt.ended - attempt.started), _DIGITS),
         resumes=attempt.resumes,
-        failure=_problem(attempt.setback),
+        failure=_problem(attempt.error),
     )
 
 
-def _problem(setback: Setback | None) -> Problem | None:
-    if setback is None:
+def _problem(error: ErrorSummary | None) -> Problem | None:
+    if error is None:
         return None
-    status, code, owner, message = setback
-    return Problem(status=status, code=text(code, 64), owner=owner, message=text(message))
+    status, code, owner, message = error
+    return Problem(status=status, code=safe_text(code, 64), owner=owner, message=safe_text(message))
 
 
 def log_fields(timeline: Timeline, arrived: float, now: float) -> dict[str, object]:
@@ -91,7 +91,7 @@ def log_fields(timeline: Timeline, arrived: float, now: float) -> dict[str, obje
     attempts = [
         {"prefill": each.prefill_url, "decode": each.decode_url}
         | {"seconds": round(each.ended - each.started, 4)}
-        | ({"failure": each.setback.code} if each.setback else {})
+        | ({"failure": each.error.code} if each.error else {})
         for each in _attempts(timeline)
     ]
     return {"phases": phases, "attempts": attempts or None}

@@ -13,9 +13,9 @@ from router.traffic.sums import OTHERS, Summary, Sums
 
 STEP_S, POINTS = 5, 120
 MINUTE_POINTS = 60 // STEP_S
-MOST_GROUPS = 32
+MOST_POINT_GROUPS = 32
 """A point tells this many pairs of a model and a tenant apart, and joins any further tenants."""
-MOST_KEPT = 250
+MOST_RECORDS = 250
 """Each kind of request has a list of its own, so that a flood of one kind pushes out no other."""
 SLOWEST_LISTED = 5
 
@@ -26,13 +26,13 @@ Filter = tuple[str | None, str | None]
 @dataclass(slots=True)
 class _Point:
     sums: dict[Filter, Sums] = field(default_factory=dict)
-    """The totals for a model, a tenant and all are kept too, so a chart reads one for a point."""
+    """Totals by model, by tenant and overall are kept too, so a chart needs only one lookup."""
     groups: set[tuple[str, str]] = field(default_factory=set)
     longest_wait: dict[tuple[str, str], RequestRecord] = field(default_factory=dict)
     longest: dict[tuple[str, str], RequestRecord] = field(default_factory=dict)
 
     def group(self, model: str, tenant: str) -> tuple[str, str]:
-        if (model, tenant) not in self.groups and len(self.groups) >= MOST_GROUPS:
+        if (model, tenant) not in self.groups and len(self.groups) >= MOST_POINT_GROUPS:
             tenant = OTHERS
         self.groups.add((model, tenant))
         return model, tenant
@@ -78,7 +78,7 @@ class Traffic:
         for record in summary.slowest:
             point.rank(record)
         for record in summary.notable:
-            self._kept.setdefault(_kind(record), deque(maxlen=MOST_KEPT)).append(record)
+            self._kept.setdefault(_kind(record), deque(maxlen=MOST_RECORDS)).append(record)
         self._forget_old_points()
 
     def _forget_old_points(self) -> None:

@@ -12,16 +12,16 @@ from pdcore.errors import ApiError
 from pdcore.tasks import Tasks
 from pdcore.tracing import Tracer, tracing
 from router.request.calls import Call
-from router.request.timeline import Setback
+from router.request.timeline import ErrorSummary
 from router.settings import RouterSettings
-from router.traffic.describe import Finished, record_of, text
+from router.traffic.describe import Finished, record_of, safe_text
 from router.traffic.records import RequestRecord, trouble_of
 from router.traffic.spans import RequestSpans
 from router.traffic.sums import OTHERS, Summary, Sums
 
 log = logging.getLogger(__name__)
 
-MOST_GROUPS = 64
+MOST_SUMMARY_GROUPS = 64
 """A summary tells this many pairs of a model and a tenant apart, and joins any further tenants."""
 MOST_NOTABLE = 50
 """A summary has records of this many requests of each kind, so a flood of 429s costs little."""
@@ -70,9 +70,9 @@ class Recorder:
     def finish(self, route: str, call: Call, failed: ApiError | None, now: float) -> None:
         """This runs for every request, so it only adds to sums and makes no record."""
         timeline, arrived, model, tenant = call.timeline, call.arrived, call.model, call.share.name
-        setback = Setback.of(failed) if failed else None
+        error = ErrorSummary.of(failed) if failed else None
         request = Finished(
-            call.id, call.trace_id, route, model, tenant, arrived, now, setback, timeline
+            call.id, call.trace_id, route, model, tenant, arrived, now, error, timeline
         )
         if self._spans and (spans := self._spans.pop(id(call), None)):
             spans.end(request)
@@ -90,8 +90,8 @@ class Recorder:
                 group.wait_s, group.longest_wait = first_token - arrived, request
         if now - arrived > group.total_s:
             group.total_s, group.longest = now - arrived, request
-        was_retried = len(attempts) > 1 and any(attempt.setback for attempt in attempts)
-        if trouble := trouble_of(setback.status if setback else 200, was_retried):
+        was_retried = len(attempts) > 1 and any(attempt.error for attempt in attempts)
+        if trouble := trouble_of(error.status if error else 200, was_retried):
             sums.errors += trouble == "failed"
             sums.refusals += trouble == "refused"
             self._keep(trouble, request)
@@ -99,7 +99,7 @@ class Recorder:
             self._keep("slow", request)
 
     def _new_group(self, request: Finished) -> _Group:
-        tenant = request.tenant if len(self._groups) < MOST_GROUPS else OTHERS
+        tenant = request.tenant if len(self._groups) < MOST_SUMMARY_GROUPS else OTHERS
         return self._groups.setdefault((request.model, tenant), _Group(Sums(), request, request))
 
     def _keep(self, kind: str, request: Finished) -> None:
@@ -139,7 +139,7 @@ class Recorder:
         }
         summary = Summary(
             at=since,
-            sums=[(text(m), text(t), group.sums) for (m, t), group in groups.items()],
+            sums=[(safe_text(m), safe_text(t), group.sums) for (m, t), group in groups.items()],
             notable=[record(request) for kept in notable.values() for request in kept],
             slowest=[record(request) for request in slowest.values()],
         )

@@ -14,7 +14,7 @@ from router.settings import RouterSettings
 from router.traffic.history import Traffic
 from router.traffic.records import Requests
 
-DEFAULT_LIMIT = 100
+DEFAULT_LISTED = 100
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class TrafficRoutes:
         self._require_operator(request)
         model, tenant = request.query.get("model"), request.query.get("tenant")
         since, until = _number(request, "since", 0), _number(request, "until", math.inf)
-        limit = int(_number(request, "limit", DEFAULT_LIMIT))
+        limit = int(_number(request, "limit", DEFAULT_LISTED))
         await self.flush()
         found = self.traffic.requests(model, tenant, since, until)
         return _reply(Requests(requests=tuple(found[:limit])))

@@ -10,7 +10,7 @@ from pdcore.tracing import Attributes, Tracer
 from router.request.calls import Call
 from router.request.headers import header_lines
 from router.request.timeline import AttemptTimes
-from router.traffic.describe import Finished, text
+from router.traffic.describe import Finished, safe_text
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -29,7 +29,7 @@ _OPERATIONS = {
 
 
 class RequestSpans:
-    """Starts the request's span, and has its attempts pass their own on in the client's stead."""
+    """Starts the request's span, and sends workers their attempt's context, not the client's."""
 
     def __init__(self, tracer: Tracer, route: str, call: Call, headers: Mapping[str, str]) -> None:
         self._tracer, self._call, self._operation = tracer, call, _OPERATIONS.get(route, "chat")
@@ -48,7 +48,7 @@ class RequestSpans:
         return header_lines(self._tracer.headers(span))
 
     def end(self, request: Finished) -> None:
-        tracer, timeline, setback = self._tracer, request.timeline, request.setback
+        tracer, timeline, error = self._tracer, request.timeline, request.error
         timeline.trace_attempt = None  # it refers to the call, which refers to the timeline
         if not self._span.is_recording():
             return
@@ -56,12 +56,10 @@ class RequestSpans:
             sent = timeline.attempts[0].started if timeline.attempts else request.ended
             tracer.phase(self._span, "queue", timeline.read_at, sent)
         for span, attempt, model in self._attempts:
-            error = text(attempt.setback.code, 64) if attempt.setback else ""
-            tracer.end(
-                span, attempt.ended or request.ended, self._of_attempt(attempt, model), error
-            )
-        error = text(setback.code, 64) if setback and setback.status >= 500 else ""
-        tracer.end(self._span, request.ended, _of_request(request), error)
+            code = safe_text(attempt.error.code, 64) if attempt.error else ""
+            tracer.end(span, attempt.ended or request.ended, self._of_attempt(attempt, model), code)
+        code = safe_text(error.code, 64) if error and error.status >= 500 else ""
+        tracer.end(self._span, request.ended, _of_request(request), code)
 
     def _of_attempt(self, attempt: AttemptTimes, model: str) -> Attributes:
         return {
@@ -71,7 +69,7 @@ class RequestSpans:
             "pdgate.prefill": attempt.prefill_url,
             "pdgate.decode": attempt.decode_url,
             "pdgate.resumes": attempt.resumes,
-            "pdgate.failure.owner": attempt.setback.owner if attempt.setback else "",
+            "pdgate.failure.owner": attempt.error.owner if attempt.error else "",
         }
 
 
@@ -81,12 +79,12 @@ def _of_request(request: Finished) -> Attributes:
     attributes: dict[str, str | int | float] = {
         "http.request.method": "POST",
         "http.route": request.route,
-        "http.response.status_code": request.setback.status if request.setback else 200,
+        "http.response.status_code": request.error.status if request.error else 200,
         "gen_ai.request.model": request.model,
         "gen_ai.usage.input_tokens": timeline.prompt_tokens or "",
         "gen_ai.usage.cache_read.input_tokens": timeline.cached_tokens or "",
         "gen_ai.usage.output_tokens": timeline.completion_tokens or "",
         "pdgate.request_id": request.id,
-        "pdgate.tenant": text(request.tenant),
+        "pdgate.tenant": safe_text(request.tenant),
     }
     return attributes | {f"pdgate.phase.{name}": seconds for name, seconds in phases.items()}

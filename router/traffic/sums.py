@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from router.traffic.records import Figures, RequestRecord, Spread
 
 OTHERS = "(others)"
-"""The tenant, or the model, of the requests that a full table has no room for."""
+"""The tenant under which requests are counted when a table has no room for their own."""
 _STEPS = 10
 """A histogram's bounds rise by a factor of e in this many buckets."""
 _LEAST_S = 1e-4

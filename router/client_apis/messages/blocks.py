@@ -111,8 +111,8 @@ class BlockReader:
             if block.type == "tool_result":
                 result = self._parts(block.content, f"{path}.content")
                 call_id = required(block.tool_use_id, f"{path}.tool_use_id")
-                marks: list[Part] = [b"The tool failed."] if block.is_error else []
-                self._conversation.add_result(call_id, marks + result)
+                notes: list[Part] = [b"The tool failed."] if block.is_error else []
+                self._conversation.add_result(call_id, notes + result)
             else:
                 parts += self._parts_of(block, path)
         self._conversation.add_user(parts)

@@ -4,7 +4,7 @@ from msgspec import Raw
 
 from pdcore.errors import ApiError
 from router.client_apis.messages.errors import error_object
-from router.client_apis.messages.request import Translated
+from router.client_apis.messages.request import MessagesRequest
 from router.client_apis.translation.answer import Block
 from router.client_apis.translation.chat import as_json_object
 from router.client_apis.translation.translator import BlockTranslator, encode
@@ -27,7 +27,7 @@ _CUT_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 class MessagesTranslator(BlockTranslator):
     """Each block is one content block."""
 
-    def __init__(self, request: Translated, token: str) -> None:
+    def __init__(self, request: MessagesRequest, token: str) -> None:
         super().__init__(token)
         self._model, self._stop_sequences = request.model, request.stop_sequences
         self._delta = b""  # the open block's delta event, with a place for a text

@@ -45,14 +45,14 @@ class _Metadata(Struct):
 
 
 @dataclass(slots=True)
-class Translated:
+class MessagesRequest:
     body: Body
     model: str
     stop_sequences: list[str]
     user: str
 
 
-def translate(given: Body) -> Translated:
+def translate(given: Body) -> MessagesRequest:
     """Raises ApiError."""
     reader = Reader(given)
     limit: int = required(reader.field("max_tokens", TokenLimit, None), "max_tokens")
@@ -63,7 +63,7 @@ def translate(given: Body) -> Translated:
         chat.options["stop"] = stops
     user = reader.option("metadata", _Metadata, _Metadata()).user_id or ""
     body = chat.body(given.stream, "messages")
-    return Translated(body, chat.options.get("model", ""), stops, user)
+    return MessagesRequest(body, chat.options.get("model", ""), stops, user)
 
 
 def translate_to_count(given: Body) -> Body:

@@ -30,7 +30,7 @@ _HOSTED = frozenset(
         *("tool_search_call", "tool_search_output"),
     }
 )
-"""What hosted tools leave in a conversation that began elsewhere. It is dropped, as they are."""
+"""Hosted tools leave these items in a conversation that began elsewhere. They are dropped."""
 _STORED = {
     "item_reference": f"{NO_STORE}; send the item itself (most clients do with `store: false`)",
     "compaction": "only the server that made a compaction can read it",
@@ -69,7 +69,7 @@ class _Part(Struct, gc=False):
 
 
 class InputReader:
-    """Adds a request's items to a conversation. Their ids are left out, so they miss no cache."""
+    """Adds a request's items to a conversation. Their ids are left out, to keep cache hits."""
 
     def __init__(self, reader: Reader, conversation: Conversation, tools: Tools) -> None:
         self._reader, self._conversation, self._tools = reader, conversation, tools

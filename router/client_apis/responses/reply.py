@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pdcore.errors import ApiError
 from router.client_apis.responses.errors import error_object, failure_code
-from router.client_apis.responses.request import Translated
+from router.client_apis.responses.request import ResponsesRequest
 from router.client_apis.responses.tools import ToolName, custom_input
 from router.client_apis.translation.answer import Block
 from router.client_apis.translation.context import overflow_in
@@ -19,7 +19,7 @@ class ResponsesTranslator(BlockTranslator):
     """Each block is one output item."""
 
     def __init__(
-        self, request: Translated, token: str, clock: Callable[[], float] = time.time
+        self, request: ResponsesRequest, token: str, clock: Callable[[], float] = time.time
     ) -> None:
         super().__init__(token)
         self._tools, self._echo = request.tools, request.echo

@@ -46,7 +46,7 @@ class _TextOptions(Struct):
 
 
 @dataclass(slots=True)
-class Translated:
+class ResponsesRequest:
     body: Body
     tools: dict[str, ToolName]
     """The client's names for the tools, by the names that the model sees."""
@@ -55,7 +55,7 @@ class Translated:
     conversation: str
 
 
-def translate(given: Body) -> Translated:
+def translate(given: Body) -> ResponsesRequest:
     """Raises ApiError."""
     reader = Reader(given)
     _refuse_unsupported(reader)
@@ -80,7 +80,7 @@ def translate(given: Body) -> Translated:
         "text": {"format": _apply_format(reader, chat)},
         "prompt_cache_key": cache_key or None,
     }
-    return Translated(chat.body(given.stream, "input"), tools.names, echo, cache_key)
+    return ResponsesRequest(chat.body(given.stream, "input"), tools.names, echo, cache_key)
 
 
 def _refuse_unsupported(reader: Reader) -> None:

@@ -65,7 +65,7 @@ def custom_arguments(text: Text) -> str:
 
 
 def custom_input(arguments: str) -> str:
-    """The reverse. If the model named the one argument otherwise, its meaning is still clear."""
+    """The reverse of `custom_arguments`. A lone argument is the input, whatever its name."""
     try:
         strings = _read_strings(arguments)
     except ValueError:

@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from router.client_apis.translation.chat import is_json_object
-from router.client_apis.translation.chunks import Chunk, Delta, Function, ToolCall, Usage
+from router.client_apis.translation.chunks import ChatUsage, Chunk, Delta, Function, ToolCall
 from router.stream.events import MalformedReply
 
 MAX_CHARACTERS = 2**25
 MAX_BLOCKS = 2**12
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass(slots=True, eq=False)
 class Block:
-    kind: Kind
+    kind: BlockKind
     pieces: list[str] = field(default_factory=list)
     """Its text so far. That of a call is its arguments."""
     index: int = 0
@@ -56,17 +56,17 @@ class BlockWriter:
         pass
 
 
-class Answer:
+class ChatAnswer:
     """Every method that takes input raises MalformedReply. `token` makes its own ids unique."""
 
     def __init__(self, token: str) -> None:
         self.blocks: list[Block] = []
         self.finish_reason = ""
         self.matched_stop: object = None
-        self.usage = Usage()
+        self.usage = ChatUsage()
         self._token = token
         self._open: Block | None = None
-        self._held: dict[Kind, list[str]] = {"reasoning": [], "text": []}
+        self._held: dict[BlockKind, list[str]] = {"reasoning": [], "text": []}
         self._calls: dict[int | None, Block] = {}
         self._waiting: deque[Block] = deque()  # calls that have not been opened
         self._unsent = 0  # where the pieces of the open call start that the writer has not had
@@ -130,7 +130,7 @@ class Answer:
             self._open.is_cut = self.is_cut
         self._close(writer)
 
-    def _say(self, kind: Kind, text: str, writer: BlockWriter) -> None:
+    def _say(self, kind: BlockKind, text: str, writer: BlockWriter) -> None:
         """Blanks start no block, since parsers leave them around reasoning and calls.
 
         Text that comes while a call is open has to wait for the end of the calls.
@@ -147,7 +147,7 @@ class Answer:
         if not text.isspace() and not (block and block.kind == "call"):
             self._release(kind, writer)
 
-    def _release(self, kind: Kind, writer: BlockWriter) -> None:
+    def _release(self, kind: BlockKind, writer: BlockWriter) -> None:
         text, self._held[kind] = "".join(self._held[kind]), []
         self._start(block := Block(kind, [text]), writer)
         writer.extended(block, text)

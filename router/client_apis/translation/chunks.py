@@ -32,7 +32,7 @@ class Delta(Struct, gc=False):
     tool_calls: list[ToolCall] | None = None
 
 
-class Choice(Struct, gc=False):
+class ChatChoice(Struct, gc=False):
     delta: Delta | None = None
     message: Delta | None = None
     finish_reason: str | None = None
@@ -47,7 +47,7 @@ class _Details(Struct, gc=False):
     reasoning_tokens: _Count = None
 
 
-class Usage(Struct, gc=False):
+class ChatUsage(Struct, gc=False):
     prompt_tokens: _Count = None
     completion_tokens: _Count = None
     reasoning_tokens: _Count = None
@@ -75,8 +75,8 @@ class Usage(Struct, gc=False):
 
 
 class Chunk(Struct, gc=False):
-    choices: list[Choice] | None = None
-    usage: Usage | None = None
+    choices: list[ChatChoice] | None = None
+    usage: ChatUsage | None = None
 
 
 _decode = msgspec.json.Decoder(Chunk).decode

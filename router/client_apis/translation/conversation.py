@@ -20,7 +20,7 @@ class Image:
 
 
 Part = Text | Image
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 
 _EMPTY_ANSWER = {"role": "assistant", "content": Raw(b'""')}
 """At the end of a conversation this asks for nothing, but a template would close it as a turn."""
@@ -32,8 +32,8 @@ class _AssistantTurn:
     texts: list[Text] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
 
-    def messages(self) -> list[Message]:
-        message: Message = {"role": "assistant"}
+    def messages(self) -> list[ChatMessage]:
+        message: ChatMessage = {"role": "assistant"}
         if any(self.reasoning):
             message["reasoning_content"] = paragraphs(self.reasoning)
         message["content"] = paragraphs(self.texts)
@@ -49,9 +49,9 @@ class _UserTurn:
     results: list[tuple[str, list[Text]]] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
 
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[ChatMessage]:
         """The results go first, since templates want them straight after their calls."""
-        messages: list[Message] = [
+        messages: list[ChatMessage] = [
             {"role": "tool", "tool_call_id": call_id, "content": paragraphs(texts)}
             for call_id, texts in self.results
         ]
@@ -134,7 +134,7 @@ class Conversation:
         last = self._turns[-1] if self._turns else None
         return isinstance(last, _AssistantTurn) and any(last.texts) and not last.calls
 
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[ChatMessage]:
         system = [{"role": "system", "content": paragraphs(self._system)}] if self._system else []
         messages = system + [message for turn in self._turns for message in turn.messages()]
         return messages[:-1] if messages[-1:] == [_EMPTY_ANSWER] else messages

@@ -1,4 +1,4 @@
-"""Typed reading of a client's body, at a cost that the body cannot run up.
+"""Typed reading of a client's body, at a cost that is bounded whatever the body holds.
 
 Texts are never decoded. They stay the JSON that the client wrote, and are copied into the chat
 request as they are. The rest of the work is done once for each entry of a list, and the entries
@@ -133,7 +133,7 @@ class Reader:
         return ((entry, f"{where}[{index}]") for index, entry in enumerate(found))
 
     def content(self, raw: Raw, kind: type[T], where: str) -> Iterator[tuple[T, str]]:
-        """The same, for a field that may also be a string, which the caller has dealt with."""
+        """Like `entries`, for a field that may also be a string. The caller handles that case."""
         if raw != NULL and memoryview(raw)[0] != _BRACKET:
             raise invalid(where, "must be a string or a list")
         return self.entries(raw, kind, where)

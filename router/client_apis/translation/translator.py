@@ -6,7 +6,7 @@ import msgspec
 
 from pdcore.errors import ApiError
 from router.client_apis.base import ReplyTranslator
-from router.client_apis.translation.answer import Answer, Block, BlockWriter
+from router.client_apis.translation.answer import Block, BlockWriter, ChatAnswer
 from router.client_apis.translation.chunks import read_chunk, read_chunks
 from router.request.calls import CLIENT_LEFT
 from router.stream.events import MalformedReply
@@ -15,11 +15,11 @@ encode = msgspec.json.Encoder().encode
 
 
 class BlockTranslator(ReplyTranslator, BlockWriter):
-    """Reads chat into an `Answer`. A subclass writes the answer's blocks in its API's form."""
+    """Reads chat into an `ChatAnswer`. A subclass writes the answer's blocks in its API's form."""
 
     def __init__(self, token: str) -> None:
         """`token` is unique to the request, and goes into the reply's ids."""
-        self.token, self.answer = token, Answer(token)
+        self.token, self.answer = token, ChatAnswer(token)
         self.unsent: list[bytes] = []
         self._has_begun = False
 

@@ -6,7 +6,7 @@ import pytest
 
 from pdcore.errors import ApiError, Cause, Incident
 from router.request.calls import Call
-from router.request.timeline import AttemptTimes, Setback
+from router.request.timeline import AttemptTimes, ErrorSummary
 from router.scheduler.shares import Share
 from router.settings import RouterSettings
 from router.traffic import history
@@ -69,7 +69,7 @@ def test_the_routers_own_error_is_not_kept_if_it_quotes_a_workers_crash():
     cause = Cause(kind="exception", error="it quotes the prompt")
     incident = Incident(worker="http://w:1", boot_id="1", at=0, cause=cause)
     error = ApiError(503, "no_worker_available", str(cause), owner="router", incident=incident)
-    assert Setback.of(error) == (503, "no_worker_available", "router", "")
+    assert ErrorSummary.of(error) == (503, "no_worker_available", "router", "")
 
 
 def test_a_flood_of_refusals_and_names_pushes_nothing_out_and_is_bounded():
@@ -82,12 +82,12 @@ def test_a_flood_of_refusals_and_names_pushes_nothing_out_and_is_bounded():
         traffic = router.flush()
     assert traffic.find("slow").is_slow and traffic.find("failed").failure.message
     assert traffic.find("9-0").failure.message == ""
-    assert len(traffic.requests()) <= history.MOST_KEPT + 2 + 2 * history.SLOWEST_LISTED
+    assert len(traffic.requests()) <= history.MOST_RECORDS + 2 + 2 * history.SLOWEST_LISTED
     charts = traffic.charts()
     points = [point for point in charts.points if point and point.requests]
     assert sum(point.requests for point in points) * charts.step == pytest.approx(2002)
     assert OTHERS in charts.tenants
-    assert len(charts.tenants) <= len(points) * (history.MOST_GROUPS + 1)
+    assert len(charts.tenants) <= len(points) * (history.MOST_POINT_GROUPS + 1)
 
 
 def test_a_tenants_refusals_take_one_line_and_can_each_be_opened():
