@@ -33,11 +33,12 @@ class Fault(msgspec.Struct, frozen=True):
     message: str
     owner: Owner | None = None
     incident: dict[str, Any] | None = None
+    param: str | None = None
 
     @classmethod
     def of(cls, error: ApiError) -> Self:
         incident = error.incident.model_dump(mode="json") if error.incident else None
-        return cls(error.status, error.code, error.message, error.owner, incident)
+        return cls(error.status, error.code, error.message, error.owner, incident, error.param)
 
     def error(self) -> ApiError:
         try:
@@ -45,8 +46,8 @@ class Fault(msgspec.Struct, frozen=True):
         except ValueError:
             raise LinkError("the peer sent a malformed incident") from None
         # Closed rooms remember their errors, so a peer must not choose their size.
-        code, message = self.code[:100], self.message[:8000]
-        return ApiError(self.status, code, message, owner=self.owner, incident=incident)
+        code, text, param = self.code[:100], self.message[:8000], self.param and self.param[:200]
+        return ApiError(self.status, code, text, param=param, owner=self.owner, incident=incident)
 
 
 # Building and ending a link

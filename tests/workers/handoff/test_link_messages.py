@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pdcore.errors import ApiError
 from testing.simulation.checker import pages_are_conserved
 from testing.simulation.ranks import VOCABULARY
 from testing.simulation.scenario import START_S, Cluster
@@ -114,3 +115,11 @@ def test_any_cut_of_a_ranks_bytes_gives_the_same_reports(cuts):
         channel.data_received(data[start:end])
 
     assert heard == reports
+
+
+def test_an_error_reads_the_same_from_either_leg():
+    error = ApiError(400, "invalid_grammar", "it cannot be enforced", param="response_format")
+
+    sent = msgspec.msgpack.encode(Fault.of(error))
+
+    assert msgspec.msgpack.decode(sent, type=Fault).error().body() == error.body()
