@@ -62,7 +62,8 @@ def _text_config(raw: Any) -> dict[str, Any]:
         family, generates = text["model_type"], "ForConditionalGeneration"
     family = ALIASES.get(str(family), str(family))
     if family not in FAMILIES and family not in LIBRARY_FAMILIES:
-        raise FatalError(f"unsupported architecture {family!r}: docs/models.md lists the families")
+        known = "workers serve llama and the other types that docs/models.md lists"
+        raise FatalError(f"unsupported architecture {family!r}: {known}")
     names = raw.get("architectures")
     if isinstance(names, list) and names and generates not in str(names):
         raise FatalError(f"unsupported architecture {names[0]!r}: it does not generate text")
