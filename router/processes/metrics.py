@@ -27,7 +27,9 @@ class ProcessMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         whole = {family.name: family for family in self._own.collect()}
-        cpu = CounterMetricFamily(_PREFIX + "cpu_seconds", "CPU time, by process.", labels=["process"])
+        cpu = CounterMetricFamily(
+            _PREFIX + "cpu_seconds", "CPU time, by process.", labels=["process"]
+        )
         clients = GaugeMetricFamily(
             _PREFIX + "connections", "Clients' connections, by edge process.", labels=["process"]
         )

@@ -54,7 +54,9 @@ def usage_metrics(label: str, ledgers: Mapping[str, Ledger]) -> Iterator[Metric]
         prefix + "tokens", "Tokens used, also by cancelled requests.", labels=[*labels, "kind"]
     )
     first_token = HistogramMetricFamily(
-        prefix + "time_to_first_token_seconds", "From a stream's arrival to its first token.", labels=labels
+        prefix + "time_to_first_token_seconds",
+        "From a stream's arrival to its first token.",
+        labels=labels,
     )
     duration = HistogramMetricFamily(
         prefix + "request_duration_seconds", "Duration of requests that succeeded.", labels=labels
