@@ -25,6 +25,7 @@ from router.processes.channel import receive_socket
 from router.processes.child import Child
 from router.processes.dealer import Dealer
 from router.processes.edge import settings_for_edges
+from router.processes.lost import report_lost
 from router.processes.metrics import ProcessMetrics
 from router.processes.requests import EdgeRequests, Shared
 from router.processes.tunnel import TunnelEnd
@@ -265,13 +266,14 @@ class EdgeProcesses:
             return
         child.is_lost = True
         child.pong.set()
-        if lost := requests.abandon():
-            log.error("%d requests were lost with edge process %d", lost, child.number)
+        lost = requests.abandon()
         for worker_id in child.cut_paths:
             self._hooks.on_path(worker_id, True)
         asyncio.get_running_loop().remove_reader(child.sockets)
         self._dealer.deal(child.take_back())
         child.close_sockets()
+        if lost:
+            report_lost(lost, child.number, self._hooks.on_traffic)
 
     async def _stop(self) -> None:
         """An edge ends when its channel closes."""

@@ -86,9 +86,10 @@ class EdgeRequests:
         }
         """By the type of a message."""
 
-    def abandon(self) -> int:
-        """The edge is gone. Returns how many requests were lost with it."""
-        lost, now = len(self._calls), monotonic()
+    def abandon(self) -> list[OpenCall]:
+        """The edge is gone. Returns the requests that were lost with it."""
+        lost: list[OpenCall] = [*self._calls.values()]
+        now = monotonic()
         while self._questions:
             self._questions.popitem()[1].cancel()
         while self._booked:

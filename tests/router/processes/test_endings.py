@@ -10,7 +10,10 @@ import psutil
 from router.processes import parent
 from testing.waiting import until
 from tests.router.processes.edges import a_client_at_each_edge, edges_of, is_alive, spread
-from tests.router.puppets import COMPLETIONS, Call, answer, hold
+from tests.router.puppets import COMPLETIONS, MODEL, Call, answer, hold
+from tests.router.tenants.config_file import ConfigFile, key
+from tests.router.traffic.collector import TRACE, TRACEPARENT
+from tests.router.traffic.reading import record_of
 
 
 async def test_a_drain_lets_the_streams_of_every_edge_finish(stage):
@@ -30,6 +33,29 @@ async def test_a_drain_lets_the_streams_of_every_edge_finish(stage):
 
         assert [(await call).text for call in calls] == ["ok", "ok"]
         assert await stage.router.exited() == 0 and not any(map(is_alive, edges))
+
+
+async def test_a_request_that_is_lost_with_its_edge_can_be_looked_up(stage, tmp_path):
+    config = ConfigFile(tmp_path / "c.yaml").write(search={"max_concurrent": 1})
+    [worker] = await stage.start("--processes", 2, "--log-format", "json", *config, layout="B")
+    async with a_client_at_each_edge(stage, "search") as (unlucky, _):
+        worker.script, worker.legs = hold, []
+        headers = key("search", **TRACEPARENT, **{"x-request-id": "gone"})
+        call = unlucky.ask(stream=True, headers=headers)
+        await until(lambda: worker.legs)
+        edges_of(stage)[0].kill()
+        assert isinstance((await asyncio.gather(call, return_exceptions=True))[0], Exception)
+        await until(lambda: '"gone"' in stage.router.log, "the lost request's log line")
+
+    record = await record_of(stage.router, "gone")
+    assert (record["model"], record["tenant"], record["status"]) == (MODEL, "search", 500)
+    assert record["failure"]["code"] == "edge_lost"
+    assert (await stage.router.get("/traffic")).json()["tenants"]["search"]["errors"] > 0
+    [line] = [json.loads(line) for line in stage.router.log.splitlines() if '"gone"' in line]
+    assert (line["tenant"], line["code"]) == ("search", "edge_lost")
+    assert line["trace_id"] == record["trace_id"] == TRACE
+    worker.script = answer
+    assert (await stage.ask(headers=key("search"))).status == 200
 
 
 def notice_a_freeze_sooner():
