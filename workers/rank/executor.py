@@ -32,6 +32,7 @@ from workers.rank.device import MOST_LAUNCHED, Device, is_out_of_memory, keep_fr
 from workers.rank.distributed.mailboxes import Mailboxes
 from workers.rank.distributed.store import Relay
 from workers.rank.groups import Collectives
+from workers.rank.linear import bound_kernel_caches
 from workers.rank.node import RankProgress, Reporter
 from workers.rank.runner import Collect, Runner
 from workers.rank.transfer.link import RankLink
@@ -62,6 +63,7 @@ class Executor:
         self._launched: deque[_Launched] = deque()
         torch.set_num_threads(setup.threads)
         keep_freed_memory()
+        bound_kernel_caches()
         on_gpu = setup.device == "cuda" or (setup.device == "auto" and torch.cuda.is_available())
         device_type, runner_type = (CudaDevice, CudaRunner) if on_gpu else (Device, Runner)
         with _out_of_memory("for the model: raise --tp-size or --pp-size, or lower --dtype"):

@@ -6,6 +6,7 @@ once against `F.linear`, and is not used if it is missing or disagrees.
 """
 
 import functools
+import os
 import platform
 from collections.abc import Callable
 
@@ -20,6 +21,18 @@ _SMALLEST_PACKED = 2**16
 """For a weight with fewer elements, calling a packed product costs more than it saves."""
 _TYPICAL_ROWS = 64
 _ON_X86 = platform.machine() in ("x86_64", "AMD64")
+_KEPT_KERNELS = 128
+"""This is several times the shapes of one step, so a step's layers still share their kernels."""
+
+
+def bound_kernel_caches() -> None:
+    """Limit the kernels that oneDNN and torch keep. Each reads its limit at the first product.
+
+    A kernel is compiled for each shape, and nearly every prompt brings new shapes. By default 1024
+    are kept, which take over 500 MiB that the size of the KV pool does not allow for.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_KEPT_KERNELS))
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
