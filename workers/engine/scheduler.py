@@ -83,8 +83,12 @@ class Scheduler:
         allowance = ADMIT_TOKENS
         while self.queue and not self._starved and allowance > 0:
             sequence = self._next_to_admit()
+            # If it took its pages back now, it would only be preempted again.
+            if sequence and sequence.preempted_by in self.queue:
+                sequence = sequence.preempted_by
             if sequence is None or not self._make_room(sequence):
                 break
+            sequence.preempted_by = None
             allowance -= len(sequence.tokens)
             if sequence.admitted_at is None:
                 sequence.admitted_at = now
@@ -125,6 +129,7 @@ class Scheduler:
             if (victim := _last_running(surplus)) is None:
                 return False
             self._preempt(victim)
+            victim.preempted_by = sequence
 
     def _growth(self, leg: Sequence, left_out: Collection[Sequence]) -> int:
         """The pages that running sequences will need while a decode leg waits for its KV."""

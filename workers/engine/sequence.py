@@ -75,6 +75,8 @@ class Sequence:
     """The snapshot of recurrent state from which its next chunk starts."""
     snapshot_at: list[int] = field(default_factory=list)
     """The positions ahead at which its chunks must end, so that snapshots can be taken there."""
+    preempted_by: "Sequence | None" = None
+    """The waiting sequence to which it lost its pages, and which is admitted before it."""
     _plain_draw: Draw = field(init=False)
 
     def __post_init__(self) -> None:
