@@ -16,6 +16,9 @@ the other would be after the move."""
 PATIENCE = 1 / 30
 """How long a gain of 1 must last before it is acted on. Half the gain must last 8 times as long,
 since chance often gives a small one."""
+USUAL_QUEUE = 1 / 10
+"""A queue that is some times longer than this shortens the patience as many times, since each
+second's delay then makes more requests late."""
 LOSS = 1 / 6
 """A role must have had no worker for this long before it is given one."""
 NO_RETURN = 2
@@ -26,6 +29,7 @@ double. If it is undone later, they are halved again."""
 CALM = 40
 """They are also halved after this long with no change."""
 MOST_DOUBLINGS = 4
+MOST_HASTE = 10.0
 
 
 class Shortage:
@@ -54,7 +58,9 @@ class Shortage:
         if role and not cohort.count(role):
             self._evidence += seconds / (LOSS * self._window)
         elif role:
-            self._evidence += seconds * gain**3 / (PATIENCE * self._window * 2**self._doublings)
+            haste = min(max(1.0, usage.queue_s / (USUAL_QUEUE * self._window)), MOST_HASTE)
+            patience = PATIENCE * self._window * 2**self._doublings / haste
+            self._evidence += seconds * gain**3 / patience
 
     def is_due(self, cohort: Cohort, now: float) -> bool:
         if self.role is None or self._evidence < 1:
@@ -89,8 +95,8 @@ def _short_role(cohort: Cohort, usage: CohortUsage) -> tuple[Side | None, float]
             continue
         if not has:
             return side, 1.0
-        if usage.is_known and usage.needed(side) > TOLERANCE * has:
-            gain = usage.fullness[side] - usage.used(other(side)) / kept
+        if usage.is_known and usage.needed_soon(side) > TOLERANCE * has:
+            gain = usage.fullness(side, has) - usage.must_keep(other(side)) / kept
             if gain >= LEAST_GAIN:
                 return side, gain
     return None, 0.0

@@ -19,7 +19,13 @@ FULL_SLOWDOWN = 4.0
 """A decode counts as full once its streams are this many times slower than at their fastest."""
 NEARLY_FULL = 0.9
 MEMORY, SHORT_MEMORY = 1 / 3, 1 / 10
-"""The time constants, in windows, of the averages of use and of fullness."""
+"""The time constants, in windows, of the long averages and of the short ones."""
+LEAD = 1 / 3
+"""Decodes' use is forecast this many windows ahead. It trails the load by an answer's length, and a
+change of role takes time too."""
+HEADROOM = 0.5
+"""Prefills need this multiple of the square root of their use to spare, since a few workers queue
+at a lower share than many. A decode has many places, so it needs none."""
 CATCH_UP_WINDOWS = 2
 MOST_GROWTH = 3.0
 """The need includes workers to clear the queue in `CATCH_UP_WINDOWS`, but that raises it by at most
@@ -33,12 +39,11 @@ class CohortUsage:
     """Moving averages of one cohort's load."""
 
     def __init__(self, window: float) -> None:
-        self.fullness = dict.fromkeys(SIDES, 0.0)
-        """The share of each role's ready workers that the load has filled in the last moments."""
         self.sees_decodes = False
         """Whether any decode has shown its load or its speed."""
         self._window, self._age = window, 0.0
         self._means: defaultdict[str, float] = defaultdict(float)
+        self._recent: defaultdict[str, float] = defaultdict(float)
         self._prefill_rate, self._slowdown = 0.0, _Slowdown(window)
 
     @property
@@ -57,8 +62,7 @@ class CohortUsage:
 
         decode_use = self._decode_use(decodes, demands, seconds)
         are_full = all(_fill(worker) >= NEARLY_FULL for worker in decodes)
-        # While decodes are full, prompts queue at prefills that have nothing to compute.
-        reported = [w.load.waiting_tokens for w in prefills if w.load.running or not are_full]
+        reported = [w.load.waiting_tokens for w in prefills if not (are_full and _only_waits(w))]
         samples = {
             "by routers": _prefill_use(sent, held),
             "by prefills": _prefill_use(reported, held),
@@ -69,11 +73,11 @@ class CohortUsage:
         weight = min(1.0, seconds / min(self._age, self._window * MEMORY))
         for name, sample in samples.items():
             self._means[name] += weight * (sample - self._means[name])
-        uses = {"prefill": max(samples["by routers"], samples["by prefills"]), "decode": decode_use}
-        weight = min(1.0, seconds / (self._window * SHORT_MEMORY))
-        for side in SIDES:
-            fullness = min(1.0, uses[side] / max(1, len(cohort.ready(side))))
-            self.fullness[side] += weight * (fullness - self.fullness[side])
+        busy = max(samples["by routers"], samples["by prefills"])
+        samples["busy share"] = min(1.0, busy / max(1, len(cohort.ready("prefill"))))
+        weight = min(1.0, seconds / min(self._age, self._window * SHORT_MEMORY))
+        for name in ("busy share", "decode", "queue"):
+            self._recent[name] += weight * (samples[name] - self._recent[name])
         if rates := [each.prefill_rate for each in demands if each.prefill_rate]:
             self._prefill_rate = fmean(rates)
 
@@ -89,6 +93,29 @@ class CohortUsage:
         """The prompt tokens that routers hold or prefills have yet to compute."""
         return self._means["queue"]
 
+    @property
+    def queue_s(self) -> float:
+        """The seconds in which the busy prefills would compute what has lately been queued."""
+        rate = max(1.0, self.used("prefill")) * self._prefill_rate
+        return self._recent["queue"] / rate if rate else 0.0
+
+    def fullness(self, side: Side, count: int) -> float:
+        """How full a role is now, with the `count` workers that it has."""
+        if side == "prefill":
+            return self._recent["busy share"]
+        return min(1.0, self._coming_decode_use() / count)
+
+    def must_keep(self, side: Side) -> float:
+        """The workers that a role would fill after it had given one up."""
+        if side == "prefill":
+            return self.used(side) + HEADROOM * math.sqrt(self.used(side))
+        return self._coming_decode_use()
+
+    def needed_soon(self, side: Side) -> float:
+        """Like `needed`, but it counts a rise that is under way at the decodes."""
+        coming = self._coming_decode_use() / TARGETS[side] if side == "decode" else 0.0
+        return max(self.needed(side), coming)
+
     def needed(self, side: Side) -> float:
         """The workers that would carry this load at the role's target, and clear the queue.
 
@@ -97,6 +124,11 @@ class CohortUsage:
         served = self.used("prefill") * self._prefill_rate * CATCH_UP_WINDOWS * self._window
         growth = min(1 + self.queued_tokens / served, MOST_GROWTH) if served else 1.0
         return max(1.0, self.used(side) * growth / TARGETS[side])
+
+    def _coming_decode_use(self) -> float:
+        # Each average trails a steady trend by its time constant, so their difference gives it.
+        trend = (self._recent["decode"] - self._means["decode"]) / (MEMORY - SHORT_MEMORY)
+        return max(0.0, self._recent["decode"] + trend * LEAD)
 
     def _decode_use(
         self, decodes: list[Worker], demands: Sequence[ModelDemand], seconds: float
@@ -139,6 +171,11 @@ def _fill(decode: Worker) -> float:
     of_kv = load.used_tokens / load.total_tokens if load.total_tokens else 0.0
     of_requests = load.running / load.max_running if load.max_running else 0.0
     return min(1.0, max(0.0, of_kv, of_requests))
+
+
+def _only_waits(prefill: Worker) -> bool:
+    """Whether its queue may all await decodes. SGLang leaves such prompts out of its figure."""
+    return prefill.capabilities.sends_heartbeats and not prefill.load.running
 
 
 def _prefill_use(queues: Sequence[int], held_tokens: float) -> float:

@@ -63,6 +63,45 @@ def test_decodes_that_have_room_are_short_if_more_streams_have_made_them_slow(fi
     assert [role for *_, role in fleet.run(100, prefill=0.5, decode=fill).changes[:1]] == gained
 
 
+def test_a_long_queue_hastens_a_move_but_causes_none():
+    def changes(held_tokens, decode):
+        fleet = Fleet("ppddd")
+        fleet.held_tokens = held_tokens
+        return fleet.run(200, prefill=2, decode=decode).changes
+
+    assert changes(60 * RATE, decode=1.5)[0][0] < changes(0, decode=1.5)[0][0] / 2
+    assert not changes(60 * RATE, decode=2)
+
+
+def test_decodes_that_are_filling_fast_get_a_worker_before_they_are_short():
+    assert not Fleet("ppppdd").run(300, decode=1.7).changes
+    fleet = Fleet("ppppdd").run(60, decode=0.5)
+    for second in range(1, 13):
+        fleet.run(1, decode=0.5 + second / 10)
+    assert [role for *_, role in fleet.run(3, decode=1.7).changes] == ["decode"]
+
+
+def test_decodes_that_are_emptying_give_up_a_worker_without_waiting_for_their_average():
+    fleet = Fleet("ppdddd").run(60, prefill=2, decode=3.2)
+    assert not fleet.changes
+    assert [role for *_, role in fleet.run(7, prefill=2, decode=1.6).changes] == ["prefill"]
+
+
+def test_a_few_prefills_keep_room_for_bursts():
+    assert Fleet("ppdd").run(900, prefill=0.7, decode=2).split == (2, 2)
+    assert Fleet("ppdd").run(900, prefill=0.1, decode=2).split == (1, 3)
+
+
+@pytest.mark.parametrize(("fields", "gained"), [(SGLANG, set()), ({}, {"decode"})])
+def test_only_a_native_prefills_queue_may_be_waiting_for_full_decodes(fields, gained):
+    fleet = Fleet("ppdd", "on", **fields)
+    fleet.set("w0", "w1", load=Load(waiting_tokens=8000))
+    fleet.set("w2", "w3", load=Load(running=10, max_running=10, total_tokens=10**6))
+    [balancer] = fleet.balancers
+    changes = [each for now in range(100) for each in balancer.step(fleet.workers, [], now)]
+    assert {change.request.role for change in changes} == gained
+
+
 def test_prefills_that_are_busy_with_small_batches_are_not_short():
     fleet = Fleet("ppdd").run(1)
     fleet.set("w0", "w1", load=Load(running=1, waiting_tokens=100))
