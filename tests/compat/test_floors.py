@@ -1,24 +1,16 @@
 """A plain install works with the oldest version of each dependency that pyproject.toml allows."""
 
 import asyncio
-import re
 import subprocess
-import tomllib
 import venv
 
 import pytest
 
+from tests.compat.floors import floors
 from tests.compat.release import CACHE, ROOT
 
 pytestmark = [pytest.mark.programs, pytest.mark.timeout(600)]
 BAD_BODIES = [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "a", "stream": 7}', b"[" * 9999]
-
-
-def floors():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    found = [re.match(r"([\w-]+).*?>=([\w.]+)", requirement) for requirement in listed]
-    assert None not in found, f"every dependency needs a floor: {listed}"
-    return [f"{match[1]}=={match[2]}" for match in found]
 
 
 @pytest.fixture(scope="module")
