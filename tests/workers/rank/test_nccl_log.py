@@ -1,6 +1,8 @@
 """A link's transport is read from NCCL's log. The lines have the forms that NCCL 2.2x prints."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -47,3 +49,20 @@ def test_an_operator_who_asks_for_nccls_log_keeps_it(environment, asked):
     nccl_log.capture()
 
     assert environment == before
+
+
+def test_a_child_process_gets_a_log_of_its_own(environment):
+    nccl_log.capture()
+    program = f"""
+import os
+from workers.rank.cuda import nccl_log
+nccl_log.capture()
+with open(os.environ["NCCL_DEBUG_FILE"], "w") as log:
+    log.write("NCCL INFO {NVLINK}")
+print(nccl_log.transport_since(0))
+"""
+    start = nccl_log.forget()
+
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+
+    assert (printed, nccl_log.transport_since(start)) == ("p2p\n", "")

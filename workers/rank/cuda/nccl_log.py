@@ -9,21 +9,25 @@ import re
 
 from workers.messages import TRANSPORTS
 
+_NAME = "pdgate-nccl-log"
 _CONNECTION = re.compile(rb"NCCL INFO Channel .* via (P2P|SHM|NET/Socket|NET/IB|NET)")
 _NAMES = {b"P2P": "p2p", b"SHM": "shm", b"NET/Socket": "tcp", b"NET/IB": "rdma", b"NET": "plugin"}
 
 
 @functools.cache
 def _file() -> int:
-    return os.memfd_create("nccl-log")
+    return os.memfd_create(_NAME)
 
 
 def capture() -> None:
     """Call this before NCCL's first use, which reads these variables."""
     quiet = os.environ.get("NCCL_DEBUG", "").upper() in ("", "VERSION")
-    if quiet and "NCCL_DEBUG_FILE" not in os.environ:
+    path = os.environ.get("NCCL_DEBUG_FILE")
+    is_inherited = path is not None and _NAME in os.path.realpath(path)
+    if is_inherited or (quiet and path is None):
         os.environ["NCCL_DEBUG"], os.environ["NCCL_DEBUG_SUBSYS"] = "INFO", "INIT"
-        os.environ["NCCL_DEBUG_FILE"] = f"/proc/self/fd/{_file()}"
+        # In a child that inherits this, "self" would name one of the child's own files.
+        os.environ["NCCL_DEBUG_FILE"] = f"{os.path.realpath('/proc/self')}/fd/{_file()}"
 
 
 def forget() -> int:
