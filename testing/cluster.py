@@ -170,7 +170,7 @@ class Cluster(Services):
         return self.router
 
     def add_worker(self, role, *flags, tp=1, pp=1, nnodes=1, start=True, register=True, **options):
-        """`role` is prefill, decode, auto or null. Later flags win, so any default here can be changed.
+        """`role` is prefill, decode, auto or null. `flags` override the defaults here.
 
         Options: `env`, `prepare`, and for each node, `hosts` and `prepares`.
         """

@@ -3,7 +3,9 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 
 import httpx
 import psutil
@@ -29,6 +31,12 @@ def _wait_for_each_log_line():
     output.QueuedStream.write = write
 
 
+def _end_with_the_tests():
+    """A test run that is killed, as for want of memory, cannot stop its services."""
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
+
+
 def _main(arguments, environment, log_path, prepare, program):
     os.setsid()
     log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -41,6 +49,7 @@ def _main(arguments, environment, log_path, prepare, program):
         prepare()
     if os.path.samestat(os.fstat(2), os.fstat(log)):  # `prepare` may have sent stderr elsewhere.
         _wait_for_each_log_line()
+    threading.Thread(target=_end_with_the_tests, daemon=True).start()
     from pdgate.cli import main
 
     sys.exit(main(arguments))

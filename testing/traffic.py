@@ -24,11 +24,11 @@ def clear_cases(model, count, max_tokens):
 
 
 class Traffic:
-    def __init__(self, cluster, clients=3, max_tokens=12, urls=None):
-        """`urls` are the routers to choose from, if not the cluster's own."""
+    def __init__(self, cluster, clients=3, max_tokens=12, urls=None, **fields):
+        """`urls` are the routers to choose from, if not the cluster's own. Bodies get `fields`."""
         self._urls, self._clients, self._stopping = urls or [cluster.router.url], clients, False
         self._cases = clear_cases(cluster.model, 32, max_tokens)
-        self._tasks = []
+        self._tasks, self._fields = [], fields
         self.answered = 0
 
     async def _client(self, rng):
@@ -36,7 +36,8 @@ class Traffic:
             prompt, tokens = rng.choice(self._cases)
             # A salt makes a prompt new to every prefix cache.
             salt = rng.choice([{}, {"cache_salt": f"{rng.getrandbits(64):x}"}])
-            answer = await complete(rng.choice(self._urls), prompt, len(tokens), **salt)
+            url = rng.choice(self._urls)
+            answer = await complete(url, prompt, len(tokens), **self._fields, **salt)
             assert (answer.error, answer.done, answer.tokens) == (None, True, tokens), answer
             assert answer.usage["completion_tokens"] == len(tokens)
             self.answered += 1

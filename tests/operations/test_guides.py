@@ -78,7 +78,7 @@ async def test_every_guide_in_turn_from_the_release_loses_no_request(tmp_path):
     machine, model = Machine(tmp_path), tiny_model()
     front = f"http://{machine.host}:8080"
     ask = partial(complete, front, model="chat")
-    traffic = Traffic(SimpleNamespace(model=model, complete=ask), clients=2)
+    traffic = Traffic(SimpleNamespace(model=model), clients=2, urls=[front], model="chat")
 
     async def follow(heading):
         script = commands(heading, helm=False)

@@ -36,7 +36,7 @@ async def test_a_retry_shows_in_the_header_the_log_and_the_command(stage, capsys
     await stage.start("--access-log", "--log-format", "json", layout="PDD")
     timing = server_timing((await retried(stage, "a/b")).headers)
     assert timing.pop("total") == pytest.approx(sum(timing.values()))
-    assert {"failed"} <= timing.keys() <= {"read", "queue", "failed", "unknown", "decode"}
+    assert {"failed"} <= timing.keys() <= {"read", "queue", "failed", "unknown", "decode", "write"}
 
     record = await record_of(stage.router, "a%2Fb")
     [line] = [json.loads(line) for line in stage.router.log.splitlines() if '"phases"' in line]

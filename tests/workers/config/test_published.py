@@ -29,7 +29,7 @@ REFUSALS = {
         "MiMo",
         "MiniMax-M3",
         "Nemotron-Super-49B",
-        "CurrentPass-3.7",
+        "Step-3.7",
     ),
     "quantized models": ("NVFP4",),
 }

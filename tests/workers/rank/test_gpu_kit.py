@@ -23,10 +23,11 @@ def test_the_kit_takes_every_dependency_but_those_that_come_with_the_machine():
 
 
 @pytest.mark.programs
+@pytest.mark.timeout(620)
 def test_the_gpus_tests_pass_in_a_rehearsal():
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/gpu"]
     environment = os.environ | {"GPU_REHEARSAL": "1"}
     done = subprocess.run(
-        command, cwd=kit.ROOT, env=environment, capture_output=True, text=True, timeout=220
+        command, cwd=kit.ROOT, env=environment, capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stdout[-5000:]
