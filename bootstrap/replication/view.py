@@ -78,7 +78,7 @@ class View:
             same_start = shown is not None and shown.boot_id == worker.boot_id
             self._check(shown if shown and same_start else worker, now, doubted=True)
         self._told[worker.id] = worker
-        if worker.unheard:
+        if worker.unheard or _is_earlier_start(worker, shown):
             self.refresh(worker.id)
         else:
             self._release(worker.id, now)
@@ -152,6 +152,12 @@ class View:
             self._checked.discard(worker_id)
             self._own.delist(worker_id, "router", now)
         self.refresh(worker_id)
+
+
+def _is_earlier_start(told: Worker, shown: Worker | None) -> bool:
+    """A registry that was cut off may have missed a restart. Only native boot ids are ordered."""
+    is_native = told.capabilities.sends_heartbeats
+    return is_native and shown is not None and "" < told.boot_id < shown.boot_id
 
 
 def _with_key(worker: Worker, changes: Changes) -> Worker:

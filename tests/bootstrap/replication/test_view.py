@@ -78,6 +78,24 @@ def test_a_router_with_no_registry_follows_deaths_and_returns_by_itself(cluster)
     assert (cluster.state(P), cluster.state(D)) == ("ready", "ready")
 
 
+def test_a_registry_that_missed_a_restart_does_not_bring_back_the_old_start(cluster):
+    cluster.registry.answers[P] = REFUSED
+    cluster.registry.table.drain(id_of(P), cluster.registry.now)
+    cluster.poll()
+    cluster.view.lose_registry(cluster.router.now)
+    cluster.router.answers[P] = native(boot="2")
+    cluster.router.run(6)
+    assert cluster.state(P) == "ready"
+    cluster.history.clear()
+
+    cluster.poll()
+    assert cluster.never_lost() and cluster.view.workers[id_of(P)].boot_id == "2"
+
+    cluster.registry.hear(P, boot="2")
+    cluster.poll()
+    assert cluster.never_lost() and cluster.router.table.workers == {}
+
+
 def test_a_drained_engine_stays_out_while_the_registry_is_down(cluster):
     cluster.registry.table.drain(id_of(D), cluster.registry.now)
     cluster.poll()
