@@ -64,7 +64,13 @@ class Faults:
 
     async def freeze_node(self, worker):
         (node := self._rng.choice(worker.nodes)).signal(signal.SIGSTOP)
-        await self._cluster.listed(worker, "dead")
+
+        async def is_out():
+            """A registry that restarts meanwhile never hears of it, so it may be left unlisted."""
+            reply = await self._stage.router.get(f"/workers/{worker.id}")
+            return reply.status_code == 404 or reply.json()["state"] == "dead"
+
+        await until(is_out, f"{worker.url} to be out of routing")
         node.signal(signal.SIGCONT)
         for node in worker.nodes if len(worker.nodes) > 1 else ():  # A lone node carries on.
             await node.exited()
