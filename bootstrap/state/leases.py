@@ -1,5 +1,7 @@
 """The health of a native worker under one boot id, judged by its heartbeats."""
 
+import math
+
 from bootstrap.records import STOPPED, Heartbeat, Node, RankState, RankStatus, Worker, WorkerState
 from bootstrap.state.probe_results import ProbeResult
 from pdcore.errors import Cause, Incident
@@ -10,6 +12,8 @@ PROBE_S = 2.5
 """A suspect leader that does not answer its probe within this time is dead."""
 POLL_S = 0.5
 """How often a worker that sends no heartbeats is asked for one."""
+STRAGGLE_S = 3.0
+"""Heartbeats that a killed worker had sent may still arrive for this long."""
 _TIMER_SLACK_S = 0.05
 
 
@@ -149,6 +153,7 @@ class Lease:
         self._sequences: dict[int, int] = {}
         self._leader_has_blamed = False
         self._may_straggle = False
+        self._straggles_until = -math.inf
 
     @classmethod
     def assumed(cls, worker: Worker, heard: float) -> "Lease":
@@ -172,11 +177,12 @@ class Lease:
         if self.ended or (pushed and beat.sequence <= last):
             return
         if beat.node_rank == 0:
-            straggles, self._may_straggle = self._may_straggle and pushed, False
+            straggles = pushed and (self._may_straggle or now < self._straggles_until)
+            self._may_straggle = False
             if straggles and beat.state != "stopped":
                 return
             self.pushed = pushed or (self.pushed and not self.expired(now))
-            self.heard, self.lost = now, None
+            self.heard, self.lost, self._straggles_until = now, None, -math.inf
         if beat.sequence < last:
             return
         self._sequences[beat.node_rank] = beat.sequence
@@ -226,8 +232,10 @@ class Lease:
             self.ended = True  # It left as planned, and its last heartbeat was lost.
             self.told = stopped(self.told, STOPPED)
             return
-        # A heartbeat may have been in flight when it was killed, so the next one is ignored.
-        self._may_straggle = result.verdict == "refused"
+        if result.verdict == "refused":
+            # Heartbeats may have been in flight when it was killed. The next one is ignored, and
+            # so is any that comes soon.
+            self._may_straggle, self._straggles_until = True, now + STRAGGLE_S
         cause = unheard_cause(result)
         self.lost = Incident(worker=self.told.url, boot_id=self.told.boot_id, at=wall, cause=cause)
 

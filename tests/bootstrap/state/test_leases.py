@@ -284,14 +284,28 @@ def test_a_thousand_workers_are_asked_to_beat_less_and_need_no_probe(world):
     assert world.probes == []
 
 
-def test_a_heartbeat_that_was_on_its_way_does_not_revive_a_killed_worker():
+@pytest.mark.parametrize("delays", [[0.5], [0.5, 0, 1], [5]])
+def test_heartbeats_that_were_on_their_way_do_not_revive_a_killed_worker(delays):
+    world = World()
+    world.hear()
+    world.table.suspect(id_of(P), world.now)
+    for delay in delays:
+        world.run(delay)
+        world.hear()
+        assert world[P].state == "dead"
+    world.run(3)
+    world.hear()
+    assert world[P].state == "ready"
+
+
+def test_a_worker_that_refused_one_probe_is_ready_as_soon_as_it_answers_another():
     world = World()
     world.hear()
     world.table.suspect(id_of(P), world.now)
     world.run(0.5)
-    world.hear()
     assert world[P].state == "dead"
-    world.hear()
+    world.answers[P] = native()
+    world.run(1.5, world.hear)
     assert world[P].state == "ready"
 
 
