@@ -110,6 +110,14 @@ class Routes:
             return worker
         raise not_found(text)
 
+    def _id_to_change(self, request: web.Request) -> str:
+        """A call can arrive long after it was given up, so it may name the start that it is for."""
+        worker_id, boot_id = self._id(request.match_info["id"]), request.query.get("boot_id", "")
+        worker = self._source.workers.get(worker_id)
+        if worker and worker.capabilities.sends_heartbeats and "" < boot_id < worker.boot_id:
+            raise ApiError(409, "stale_boot", f"{worker.url} has started again since that boot")
+        return worker_id
+
     async def _heartbeat(self, request: web.Request) -> web.Response:
         try:
             require_admin(request, self._token)
@@ -162,13 +170,13 @@ class Routes:
 
     async def _remove(self, request: web.Request) -> web.Response:
         require_admin(request, self._token)
-        worker_id = self._id(request.match_info["id"])
+        worker_id = self._id_to_change(request)
         behind = await self._source.remove(worker_id)
         return json_response(_accepted(worker_id, "removed; open requests finish", behind), 202)
 
     async def _drain(self, request: web.Request) -> web.Response:
         require_admin(request, self._token)
-        worker_id = self._id(request.match_info["id"])
+        worker_id = self._id_to_change(request)
         behind = await self._source.drain(worker_id)
         return json_response(_accepted(worker_id, "draining; open requests finish", behind), 202)
 
@@ -182,7 +190,7 @@ class Routes:
     async def _set_role(self, request: web.Request) -> web.Response:
         require_admin(request, self._token)
         role_request = await self._specs.read(request, _read_role)
-        worker = self._worker(request.match_info["id"])
+        worker = self._worker(self._id_to_change(request))
         message = _role_message(worker, role_request.role, self._source.workers.values())
         await self._source.set_role(worker, role_request)
         return json_response(_accepted(worker.id, message, []), 202)

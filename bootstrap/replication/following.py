@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -31,6 +32,12 @@ UNSETTLED_S = 5.0
 SUSPICION_GAP_S = 0.2
 SHOW_CHANGE_S = 1.0
 """How long the reply to a change waits for that change to come back in a poll."""
+
+
+def _for_this_start(worker: Worker | None) -> str:
+    """A query that makes a registry refuse a change that arrives after the worker's restart."""
+    is_native = worker and worker.capabilities.sends_heartbeats
+    return f"?{urlencode({'boot_id': worker.boot_id})}" if worker and is_native else ""
 
 
 class Following:
@@ -158,7 +165,8 @@ class Following:
         """This is not kept for a registry that misses it, since it could undo a later change."""
         if request.if_changes is None:  # This makes a native worker refuse a delayed copy too.
             request = request.model_copy(update={"if_changes": worker.role_changes})
-        path, body = f"/workers/{worker.id}/role", request.model_dump_json().encode()
+        path = f"/workers/{worker.id}/role{_for_this_start(worker)}"
+        body = request.model_dump_json().encode()
         try:
             accepted(await self._replicas.relay("POST", path, body))
         except ApiError as error:
@@ -177,7 +185,7 @@ class Following:
             return bool(boot_id and latest and latest.boot_id not in ("", boot_id))
 
         try:
-            path = f"/workers/{worker_id}{action}"
+            path = f"/workers/{worker_id}{action}{_for_this_start(worker)}"
             return await self._replicas.change(method, path, outdated=restarted)
         except ApiError as error:
             if error.status != 404 or worker_id not in self.own.workers:

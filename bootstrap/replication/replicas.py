@@ -167,4 +167,4 @@ def accepted(outcomes: dict[str, Reply | CallError]) -> list[Reply]:
         f"{url}: {outcome.problem() if isinstance(outcome, Reply) else outcome}"
         for url, outcome in outcomes.items()
     )
-    raise ApiError(503, "registry_unavailable", f"nothing was changed: no registry took it ({why})")
+    raise ApiError(503, "registry_unavailable", f"no registry confirmed the change ({why})")

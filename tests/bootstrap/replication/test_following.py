@@ -6,7 +6,9 @@ import httpx
 import pytest
 from pydantic import SecretStr
 
+from bootstrap.calls import CallError
 from bootstrap.client import Heartbeats
+from bootstrap.replication.replicas import Replicas
 from testing.waiting import until
 from tests.bootstrap.servers import HANG, RegistryServer, RouterSide, Scripted, sglang
 from tests.bootstrap.virtual import beat, id_of, incident
@@ -50,6 +52,34 @@ async def test_a_change_that_a_registry_missed_spares_the_workers_next_start(sta
         second.registry.table.heartbeat(beat(node.url, "2"), second.registry.clock())
         await second.shows(engine.url, "ready")
     assert (kept := second.find(node.url)) and kept.state != "draining"
+
+
+@pytest.mark.parametrize(
+    ("method", "action"), [("POST", "/drain"), ("DELETE", ""), ("POST", "/role")]
+)
+async def test_a_change_that_the_network_delays_spares_the_workers_next_start(
+    start, monkeypatch, method, action
+):
+    registry, node = await start(RegistryServer()), await start(Scripted({}))
+    router, table = await start(RouterSide("--registry", registry.url)), registry.registry.table
+    delayed = []
+
+    async def lose(_, url, method, path, body):
+        delayed.append((method, path, body))
+        return CallError("silent", "no answer")
+
+    async with Heartbeats([registry.url], None, lambda: beat(node.url), lambda: None):
+        await router.shows(node.url, "ready")
+        monkeypatch.setattr(Replicas, "call", lose)
+        path = f"/workers/{id_of(node.url)}{action}"
+        assert (await router.call(method, path, json={"role": "decode"})).status_code == 503
+    table.heartbeat(beat(node.url, "2"), registry.registry.clock())
+
+    [(_, path, body)] = [call for call in delayed if call[1].startswith(path) and call[0] == method]
+    reply = await registry.call(method, path, content=body)
+
+    assert (reply.status_code, reply.json()["error"]["code"]) == (409, "stale_boot")
+    assert registry.find(node.url).state != "draining"
 
 
 async def test_the_router_moves_to_the_next_registry_and_then_probes_by_itself(start):
