@@ -171,7 +171,8 @@ class Recovery:
             self._rules.attempts <= 1 and failure.kind not in (Kind.STALE, Kind.UNFIT)
         ):
             raise self.cause
-        is_free = failure.kind in _ALWAYS_FREE
+        # A worker that is leaving its role did no work, and the router is about to hear of it.
+        is_free = failure.kind in _ALWAYS_FREE or failure.error.code == "draining"
         is_free = is_free or (is_first_there and self._is_free(booking, failure, now))
         if is_free and len(self._failures) - self._attempts_counted <= MOST_FREE_MOVES:
             return

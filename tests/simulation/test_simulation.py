@@ -34,6 +34,12 @@ def test_three_hundred_histories_keep_every_promise():
     assert {change.phase for change in changes} == {*PHASES, "balancer"}
 
 
+@pytest.mark.parametrize("seed", [5821, 22020])
+def test_rare_histories_keep_every_promise(seed):
+    """Two heartbeats outlive their worker; every worker changes its role with the registry away."""
+    assert simulate(seed).router.requests
+
+
 def test_a_seed_replays_exactly_even_in_another_process():
     program = "from testing.simulation.scenario import simulate as s; print(s(11).world.digest)"
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
