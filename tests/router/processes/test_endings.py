@@ -50,7 +50,12 @@ async def test_a_request_that_is_lost_with_its_edge_can_be_looked_up(stage, tmp_
     record = await record_of(stage.router, "gone")
     assert (record["model"], record["tenant"], record["status"]) == (MODEL, "search", 500)
     assert record["failure"]["code"] == "edge_lost"
-    assert (await stage.router.get("/traffic")).json()["tenants"]["search"]["errors"] > 0
+
+    async def is_charted():
+        tenants = (await stage.router.get("/traffic")).json()["tenants"]
+        return "search" in tenants and tenants["search"]["errors"] > 0
+
+    await until(is_charted)
     [line] = [json.loads(line) for line in stage.router.log.splitlines() if '"gone"' in line]
     assert (line["tenant"], line["code"]) == ("search", "edge_lost")
     assert line["trace_id"] == record["trace_id"] == TRACE

@@ -79,7 +79,11 @@ async def test_only_operators_may_read_the_traffic(stage, services, tmp_path):
     await stage.ask(headers=key("search", **{"x-request-id": "r"}))
     reader = {"headers": {"Authorization": "Bearer reader"}}
     assert (await record_of(stage.router, "r", **reader))["tenant"] == "search"
-    assert list((await stage.router.get("/traffic", **reader)).json()["tenants"]) == ["search"]
+
+    async def charted():
+        return list((await stage.router.get("/traffic", **reader)).json()["tenants"])
+
+    assert await until(charted) == ["search"]
     for query in ("limit=-1", "since=nan", "until=soon"):
         assert (await stage.router.get(f"/requests?{query}", **reader)).status_code == 400
 
