@@ -111,7 +111,7 @@ class Router:
 
     def _demand(self) -> Demand:
         scheduler = self._bookings.scheduler
-        return demand_of(self._placer.fleet, scheduler.held(), scheduler.held_tokens())
+        return demand_of(self._placer.fleet, scheduler.held(), scheduler.held_tokens(), monotonic())
 
     def _overview(self) -> Overview:
         directory, unreachable = self.directory, frozenset(self._placer.fleet.unreachable)

@@ -22,6 +22,8 @@ _FEWEST_TOKENS_TO_ESTIMATE = 256
 """A rate learnt from shorter prompts is mostly a batch's fixed cost, so no estimate rests on it."""
 _ESTIMATE_HALF_LIFE_S = 120.0
 """Estimates that keep a worker busy halve in this time, so that a wrong rate cannot throttle it."""
+_MOST_CREDIT_S = 60.0
+"""A wrong rate cannot make an idle prefill count as busy for longer than this."""
 _booking_ids = itertools.count(1)
 
 
@@ -70,6 +72,8 @@ class Target:
     """The bookings that were sent while this decode was full, until their prompts are computed."""
     stalled_since: float = 0.0
     """When the first of those was sent, or one was last computed."""
+    credited_until: float = -math.inf
+    """It counts as busy until then, for the stalled prompts that it has lately computed."""
     booked_at: float = -math.inf
     limit: float = math.inf
     """The most tokens that its context and its KV pool allow one request."""
@@ -182,6 +186,16 @@ class Target:
             self.in_line -= booking.work
             if booking.estimated_s:
                 self.estimates -= 1
+
+    def credit(self, tokens: int, now: float, mean_rate: float) -> None:
+        """Count a stalled prompt's time now that it has ended, since its start was not seen."""
+        if mean_rate:
+            until = max(now, self.credited_until) + tokens / (mean_rate * self.speed)
+            self.credited_until = min(until, now + _MOST_CREDIT_S)
+
+    def in_hand(self, now: float, mean_rate: float) -> int:
+        """The tokens that keep it busy. A prompt that waits for a full decode is not among them."""
+        return self.in_line + round(max(0.0, self.credited_until - now) * mean_rate * self.speed)
 
     def forget_speed(self) -> None:
         self.pace, self.gap_s, self.prefill_samples, self.gap_samples = Pace(), 0.0, 0, 0

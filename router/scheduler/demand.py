@@ -9,21 +9,21 @@ from router.placement.targets import Pool
 
 
 def demand_of(
-    fleet: Fleet, held_requests: Mapping[str, int], held_tokens: Mapping[str, int]
+    fleet: Fleet, held_requests: Mapping[str, int], held_tokens: Mapping[str, int], now: float
 ) -> Demand:
     """The other arguments give what waits in the scheduler, by model."""
     return {
-        name: _of_pool(fleet.pools[name], held_requests.get(name, 0), held_tokens.get(name, 0))
+        name: _of_pool(fleet.pools[name], held_requests.get(name, 0), held_tokens.get(name, 0), now)
         for name in fleet.base_models
         if name in fleet.pools
     }
 
 
-def _of_pool(pool: Pool, held_requests: int, held_tokens: int) -> ModelDemand:
+def _of_pool(pool: Pool, held_requests: int, held_tokens: int, now: float) -> ModelDemand:
     computing: dict[str, int] = {}
     for target in pool.prefills:
-        if target.in_line > 0:  # A prompt that waits for a full decode is not in the line.
-            computing[target.worker.id] = computing.get(target.worker.id, 0) + target.in_line
+        if (tokens := target.in_hand(now, pool.rate)) > 0:
+            computing[target.worker.id] = computing.get(target.worker.id, 0) + tokens
     # The pool's rate is that of one data-parallel rank.
     ranks_each = len(pool.prefills) / max(1, len({target.worker.id for target in pool.prefills}))
     return ModelDemand(

@@ -62,7 +62,8 @@ class Balancing:
 
     def _step(self):
         router, workers = self._cluster.router, self._registry.table.workers
-        demand = demand_of(router.fleet, router.scheduler.held(), router.scheduler.held_tokens())
+        held = router.scheduler.held(), router.scheduler.held_tokens()
+        demand = demand_of(router.fleet, *held, router.world.now)
         changes = self._balancer.step(workers, [demand], self._registry.clock())
         require(len(changes) <= 1, BALANCE, f"{len(changes)} changes began at once")
         for each in changes:
