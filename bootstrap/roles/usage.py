@@ -24,8 +24,8 @@ LEAD = 1 / 3
 """Decodes' use is forecast this many windows ahead. It trails the load by an answer's length, and a
 change of role takes time too."""
 HEADROOM = 0.5
-"""Prefills need this multiple of the square root of their use to spare, since a few workers queue
-at a lower share than many. A decode has many places, so it needs none."""
+"""A role keeps this multiple of the square root of its filled places to spare, since a few places
+queue at a lower share than many. A prefill is one place, and a decode has one for each request."""
 CATCH_UP_WINDOWS = 2
 MOST_GROWTH = 3.0
 """The need includes workers to clear the queue in `CATCH_UP_WINDOWS`, but that raises it by at most
@@ -45,6 +45,7 @@ class CohortUsage:
         self._means: defaultdict[str, float] = defaultdict(float)
         self._recent: defaultdict[str, float] = defaultdict(float)
         self._prefill_rate, self._slowdown = 0.0, _Slowdown(window)
+        self._places_each: dict[Side, float] = {"prefill": 1.0, "decode": math.inf}
 
     @property
     def is_known(self) -> bool:
@@ -107,9 +108,8 @@ class CohortUsage:
 
     def must_keep(self, side: Side) -> float:
         """The workers that a role would fill after it had given one up."""
-        if side == "prefill":
-            return self.used(side) + HEADROOM * math.sqrt(self.used(side))
-        return self._coming_decode_use()
+        use = self.used(side) if side == "prefill" else self._coming_decode_use()
+        return use + HEADROOM * math.sqrt(use / self._places_each[side])
 
     def needed_soon(self, side: Side) -> float:
         """Like `needed`, but it counts a rise that is under way at the decodes."""
@@ -136,7 +136,10 @@ class CohortUsage:
         """The decodes that are filled, judged by their room or their speed, whichever is worse."""
         gaps = [gap for w in decodes for each in demands if (gap := each.token_gaps.get(w.id))]
         self.sees_decodes |= bool(gaps) or any(worker.load.total_tokens for worker in decodes)
-        by_room = sum(map(_fill, decodes))
+        filled, running = sum(map(_fill, decodes)), sum(worker.load.running for worker in decodes)
+        if filled and running > 0:
+            self._places_each["decode"] = max(1.0, running / filled)
+        by_room = filled + sum(map(_overflow, decodes))
         if not gaps:
             return by_room
         streaming = [w for w in decodes if any(w.id in each.token_gaps for each in demands)]
@@ -171,6 +174,13 @@ def _fill(decode: Worker) -> float:
     of_kv = load.used_tokens / load.total_tokens if load.total_tokens else 0.0
     of_requests = load.running / load.max_running if load.max_running else 0.0
     return min(1.0, max(0.0, of_kv, of_requests))
+
+
+def _overflow(decode: Worker) -> float:
+    """The share of another decode that would be filled by the requests that wait for this one."""
+    if _fill(decode) < NEARLY_FULL:
+        return 0.0
+    return min(1.0, max(0, decode.load.waiting) / max(1, decode.load.running))
 
 
 def _only_waits(prefill: Worker) -> bool:

@@ -11,11 +11,12 @@ RATE, PLACES, CHANGE_S = 10_000, 100, 3
 class Fleet:
     """`roles` has a letter for each worker. Every balancer sees it all, and is obeyed."""
 
-    def __init__(self, roles, mode=None, balancers=("",), **fields):
+    def __init__(self, roles, mode=None, balancers=("",), seed=0, **fields):
         self.workers, self.now, self.changes = {}, 0, []
         self.balancers = [Balancer(BalanceRules(mode), own_id) for own_id in balancers]
         self.held_tokens, self.gap, self.reports, self.obeys = 0, 0.0, True, True
-        self._ends, self._dice = {}, random.Random(0)
+        self.places, self.waiting = PLACES, 0
+        self._ends, self._dice = {}, random.Random(seed)
         for letter in roles:
             self.add(letter, **fields)
 
@@ -63,8 +64,9 @@ class Fleet:
         for name in prefills:
             self.set(name, load=Load(running=name in busy, waiting_tokens=8000 * (name in busy)))
         for name in decodes:
-            running = min(PLACES, round(PLACES * decode / len(decodes)))
-            self.set(name, load=Load(running=running, max_running=PLACES, total_tokens=10**6))
+            running = min(self.places, round(self.places * decode / len(decodes)))
+            room = {"max_running": self.places, "total_tokens": 10**6}
+            self.set(name, load=Load(running=running, waiting=self.waiting, **room))
         demand = ModelDemand(
             held_tokens=self.held_tokens,
             computing=dict.fromkeys(busy, 8000),

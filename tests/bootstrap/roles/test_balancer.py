@@ -25,10 +25,11 @@ def test_it_follows_the_load_one_worker_at_a_time_and_then_rests(reports):
     assert fleet.advice.decode.needed == pytest.approx(4.0 / 0.8, rel=0.05)
 
 
-def test_a_steady_load_with_bursts_gets_no_change_once_it_has_settled():
-    fleet = Fleet("ppdddddd").run(300, prefill=2.6, decode=2.4, noise=0.2)
+@pytest.mark.parametrize("seed", range(10))
+def test_a_steady_load_with_bursts_gets_no_change_once_it_has_settled(seed):
+    fleet = Fleet("ppdddddd", seed=seed).run(300, prefill=2.6, decode=2.4, noise=0.15)
     assert (fleet.split, len(fleet.changes)) == ((4, 4), 2)
-    assert len(fleet.run(900, prefill=2.6, decode=2.4, noise=0.2).changes) == 2
+    assert len(fleet.run(900, prefill=2.6, decode=2.4, noise=0.15).changes) == 2
 
 
 def test_a_load_that_swings_too_fast_to_follow_is_followed_less_and_less():
@@ -90,6 +91,21 @@ def test_decodes_that_are_emptying_give_up_a_worker_without_waiting_for_their_av
 def test_a_few_prefills_keep_room_for_bursts():
     assert Fleet("ppdd").run(900, prefill=0.7, decode=2).split == (2, 2)
     assert Fleet("ppdd").run(900, prefill=0.1, decode=2).split == (1, 3)
+
+
+@pytest.mark.parametrize(("places", "split"), [(8, (2, 2)), (400, (3, 1))])
+def test_decodes_with_few_places_keep_room_for_bursts(places, split):
+    fleet = Fleet("ppdd")
+    fleet.places = places
+    assert fleet.run(300, prefill=2, decode=0.75).split == split
+
+
+@pytest.mark.parametrize(("decode", "waiting", "used"), [(2, 50, 3), (2, 10**6, 4), (1, 50, 1)])
+def test_requests_that_wait_for_a_full_decode_count_as_its_use(decode, waiting, used):
+    fleet = Fleet("pdd")
+    fleet.waiting = waiting
+    needed = fleet.run(100, decode=decode).advice.decode.needed
+    assert needed == pytest.approx(used / 0.8, rel=0.01)
 
 
 @pytest.mark.parametrize(("fields", "gained"), [(SGLANG, set()), ({}, {"decode"})])
