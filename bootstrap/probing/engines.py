@@ -160,12 +160,14 @@ def vllm_vitals(metrics: str) -> Vitals:
     sums: dict[str, float] = {}
     samples = list(_samples(metrics))
     for sample in samples:
-        name = sample.name.removeprefix("vllm:").replace("gpu_cache", "kv_cache")
+        name = sample.name.removeprefix("vllm:")
         sums[name] = sums.get(name, 0.0) + _number(sample.value)
     boot_id = _boot_id(sums.get("process_start_time_seconds"))
     if "num_requests_running" not in sums:
         return Vitals(boot_id=boot_id)
-    config, usage = _cache_config(samples), sums.get("kv_cache_usage_perc", 0.0)
+    # Each data-parallel engine gives its own share, but the count of blocks covers them all.
+    shares = [_number(each.value) for each in samples if each.name.endswith("_cache_usage_perc")]
+    config, usage = _cache_config(samples), sum(shares) / max(1, len(shares))
     size = _count(config.get("block_size")) * _count(config.get("num_gpu_blocks"))
     load = Load(
         running=_count(sums["num_requests_running"]),

@@ -276,3 +276,11 @@ def test_any_answer_gives_a_record_of_bounded_size(told):
     assert 1 <= worker.tp_size * worker.pp_size <= 256
     assert 0 < len(worker.model) <= 500
     assert engines.sglang_vitals(told | {"loads": [told]}).load.used_tokens >= 0
+
+
+@pytest.mark.parametrize(
+    "second", ['kv_cache_usage_perc{engine="1"} 0.75', 'gpu_cache_usage_perc{engine="0"} 0.75']
+)
+def test_vllms_shares_of_kv_are_averaged_over_its_engines_and_both_names_of_the_gauge(second):
+    load = engines.vllm_vitals(vllm()["/metrics"] + f"vllm:{second}\n").load
+    assert (load.used_tokens, load.total_tokens) == (160, 320)
