@@ -202,8 +202,8 @@ class ModelDemand(Record):
     held_tokens: Count = 0
     """The requests that wait in the router, and their uncached prompt tokens."""
     computing: dict[Name, Count] = {}
-    """By a prefill's id, the uncached tokens that it could be computing now. A prompt that waited
-    for a full decode is counted just after it has been computed."""
+    """By a prefill's id, the uncached tokens that keep it busy. A prompt that waited for a full
+    decode is counted late, once it has been computed."""
     prefill_rate: Measure = 0.0
     """The tokens that a busy prefill computes in a second. 0 until that is known."""
     token_gaps: dict[Name, Measure] = {}

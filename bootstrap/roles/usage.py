@@ -136,10 +136,9 @@ class CohortUsage:
         """The decodes that are filled, judged by their room or their speed, whichever is worse."""
         gaps = [gap for w in decodes for each in demands if (gap := each.token_gaps.get(w.id))]
         self.sees_decodes |= bool(gaps) or any(worker.load.total_tokens for worker in decodes)
-        filled, running = sum(map(_fill, decodes)), sum(worker.load.running for worker in decodes)
-        if filled and running > 0:
-            self._places_each["decode"] = max(1.0, running / filled)
-        by_room = filled + sum(map(_overflow, decodes))
+        by_room, running = sum(map(_fill, decodes)), sum(worker.load.running for worker in decodes)
+        if by_room and running > 0:
+            self._places_each["decode"] = max(1.0, running / by_room)
         if not gaps:
             return by_room
         streaming = [w for w in decodes if any(w.id in each.token_gaps for each in demands)]
@@ -174,13 +173,6 @@ def _fill(decode: Worker) -> float:
     of_kv = load.used_tokens / load.total_tokens if load.total_tokens else 0.0
     of_requests = load.running / load.max_running if load.max_running else 0.0
     return min(1.0, max(0.0, of_kv, of_requests))
-
-
-def _overflow(decode: Worker) -> float:
-    """The share of another decode that would be filled by the requests that wait for this one."""
-    if _fill(decode) < NEARLY_FULL:
-        return 0.0
-    return min(1.0, max(0, decode.load.waiting) / max(1, decode.load.running))
 
 
 def _only_waits(prefill: Worker) -> bool:

@@ -123,7 +123,7 @@ class Placer:
                 own.pool.base.finished(target, own, now)
             elif own in own.decode.stalled:
                 own.decode.stalled_since = now
-                target.credit(own.work, now, own.pool.base.rate)
+                target.credit(own, now, own.pool.base)
             own.decodes_from = now
             _unqueue(own)
 

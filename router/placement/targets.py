@@ -22,8 +22,6 @@ _FEWEST_TOKENS_TO_ESTIMATE = 256
 """A rate learnt from shorter prompts is mostly a batch's fixed cost, so no estimate rests on it."""
 _ESTIMATE_HALF_LIFE_S = 120.0
 """Estimates that keep a worker busy halve in this time, so that a wrong rate cannot throttle it."""
-_MOST_CREDIT_S = 60.0
-"""A wrong rate cannot make an idle prefill count as busy for longer than this."""
 _booking_ids = itertools.count(1)
 
 
@@ -150,7 +148,7 @@ class Target:
 
     def join_line_unseen(self, booking: "Booking", now: float, pool: "Pool") -> None:
         """Give an estimated time to a prompt whose end will not be seen, if a rate is known."""
-        if not pool.rate or pool.timing.typical < _FEWEST_TOKENS_TO_ESTIMATE:
+        if not pool.can_estimate:
             return
         if not self.line:
             self.busy_since = now
@@ -187,14 +185,17 @@ class Target:
             if booking.estimated_s:
                 self.estimates -= 1
 
-    def credit(self, tokens: int, now: float, mean_rate: float) -> None:
+    def credit(self, booking: "Booking", now: float, pool: "Pool") -> None:
         """Count a stalled prompt's time now that it has ended, since its start was not seen."""
-        if mean_rate:
-            until = max(now, self.credited_until) + tokens / (mean_rate * self.speed)
-            self.credited_until = min(until, now + _MOST_CREDIT_S)
+        if not pool.can_estimate:
+            return
+        until = max(now, self.credited_until) + booking.work / (pool.rate * self.speed)
+        # However wrong the rate is, the prompt took no longer than the time since it was booked.
+        latest = now + (now - booking.decodes_from)
+        self.credited_until = max(self.credited_until, min(until, latest))
 
     def in_hand(self, now: float, mean_rate: float) -> int:
-        """The tokens that keep it busy. A prompt that waits for a full decode is not among them."""
+        """The tokens that keep it busy: those in its line, and what is left of its credit."""
         return self.in_line + round(max(0.0, self.credited_until - now) * mean_rate * self.speed)
 
     def forget_speed(self) -> None:
@@ -282,6 +283,11 @@ class Pool:
         self.takes_batches = True
         """False if batches must be split, since a hand-off or a resume is for one sample."""
         self.pace, self.rate, self.timing = Pace(), 0.0, Timing()
+
+    @property
+    def can_estimate(self) -> bool:
+        """Whether its rate is known well enough to give a prompt's time."""
+        return bool(self.rate) and self.timing.typical >= _FEWEST_TOKENS_TO_ESTIMATE
 
     def clear(self) -> None:
         self.prefills, self.decodes, self.wholes, self.partners = [], [], [], {}

@@ -11,7 +11,7 @@ from router.placement.targets import Pool
 def demand_of(
     fleet: Fleet, held_requests: Mapping[str, int], held_tokens: Mapping[str, int], now: float
 ) -> Demand:
-    """The other arguments give what waits in the scheduler, by model."""
+    """`held_requests` and `held_tokens` give what waits in the scheduler, by model."""
     return {
         name: _of_pool(fleet.pools[name], held_requests.get(name, 0), held_tokens.get(name, 0), now)
         for name in fleet.base_models

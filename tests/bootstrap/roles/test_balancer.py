@@ -100,12 +100,11 @@ def test_decodes_with_few_places_keep_room_for_bursts(places, split):
     assert fleet.run(300, prefill=2, decode=0.75).split == split
 
 
-@pytest.mark.parametrize(("decode", "waiting", "used"), [(2, 50, 3), (2, 10**6, 4), (1, 50, 1)])
-def test_requests_that_wait_for_a_full_decode_count_as_its_use(decode, waiting, used):
-    fleet = Fleet("pdd")
-    fleet.waiting = waiting
-    needed = fleet.run(100, decode=decode).advice.decode.needed
-    assert needed == pytest.approx(used / 0.8, rel=0.01)
+def test_a_queue_that_empties_at_the_decodes_is_no_fall_in_their_load():
+    fleet = Fleet("ppdddd")
+    fleet.waiting = 100
+    fleet.run(60, prefill=2, decode=4).waiting = 0
+    assert not fleet.run(30, prefill=2, decode=3.5).changes
 
 
 @pytest.mark.parametrize(("fields", "gained"), [(SGLANG, set()), ({}, {"decode"})])

@@ -33,3 +33,11 @@ def test_prompts_that_only_wait_for_a_full_decode_keep_no_prefill_busy():
     cluster.placer.fleet.update(worker("d1", load=FULL), cluster.now)
     cluster.is_stuck = lambda job: True
     assert busy_share(cluster, 30) == 0
+
+
+@pytest.mark.parametrize("tokens", [20, 300])
+def test_a_rate_learnt_from_short_prompts_does_not_make_a_prefill_look_busier(tokens):
+    cluster = Cluster("p1", "d1")
+    cluster.stream_of(12, 1, tokens)
+    cluster.placer.fleet.update(worker("d1", load=FULL), cluster.now)
+    assert busy_share(cluster, 30) < 0.6
