@@ -76,8 +76,9 @@ class CohortUsage:
             self._means[name] += weight * (sample - self._means[name])
         busy = max(samples["by routers"], samples["by prefills"])
         samples["busy share"] = min(1.0, busy / max(1, len(cohort.ready("prefill"))))
+        samples["overflow"] = sum(map(_overflow, decodes))
         weight = min(1.0, seconds / min(self._age, self._window * SHORT_MEMORY))
-        for name in ("busy share", "decode", "queue"):
+        for name in ("busy share", "decode", "overflow", "queue"):
             self._recent[name] += weight * (samples[name] - self._recent[name])
         if rates := [each.prefill_rate for each in demands if each.prefill_rate]:
             self._prefill_rate = fmean(rates)
@@ -104,7 +105,7 @@ class CohortUsage:
         """How full a role is now, with the `count` workers that it has."""
         if side == "prefill":
             return self._recent["busy share"]
-        return min(1.0, self._coming_decode_use() / count)
+        return min(1.0, self._decodes_wanted() / count)
 
     def must_keep(self, side: Side) -> float:
         """The workers that a role would fill after it had given one up."""
@@ -113,7 +114,7 @@ class CohortUsage:
 
     def needed_soon(self, side: Side) -> float:
         """Like `needed`, but it counts a rise that is under way at the decodes."""
-        coming = self._coming_decode_use() / TARGETS[side] if side == "decode" else 0.0
+        coming = self._decodes_wanted() / TARGETS[side] if side == "decode" else 0.0
         return max(self.needed(side), coming)
 
     def needed(self, side: Side) -> float:
@@ -124,6 +125,10 @@ class CohortUsage:
         served = self.used("prefill") * self._prefill_rate * CATCH_UP_WINDOWS * self._window
         growth = min(1 + self.queued_tokens / served, MOST_GROWTH) if served else 1.0
         return max(1.0, self.used(side) * growth / TARGETS[side])
+
+    def _decodes_wanted(self) -> float:
+        # The overflow is kept out of the trend, since a queue that empties is no fall in load.
+        return self._coming_decode_use() + self._recent["overflow"]
 
     def _coming_decode_use(self) -> float:
         # Each average trails a steady trend by its time constant, so their difference gives it.
@@ -173,6 +178,13 @@ def _fill(decode: Worker) -> float:
     of_kv = load.used_tokens / load.total_tokens if load.total_tokens else 0.0
     of_requests = load.running / load.max_running if load.max_running else 0.0
     return min(1.0, max(0.0, of_kv, of_requests))
+
+
+def _overflow(decode: Worker) -> float:
+    """The share of another decode that would be filled by the requests that wait for this one."""
+    if _fill(decode) < NEARLY_FULL:
+        return 0.0
+    return min(1.0, max(0, decode.load.waiting) / max(1, decode.load.running))
 
 
 def _only_waits(prefill: Worker) -> bool:

@@ -100,6 +100,19 @@ def test_decodes_with_few_places_keep_room_for_bursts(places, split):
     assert fleet.run(300, prefill=2, decode=0.75).split == split
 
 
+def test_requests_that_wait_for_full_decodes_hasten_a_move_but_leave_the_need_alone():
+    def after(waiting):
+        fleet = Fleet("ppppdd")
+        fleet.waiting = waiting
+        return fleet.run(200, prefill=1.4, decode=1.84)
+
+    calm, crowded = after(0), after(50)
+    assert crowded.changes[0][0] < calm.changes[0][0]
+    manual = Fleet("pdd", "advise")
+    manual.waiting = 50
+    assert manual.run(100, decode=2).advice.decode.needed == pytest.approx(2 / 0.8, rel=0.01)
+
+
 def test_a_queue_that_empties_at_the_decodes_is_no_fall_in_their_load():
     fleet = Fleet("ppdddd")
     fleet.waiting = 100
