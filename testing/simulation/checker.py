@@ -105,13 +105,14 @@ class Checker:
     def _every_request_ended_rightly(self):
         cluster = self._cluster
         spares = int(all(change.left_a_spare for change in cluster.changes))
+        was_blind = any(change.blinded_the_router for change in cluster.changes)
         for request in cluster.router.requests:
             name, answer = request.name, reference(request.prompt, request.max_tokens)
             require(len(request.ends) == 1, 1, f"{name} ended {len(request.ends)} times")
             [end] = request.ends
             require(request.sent == answer[: len(request.sent)], 2, f"{name} got wrong tokens")
             require(end != "finished" or request.sent == answer, 1, f"{name} was cut short")
-            if len(cluster.faults) <= spares:
+            if len(cluster.faults) <= spares and not (was_blind and request.found_no_worker):
                 require(not isinstance(end, ApiError), 2, f"{name} was lost despite a spare: {end}")
             if not cluster.faults:
                 moves = [f for f in request.failures if not self._is_refusal_of_old_role(f)]

@@ -21,6 +21,8 @@ class Change:
     """As for a fault, or "balancer"."""
     left_a_spare: bool
     """Whether two decodes remained, so that the loss of one may still cost nothing."""
+    blinded_the_router: bool
+    """Whether it took the last decode that the router knew, after the registry had gone away."""
 
 
 def steady(cluster, role):
@@ -29,13 +31,22 @@ def steady(cluster, role):
     return [worker for worker in ready if worker.role == role and not worker.roles.next]
 
 
+def is_routed(cluster, worker):
+    """Whether the router would send this worker requests for the role that it has now."""
+    record = cluster.router.fleet.worker(worker.id)
+    is_current = record and (record.boot_id, record.role) == (worker.identity.boot_id, worker.role)
+    return bool(is_current and record.routable)
+
+
 def change(cluster, worker, wish, phase):
     """Raises ApiError if the worker refuses."""
     before = worker.roles.changes
     worker.change_role(wish)
     if worker.roles.changes > before:
-        left_a_spare = wish.role == "decode" or len(steady(cluster, "decode")) > 1
-        cluster.change_begun(Change(wish.role, phase, left_a_spare))
+        decodes, took_one = steady(cluster, "decode"), wish.role == "prefill"
+        left_a_spare = not took_one or len(decodes) > 1
+        is_blind = cluster.registry_faulted and not any(is_routed(cluster, w) for w in decodes)
+        cluster.change_begun(Change(wish.role, phase, left_a_spare, took_one and is_blind))
 
 
 def swap_by_hand(cluster, worker, phase):

@@ -45,6 +45,7 @@ class Request:
     ends: list = field(default_factory=list)
     """How it ended: "finished", "cancelled" or an ApiError. There must be exactly one."""
     failures: list = field(default_factory=list)
+    found_no_worker: bool = False
     attempt: "Attempt | None" = None
     recovery: Recovery | None = None
 
@@ -195,6 +196,7 @@ class Router(Process):
 
     def _attempt(self, request, booking, refusal):
         if booking is None:
+            request.found_no_worker = True
             self.end(request, refusal)
             return
         self.world.note(f"{request.name} goes to {booking.prefill} and {booking.decode}")

@@ -40,6 +40,14 @@ def test_rare_histories_keep_every_promise(seed):
     assert simulate(seed).router.requests
 
 
+def test_a_router_that_cannot_learn_of_any_new_decode_refuses_requests_and_then_recovers():
+    cluster = simulate(28865)
+    assert any(change.blinded_the_router for change in cluster.changes)
+    requests = cluster.router.requests
+    assert any(request.found_no_worker for request in requests)
+    assert requests[-1].ends == ["finished"]
+
+
 def test_a_seed_replays_exactly_even_in_another_process():
     program = "from testing.simulation.scenario import simulate as s; print(s(11).world.digest)"
     environment = os.environ | {"PYTHONHASHSEED": "12345"}
