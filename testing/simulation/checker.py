@@ -11,6 +11,13 @@ ROUTED_AFTER_S = {"kill": 1.0, "raise": 1.0, "freeze": 5.0, "freeze-node": 5.0, 
 """How long the router may go on choosing a worker after each fault."""
 
 
+def is_routed(cluster, worker):
+    """Whether the router would send this worker requests for the role that it has now."""
+    record = cluster.router.fleet.worker(worker.id)
+    is_current = record and (record.boot_id, record.role) == (worker.identity.boot_id, worker.role)
+    return bool(is_current and record.routable)
+
+
 def require(holds, promise, how):
     if not holds:
         raise Broken(promise, how)
@@ -95,8 +102,7 @@ class Checker:
         self._the_first_cause_is_told()
         for worker in self._cluster.current.values():
             record = self._cluster.router.fleet.worker(worker.id)
-            known = (record.boot_id, record.role) == (worker.identity.boot_id, worker.role)
-            routed = record.routable and known
+            routed = is_routed(self._cluster, worker)
             healthy = worker.alive and worker.state == "ready"
             require(
                 routed == healthy, 3, f"{worker} is {worker.state}, and shown as {record.state}"

@@ -6,7 +6,7 @@ from bootstrap.records import RoleRequest
 from bootstrap.roles.balancer import Balancer, BalanceRules
 from pdcore.errors import ApiError
 from router.scheduler.demand import demand_of
-from testing.simulation.checker import require
+from testing.simulation.checker import is_routed, require
 from testing.simulation.router import host_of
 from testing.simulation.world import BALANCE
 
@@ -29,13 +29,6 @@ def steady(cluster, role):
     """The workers that have this role, and are neither ending nor leaving it."""
     ready = (w for w in cluster.current.values() if w.alive and w.state == "ready")
     return [worker for worker in ready if worker.role == role and not worker.roles.next]
-
-
-def is_routed(cluster, worker):
-    """Whether the router would send this worker requests for the role that it has now."""
-    record = cluster.router.fleet.worker(worker.id)
-    is_current = record and (record.boot_id, record.role) == (worker.identity.boot_id, worker.role)
-    return bool(is_current and record.routable)
 
 
 def change(cluster, worker, wish, phase):
