@@ -124,7 +124,7 @@ class TableSettings(ServiceSettings):
     )
     read_only_token: Secret | None = Field(
         default=None,
-        description="A token with which Prometheus, `pdgate status` and the dashboard only read.",
+        description="A token that can only read, for Prometheus, `pdgate status` and dashboards.",
     )
     read_only_token_file: Path | None = Field(
         default=None, description="A file with --read-only-token."

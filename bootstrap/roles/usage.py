@@ -24,8 +24,8 @@ LEAD = 1 / 3
 """Decodes' use is forecast this many windows ahead. It trails the load by an answer's length, and a
 change of role takes time too."""
 HEADROOM = 0.5
-"""A role keeps this multiple of the square root of its filled places to spare, since a few places
-queue at a lower share than many. A prefill is one place, and a decode has one for each request."""
+"""A role that runs n things at once keeps room for this many times the square root of n more, since
+bursts hurt a small pool most. A prefill runs one batch at a time, and a decode many requests."""
 CATCH_UP_WINDOWS = 2
 MOST_GROWTH = 3.0
 """The need includes workers to clear the queue in `CATCH_UP_WINDOWS`, but that raises it by at most
@@ -127,7 +127,8 @@ class CohortUsage:
         return max(1.0, self.used(side) * growth / TARGETS[side])
 
     def _decodes_wanted(self) -> float:
-        # The overflow is kept out of the trend, since a queue that empties is no fall in load.
+        # Waiting requests are added after the forecast, which would take a queue that empties for
+        # a fall in load.
         return self._coming_decode_use() + self._recent["overflow"]
 
     def _coming_decode_use(self) -> float:

@@ -71,7 +71,7 @@ class Target:
     stalled_since: float = 0.0
     """When the first of those was sent, or one was last computed."""
     credited_until: float = -math.inf
-    """It counts as busy until then, for the stalled prompts that it has lately computed."""
+    """The balancer is told that this prefill is busy until then. `credit` sets it."""
     booked_at: float = -math.inf
     limit: float = math.inf
     """The most tokens that its context and its KV pool allow one request."""
@@ -186,7 +186,10 @@ class Target:
                 self.estimates -= 1
 
     def credit(self, booking: "Booking", now: float, pool: "Pool") -> None:
-        """Count a stalled prompt's time now that it has ended, since its start was not seen."""
+        """Count this prefill as busy, from now, for as long as a finished prompt probably took.
+
+        The prompt had waited for a full decode, so the router could not see when it began.
+        """
         if not pool.can_estimate:
             return
         until = max(now, self.credited_until) + booking.work / (pool.rate * self.speed)

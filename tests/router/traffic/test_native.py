@@ -25,7 +25,8 @@ async def timed(cluster, prompt, tokens, **options):
     assert (answer.error, len(answer.tokens)) == (None, tokens)
     record = await record_of(cluster.router, answer.headers["x-request-id"])
     print(f"the client measured {measured:.4f} s, and the phases are {dict(spent(record))}")
-    # A router that is paused after its last write ends later than its client, but before this.
+    # The router may finish just after the client has the answer, but always before it gives out
+    # the record.
     assert measured - DELAY_S < spent(record).total() <= time.monotonic() - began + 0.001
     return answer, record
 
